@@ -1,0 +1,21 @@
+"""cuDNN's recurrent networks and convolutions for JAX."""
+
+from jax_cudnn._errors import UnsupportedError
+from jax_cudnn._rnn.api import gru, lstm, rnn
+from jax_cudnn._rnn.initializers import init_state, init_weights
+from jax_cudnn._tuning import Plan, Tuning, plans, set_arena_limit
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Plan",
+    "Tuning",
+    "UnsupportedError",
+    "gru",
+    "init_state",
+    "init_weights",
+    "lstm",
+    "plans",
+    "rnn",
+    "set_arena_limit",
+]

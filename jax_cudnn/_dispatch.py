@@ -1,0 +1,52 @@
+"""Chooses the implementation that runs a call."""
+
+import functools
+import warnings
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+import jax
+
+from jax_cudnn import _extension
+from jax_cudnn._arguments import check_choice
+from jax_cudnn._errors import UnsupportedError
+
+
+def choose(implementations: Mapping[str, ModuleType], name: str | None, problem: Any) -> ModuleType:
+    """The implementation named, or the first that can take the problem.
+
+    An implementation is a module with `refusals(problem)`, which yields each reason why it can't
+    take a problem, and `run`. They come fastest first, and end with `"xla"`.
+    """
+    check_choice("implementation", name, (*implementations, None))
+    if name is not None:
+        names = [name]
+    else:
+        names = list(implementations) if _can_use_gpu() else ["xla"]
+    refused = []
+    for candidate in names:
+        reasons = list(implementations[candidate].refusals(problem))
+        if not reasons:
+            return implementations[candidate]
+        refused.append(f"implementation={candidate!r} can't run this call: {'; '.join(reasons)}.")
+    if name not in (None, "xla"):
+        refused.append("Pass implementation=None to take one that can.")
+    raise UnsupportedError(" ".join(refused))
+
+
+def cuda_devices() -> list[jax.Device]:
+    try:
+        return jax.devices("cuda")
+    except RuntimeError:
+        return []
+
+
+@functools.cache
+def _can_use_gpu() -> bool:
+    if not cuda_devices():
+        return False
+    if (cause := _extension.why_unavailable()) is not None:
+        message = f"jax_cudnn is using the slower 'xla', as its extension can't load: {cause}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return cause is None

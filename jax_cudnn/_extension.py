@@ -1,0 +1,82 @@
+"""Loads the compiled module, registers its handlers with XLA, and explains any failure."""
+
+import functools
+import importlib
+import importlib.util
+import threading
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import jax
+
+from jax_cudnn._errors import UnsupportedError
+
+MINIMUM_CUDNN = (9, 19)
+
+_MODULE = "jax_cudnn._native"
+_LIBRARIES = ("cudart", "nvrtc", "cublasLt", "cudnn")
+_INSTALL_LIBRARIES = "install NVIDIA's libraries with: pip install 'jax_cudnn[cuda]'"
+_lock = threading.Lock()
+
+
+def load() -> ModuleType:
+    """The compiled module, with its handlers registered."""
+    outcome = _outcome()
+    if isinstance(outcome, str):
+        raise UnsupportedError(f"jax_cudnn's extension can't load: {outcome}")
+    return outcome
+
+
+def why_unavailable() -> str | None:
+    outcome = _outcome()
+    return outcome if isinstance(outcome, str) else None
+
+
+def is_loaded() -> bool:
+    return _load_once.cache_info().currsize > 0 and why_unavailable() is None
+
+
+def call(
+    handler: str,
+    result_types: Sequence[jax.ShapeDtypeStruct],
+    *operands: jax.Array,
+    aliases: dict[int, int] | None = None,
+    **attributes: Any,
+) -> Sequence[jax.Array]:
+    """Calls one of the module's handlers. `aliases` maps operands to the results that reuse them."""
+    ffi_call = jax.ffi.ffi_call(f"jax_cudnn_{handler}", result_types, input_output_aliases=aliases)
+    return ffi_call(*operands, **attributes)
+
+
+def _outcome() -> ModuleType | str:
+    with _lock:
+        return _load_once()
+
+
+@functools.cache
+def _load_once() -> ModuleType | str:
+    if importlib.util.find_spec(_MODULE) is None:
+        return (
+            "this copy of jax_cudnn was installed without it; reinstall on Linux, with "
+            "JAX_CUDNN_EXTENSION unset"
+        )
+    try:
+        _load_libraries()
+        module = importlib.import_module(_MODULE)
+    except (ImportError, OSError, RuntimeError) as error:
+        return f"{str(error).splitlines()[0]}; {_INSTALL_LIBRARIES}"
+    if (version := module.cudnn_version()) < MINIMUM_CUDNN:
+        found, needed = (".".join(map(str, each)) for each in (version, MINIMUM_CUDNN))
+        return f"it needs cuDNN {needed} or later, and {found} is loaded; {_INSTALL_LIBRARIES}"
+    for name, handler in module.handlers().items():
+        jax.ffi.register_ffi_target(name, handler, platform="CUDA")
+    return module
+
+
+def _load_libraries() -> None:
+    """Prefers a copy that is already loaded, then the wheels, so that JAX and we share one."""
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    for library in _LIBRARIES:
+        load_nvidia_dynamic_lib(library)

@@ -1,0 +1,238 @@
+"""`lstm`, `gru` and `rnn`: checks a call, brings it to normal form, and hands it on."""
+
+import functools
+import math
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_cudnn._arguments import as_real_array, check_choice, product_dtype
+from jax_cudnn._dispatch import choose
+from jax_cudnn._precision import resolve_precision
+from jax_cudnn._rnn import arguments, cudnn, xla
+from jax_cudnn._rnn.kernels import ALGORITHMS
+from jax_cudnn._rnn.problem import Inputs, Problem
+from jax_cudnn._rnn.weights import MATRICES, Layer, read_weights
+from jax_cudnn._transforms import per_shard
+from jax_cudnn._tuning import Tuning, resolve_tuning
+
+IMPLEMENTATIONS = {"cudnn": cudnn, "xla": xla}
+
+
+def lstm(
+    weights: Any,
+    x: ArrayLike,
+    state: tuple[ArrayLike, ArrayLike] | None = None,
+    *,
+    cell_clip: tuple[float, float] | None = None,
+    clip_nan: bool = False,
+    lengths: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    resets: ArrayLike | None = None,
+    dropout: float = 0.0,
+    key: jax.Array | None = None,
+    time_major: bool = False,
+    dtype: DTypeLike | None = None,
+    precision: PrecisionLike = None,
+    implementation: str | None = None,
+    tuning: Tuning | None = None,
+) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    """Runs a stack of LSTM layers over a sequence.
+
+    Args:
+        weights: Nested dicts, as from `init_weights`. All sizes are read from them.
+        x: `[*batch, time, features]`, with any number of batch axes.
+        state: The initial `(h, c)`, each `[layers * directions, *batch, features]`. None is zeros.
+        cell_clip: Bounds `(lo, hi)` on the initial `c` and on each new `c`.
+        clip_nan: Whether clipping also turns a NaN in `c` into `lo`.
+        lengths: Integers `[*batch]`. Later steps are padding: they give 0 and affect nothing.
+        mask: In place of `lengths`, booleans shaped like `x` without features. False is padding.
+        resets: Booleans shaped like `mask`. True starts a new episode, from a state of zeros.
+        dropout: A static rate in [0, 1), applied to each layer's output but the last.
+        key: The `jax.random` key that dropout draws from.
+        time_major: Whether `x`, `y`, `mask` and `resets` start with `[time, *batch]`.
+        dtype: The dtype of the products and of `y`. None promotes `x` with the weight matrices.
+        precision: As in `jax.lax`. Unless `"highest"`, float32 may use TF32 products.
+        implementation: `"cudnn"`, `"xla"`, or None for the fastest that supports the call.
+        tuning: How to choose among cuDNN's algorithms.
+
+    Returns:
+        `(y, (h, c))`: the last layer's output at each step, forward direction first, and the
+        state after the last valid step.
+
+    Raises:
+        UnsupportedError: The implementation that was named can't run this call.
+    """
+    y, h, c = _recur("lstm", **locals())
+    return y, (h, c)
+
+
+def gru(
+    weights: Any,
+    x: ArrayLike,
+    state: ArrayLike | None = None,
+    *,
+    lengths: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    resets: ArrayLike | None = None,
+    dropout: float = 0.0,
+    key: jax.Array | None = None,
+    time_major: bool = False,
+    dtype: DTypeLike | None = None,
+    precision: PrecisionLike = None,
+    implementation: str | None = None,
+    tuning: Tuning | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """Runs a stack of GRU layers over a sequence, and returns `(y, h)`.
+
+    The reset gate acts after the product: `n = tanh(W x + b_in + r * (R h + b_hn))`, and
+    `h' = (1 - z) * n + z * h`. The state is `h` alone; the other arguments are those of `lstm`.
+    """
+    return _recur("gru", **locals())[:2]
+
+
+def rnn(
+    weights: Any,
+    x: ArrayLike,
+    state: ArrayLike | None = None,
+    *,
+    activation: str = "tanh",
+    lengths: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    resets: ArrayLike | None = None,
+    dropout: float = 0.0,
+    key: jax.Array | None = None,
+    time_major: bool = False,
+    dtype: DTypeLike | None = None,
+    precision: PrecisionLike = None,
+    implementation: str | None = None,
+    tuning: Tuning | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """Runs a stack of plain recurrent layers over a sequence, and returns `(y, h)`.
+
+    `h' = activation(W x + b_ih + R h + b_hh)`, with `"tanh"` or `"relu"`. The state is `h` alone;
+    the other arguments are those of `lstm`.
+    """
+    return _recur("rnn", **locals())[:2]
+
+
+def _recur(
+    cell: str,
+    *,
+    weights: Any,
+    x: Any,
+    state: Any,
+    lengths: Any,
+    mask: Any,
+    resets: Any,
+    dropout: float,
+    key: Any,
+    time_major: bool,
+    dtype: DTypeLike | None,
+    precision: PrecisionLike,
+    implementation: str | None,
+    tuning: Tuning | None,
+    activation: str = "tanh",
+    cell_clip: Any = None,
+    clip_nan: bool = False,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    architecture, layers = read_weights(weights, cell)
+    x = as_real_array("x", x)
+    steps, batch_shape = arguments.split_axes(x, architecture, time_major)
+    check_choice("activation", activation, ("tanh", "relu"))
+    if lengths is not None and mask is not None:
+        raise ValueError("lengths and mask both say which steps are padding: pass only one")
+    directions = [parameters for layer in layers for parameters in layer.values()]
+    dtype = product_dtype(
+        dtype, x, *(p[name] for p in directions for name in MATRICES if name in p)
+    )
+    problem = Problem(
+        architecture=architecture,
+        mode=activation if cell == "rnn" else cell,
+        dtype=dtype,
+        precision=resolve_precision(precision, dtype),
+        tuning=resolve_tuning(tuning),
+        strict=implementation is not None,
+        cell_clip=arguments.read_cell_clip(cell_clip, clip_nan),
+        clip_nan=bool(clip_nan),
+        dropout=arguments.read_dropout(dropout, key, architecture.num_layers),
+        has_resets=resets is not None,
+    )
+    check_choice("tuning.algorithm", problem.tuning.algorithm, (*ALGORITHMS, None))
+    state = arguments.read_state(state, architecture, batch_shape, dtype)
+    lengths = arguments.read_lengths(lengths, batch_shape, steps)
+    flags = arguments.read_flags("mask", mask, x), arguments.read_flags("resets", resets, x)
+    chosen = choose(IMPLEMENTATIONS, implementation, problem)
+    if x.size == 0 or architecture.out_size == 0:
+        chosen = xla  # there is nothing to launch
+    key = key if problem.dropout else None
+    return _run(chosen, problem, bool(time_major), layers, x, state, lengths, flags, key)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _run(
+    implementation: ModuleType,
+    problem: Problem,
+    time_major: bool,
+    layers: list[Layer],
+    x: jax.Array,
+    state: tuple[jax.Array, jax.Array],
+    lengths: jax.Array | None,
+    flags: tuple[jax.Array | None, jax.Array | None],
+    key: jax.Array | None,
+) -> Any:
+    sizes = problem.architecture
+    steps, batch_shape = arguments.split_axes(x, sizes, time_major)
+    # Drawn before the batch is split, so that the masks don't depend on the sharding.
+    keys = () if key is None else jax.random.split(key, sizes.num_layers - 1)
+    shape = (steps, *batch_shape, sizes.output_features)
+    kept = [jax.random.uniform(each, shape, jnp.float32) >= problem.dropout for each in keys]
+    x_axis = int(time_major)
+    return per_shard(
+        functools.partial(_run_shard, implementation, problem, time_major),
+        (layers, x, state, lengths, flags, kept),
+        operand_axes=(None, x_axis, 1, 0, x_axis, 1),
+        result_axes=(x_axis, 1, 1),
+        batch_rank=len(batch_shape),
+    )
+
+
+def _run_shard(
+    implementation: ModuleType,
+    problem: Problem,
+    time_major: bool,
+    layers: list[Layer],
+    x: jax.Array,
+    state: tuple[jax.Array, jax.Array],
+    lengths: jax.Array | None,
+    flags: tuple[jax.Array | None, jax.Array | None],
+    kept: list[jax.Array],
+) -> tuple[jax.Array, ...]:
+    steps, batch_shape = arguments.split_axes(x, problem.architecture, time_major)
+    rank = len(batch_shape)
+    time_axis = 0 if time_major else rank
+
+    def merge_batch(array: jax.Array) -> jax.Array:
+        return array.reshape(len(array), math.prod(batch_shape), *array.shape[1 + rank :])
+
+    def split_batch(array: jax.Array) -> jax.Array:
+        return array.reshape(len(array), *batch_shape, array.shape[-1])
+
+    x, (valid, resets) = jax.tree.map(
+        lambda array: merge_batch(jnp.moveaxis(array, time_axis, 0)), (x, flags)
+    )
+    if lengths is not None:
+        lengths = jnp.minimum(lengths, min(steps, jnp.iinfo(lengths.dtype).max)).astype(jnp.int32)
+        valid = jnp.arange(steps, dtype=jnp.int32)[:, None] < lengths.reshape(1, x.shape[1])
+    x = x.astype(problem.dtype)
+    if valid is not None:
+        x = jnp.where(valid[..., None], x, 0)
+        resets = None if resets is None else resets & valid
+    h, c = map(merge_batch, state)
+    inputs = Inputs(x, h, problem.clip(c), valid, resets, list(map(merge_batch, kept)))
+    y, final_h, final_c = map(split_batch, implementation.run(problem, layers, inputs))
+    return jnp.moveaxis(y, 0, time_axis), final_h.astype(h.dtype), final_c.astype(c.dtype)

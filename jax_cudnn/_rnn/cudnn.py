@@ -1,0 +1,66 @@
+"""RNNs on cuDNN: what it can take, and how a call is cut into dense stacks that it can run."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import jax.numpy as jnp
+
+from jax_cudnn._precision import precision_refusal
+from jax_cudnn._rnn import ragged
+from jax_cudnn._rnn.kernels import Stack
+from jax_cudnn._rnn.problem import Inputs, Outputs, Problem, direction_by_direction, layer_by_layer
+from jax_cudnn._rnn.weights import Layer, architecture_of, flatten
+from jax_cudnn._transforms import apply
+
+MAX_STEPS = 65_535  # cuDNN refuses a longer sequence
+
+
+def refusals(problem: Problem) -> Iterator[str]:
+    architecture, algorithm = problem.architecture, problem.tuning.algorithm
+    if problem.has_resets:
+        yield "cuDNN can't express resets"
+    if architecture.proj_size == architecture.hidden_size:
+        yield "cuDNN needs a projection to be narrower than the hidden size"
+    if reason := precision_refusal(problem.precision, problem.dtype):
+        yield reason
+    if algorithm not in (None, "standard"):
+        if problem.dtype == jnp.float64:
+            yield f"algorithm {algorithm!r} has no float64 form"
+        if architecture.proj_size is not None:
+            yield f"algorithm {algorithm!r} can't run a projection"
+
+
+def run(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Outputs:
+    inputs = inputs._replace(h=inputs.h.astype(problem.dtype), c=inputs.c.astype(problem.dtype))
+    too_long_both_ways = len(inputs.x) > MAX_STEPS and len(layers[0]) == 2
+    if inputs.valid is not None or inputs.kept or too_long_both_ways:
+        y, h, c = layer_by_layer(_run_layer, problem, layers, inputs)
+    else:
+        y, h, c = _run_dense(problem, layers, inputs)  # whole, so that cuDNN pipelines the layers
+    return Outputs(y, h, problem.clip(c))  # cuDNN clips c when it reads it, not when it writes it
+
+
+def _run_layer(problem: Problem, layer: Layer, inputs: Inputs) -> Outputs:
+    if inputs.valid is not None:
+        return ragged.run_layer(_run_layer, problem, layer, inputs)
+    if len(inputs.x) <= MAX_STEPS:
+        return _run_dense(problem, [layer], inputs)
+
+    def run_direction(direction: str, inputs: Inputs) -> Outputs:
+        return _run_dense(problem, [{direction: layer[direction]}], inputs)
+
+    return direction_by_direction(run_direction, layer, inputs)
+
+
+def _run_dense(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Outputs:
+    if "forward" not in layers[0]:
+        mirrored = [{"forward": layer["reverse"]} for layer in layers]
+        y, h, c = _run_dense(problem, mirrored, inputs._replace(x=inputs.x[::-1]))
+        return Outputs(y[::-1], h, c)
+
+    stack = Stack(dataclasses.replace(problem, architecture=architecture_of(layers), dropout=0.0))
+    weights, h, c, chunks = flatten(layers, problem.dtype), inputs.h, inputs.c, []
+    for start in range(0, len(inputs.x), MAX_STEPS):
+        y, h, c = apply(stack, weights, inputs.x[start : start + MAX_STEPS], h, c)
+        chunks.append(y)
+    return Outputs(jnp.concatenate(chunks), h, c)

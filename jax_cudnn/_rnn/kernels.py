@@ -1,0 +1,188 @@
+"""The three raw cuDNN calls on a dense stack: inference, and training's two passes."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_cudnn import _extension
+from jax_cudnn._rnn import xla
+from jax_cudnn._rnn.problem import Inputs, Problem
+from jax_cudnn._rnn.weights import unflatten
+from jax_cudnn._transforms import DifferentiableKernel, Kernel, apply
+from jax_cudnn._transforms.kernel import Arrays, BatchAxes
+from jax_cudnn._tuning import tuning_attributes
+
+ALGORITHMS = ("standard", "persist_static", "persist_small_h", "persist_dynamic")
+
+# The vectors of the hidden size that cuDNN saves for each step, layer and direction.
+_SAVED_VECTORS = {"lstm": 5, "gru": 6, "rnn": 1}
+
+
+def reserve_words(problem: Problem, steps: int) -> int:
+    """A bound on cuDNN's reserve for one sequence, in 32-bit words. The handlers check it.
+
+    cuDNN's own query needs a GPU, and a program must compile the same without one.
+    """
+    sizes = problem.architecture
+    per_layer = _SAVED_VECTORS[sizes.cell] + 1 + (sizes.proj_size is not None)
+    vectors = len(sizes.directions) * (per_layer * sizes.num_layers - 1)
+    nbytes = problem.dtype.itemsize * steps * sizes.hidden_size * vectors
+    # Whole blocks of 256 bytes keep each slice of a stacked reserve aligned.
+    return (nbytes // 256 + 2 + sizes.num_layers) * 64
+
+
+@dataclasses.dataclass(frozen=True)
+class _RnnKernel(Kernel):
+    problem: Problem
+
+    @property
+    def strict(self) -> bool:
+        return self.problem.strict
+
+    def _call(
+        self, handler: str, results: Sequence[Any], *operands: jax.Array, **more: Any
+    ) -> Arrays:
+        problem, sizes = self.problem, self.problem.architecture
+        low, high = problem.cell_clip or (0.0, 0.0)
+        return _extension.call(
+            handler,
+            [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in results],
+            *operands,
+            mode=problem.mode,
+            hidden=np.int64(sizes.hidden_size),
+            layers=np.int64(sizes.num_layers),
+            directions=np.int64(len(sizes.directions)),
+            highest_precision=problem.precision == jax.lax.Precision.HIGHEST,
+            clip=problem.cell_clip is not None,
+            clip_low=np.float64(low),
+            clip_high=np.float64(high),
+            clip_nan=problem.clip_nan,
+            **tuning_attributes(problem.tuning),
+            **more,
+        )
+
+    def _y_type(self, x: jax.Array) -> jax.ShapeDtypeStruct:
+        features = self.problem.architecture.output_features
+        return jax.ShapeDtypeStruct((*x.shape[:2], features), x.dtype)
+
+    def _scan(self, weights: jax.Array, x: jax.Array, h: jax.Array, c: jax.Array) -> Arrays:
+        layers = unflatten(weights, self.problem.architecture)
+        outputs = xla.run(self.problem, layers, Inputs(x, h, self.problem.clip(c)))
+        return _cast(outputs, x.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Stack(_RnnKernel, DifferentiableKernel):
+    """`(weights, x, h, c) -> (y, h, c)`. It keeps no reserve unless it is differentiated."""
+
+    operand_axes = (None, 1, 1, 1)
+    result_axes = (1, 1, 1)
+
+    def launch(self, *operands: jax.Array) -> Arrays:
+        problem = self._as_run(operands[1])
+        weights, x, h, c = _cast(operands, problem.dtype)
+        results = self._call("rnn_inference", (self._y_type(x), h, c), weights, x, h, c)
+        return _cast(results, self.problem.dtype)
+
+    def reference(self, *operands: jax.Array) -> Arrays:
+        return self._scan(*operands)
+
+    def forward(self, *operands: jax.Array) -> tuple[Arrays, Any]:
+        problem = self._as_run(operands[1])
+        operands = _cast(operands, problem.dtype)
+        y, h, c, reserve, stamp = apply(_Forward(problem), *operands)
+        return _cast((y, h, c), self.problem.dtype), (*operands, y, reserve, stamp)
+
+    def backward(
+        self, wanted: tuple[bool, ...], residuals: Any, cotangents: Arrays
+    ) -> tuple[jax.Array | None, ...]:
+        problem = dataclasses.replace(self.problem, dtype=residuals[0].dtype)
+        kernel = _Backward(problem, weight_gradient=wanted[0])
+        gradients = apply(kernel, *residuals, *_cast(cotangents, problem.dtype))
+        return (None,) * (not wanted[0]) + _cast(gradients, self.problem.dtype)
+
+    def _as_run(self, x: jax.Array) -> Problem:
+        """Widens small bfloat16 problems: the persistent algorithms are fast only in float32."""
+        problem, sizes, (steps, batch, _) = self.problem, self.problem.architecture, x.shape
+        may_persist = problem.tuning.algorithm != "standard" and not problem.tuning.deterministic
+        is_small = sizes.hidden_size <= 128 and batch <= 64 and sizes.proj_size is None
+        if problem.dtype == jnp.bfloat16 and may_persist and is_small and steps >= 16:
+            return dataclasses.replace(problem, dtype=np.dtype(jnp.float32))
+        return problem
+
+
+@dataclasses.dataclass(frozen=True)
+class _Forward(_RnnKernel):
+    """`(weights, x, h, c) -> (y, h, c, reserve, stamp)`."""
+
+    operand_axes = (None, 1, 1, 1)
+    result_axes = (1, 1, 1, 0, 0)
+    opaque_result = 3
+
+    def launch(self, *operands: jax.Array) -> Arrays:
+        _, x, h, c = operands
+        types = (self._y_type(x), h, c, self._reserve_type(x), _algorithm_type(x))
+        *results, algorithm = self._call("rnn_forward", types, *operands)
+        return (*results, _stamp(algorithm))
+
+    def reference(self, *operands: jax.Array) -> Arrays:
+        x = operands[1]
+        reserve = self._reserve_type(x)
+        unused = (jnp.zeros(reserve.shape, reserve.dtype), jnp.zeros(x.shape[1], jnp.uint32))
+        return (*self._scan(*operands), *unused)
+
+    def _reserve_type(self, x: jax.Array) -> jax.ShapeDtypeStruct:
+        steps, batch, _ = x.shape
+        return jax.ShapeDtypeStruct((batch, reserve_words(self.problem, steps)), jnp.uint32)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Backward(_RnnKernel):
+    """`(weights, x, h, c, y, reserve, stamp, dy, dh, dc) -> ([dweights], dx, dh, dc)`."""
+
+    weight_gradient: bool
+
+    operand_axes = (None, 1, 1, 1, 1, 0, 0, 1, 1, 1)
+    opaque_operand = 5
+
+    @property
+    def result_axes(self) -> BatchAxes:
+        return (None, 1, 1, 1)[not self.weight_gradient :]
+
+    def launch(self, *operands: jax.Array) -> Arrays:
+        weights, x, h, c, y, reserve, stamp, *cotangents = operands
+        dweights = jax.ShapeDtypeStruct((weights.size * self.weight_gradient,), weights.dtype)
+        *gradients, _, algorithm = self._call(
+            "rnn_backward",
+            (dweights, x, h, c, reserve, _algorithm_type(x)),
+            *(weights, x, h, c, y, reserve, *cotangents),
+            aliases={5: 4},  # cuDNN overwrites the reserve, so XLA must copy one that is used again
+        )
+        readable = jnp.all(stamp == _stamp(algorithm))
+        return [
+            jnp.where(readable, each, jnp.nan) for each in gradients[not self.weight_gradient :]
+        ]
+
+    def reference(self, *operands: jax.Array) -> Arrays:
+        _, pullback = jax.vjp(self._scan, *operands[:4])
+        return pullback(operands[-3:])[not self.weight_gradient :]
+
+
+def _algorithm_type(x: jax.Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((x.shape[1],), jnp.uint8)
+
+
+def _stamp(algorithm: jax.Array) -> jax.Array:
+    """Marks each sequence with the algorithm and the local batch size, which lay out the reserve.
+
+    Resharded between the passes, a reserve is garbage that would give plausible gradients.
+    """
+    return algorithm.astype(jnp.uint32) + np.uint32(len(ALGORITHMS) * len(algorithm) % 2**32)
+
+
+def _cast(arrays: Arrays, dtype: np.dtype) -> tuple[jax.Array, ...]:
+    return tuple(each.astype(dtype) for each in arrays)

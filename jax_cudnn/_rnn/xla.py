@@ -1,0 +1,108 @@
+"""RNNs as a `lax.scan`: the definition of the operation, and the path for every platform."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_cudnn._arguments import accumulator_dtype
+from jax_cudnn._rnn.problem import Inputs, Outputs, Problem, direction_by_direction, layer_by_layer
+from jax_cudnn._rnn.weights import Layer, Parameters
+
+State = tuple[jax.Array, jax.Array]
+
+# Unrolling saves launches on an accelerator. On a CPU it would only slow compilation.
+_ACCELERATOR_UNROLL = 8
+
+
+def refusals(problem: Problem) -> Iterator[str]:
+    return iter(())
+
+
+def run(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Outputs:
+    return layer_by_layer(_run_layer, problem, layers, inputs)
+
+
+def _run_layer(problem: Problem, layer: Layer, inputs: Inputs) -> Outputs:
+    def run_direction(direction: str, inputs: Inputs) -> Outputs:
+        return _scan(problem, layer[direction], inputs, reverse=direction == "reverse")
+
+    return direction_by_direction(run_direction, layer, inputs)
+
+
+def _scan(problem: Problem, parameters: Parameters, inputs: Inputs, reverse: bool) -> Outputs:
+    wide = accumulator_dtype(problem.dtype)
+    # The scan sums a gradient in the dtype of the array that it closes over.
+    parameters = {name: array.astype(wide) for name, array in parameters.items()}
+    resets = inputs.resets
+    if reverse and resets is not None:
+        resets = _resets_in_reverse(resets, inputs.valid)
+
+    def step(state: State, now: tuple[Any, ...]) -> tuple[State, jax.Array]:
+        from_input, valid, reset = now
+        if reset is not None:
+            h, c = state
+            state = _select(reset, (jnp.zeros_like(h), problem.clip(jnp.zeros_like(c))), state)
+        new_state = _cell(problem, parameters, from_input, *state)
+        y = new_state[0].astype(problem.dtype)
+        if valid is None:
+            return new_state, y
+        return _select(valid, new_state, state), jnp.where(valid[:, None], y, 0)
+
+    from_inputs = _affine(problem, inputs.x, parameters["w_ih"], parameters.get("b_ih"))
+    (h, c), y = jax.lax.scan(
+        step,
+        (inputs.h[0].astype(wide), inputs.c[0].astype(wide)),
+        (from_inputs, inputs.valid, resets),
+        reverse=reverse,
+        unroll=1 if jax.default_backend() == "cpu" else _ACCELERATOR_UNROLL,
+    )
+    return Outputs(y, h[None], c[None])
+
+
+def _cell(
+    problem: Problem, parameters: Parameters, from_input: jax.Array, h: jax.Array, c: jax.Array
+) -> State:
+    from_state = _affine(problem, h, parameters["w_hh"], parameters.get("b_hh"))
+    if problem.mode == "lstm":
+        i, f, g, o = jnp.split(from_input + from_state, 4, axis=-1)
+        c = problem.clip(jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g))
+        h = jax.nn.sigmoid(o) * jnp.tanh(c)
+        return _affine(problem, h, parameters["w_hr"]) if "w_hr" in parameters else h, c
+    if problem.mode == "gru":
+        input_r, input_z, input_n = jnp.split(from_input, 3, axis=-1)
+        state_r, state_z, state_n = jnp.split(from_state, 3, axis=-1)
+        r, z = jax.nn.sigmoid(input_r + state_r), jax.nn.sigmoid(input_z + state_z)
+        return (1 - z) * jnp.tanh(input_n + r * state_n) + z * h, c
+    activation = jnp.tanh if problem.mode == "tanh" else jax.nn.relu
+    return activation(from_input + from_state), c
+
+
+def _affine(
+    problem: Problem, x: jax.Array, matrix: jax.Array, bias: jax.Array | None = None
+) -> jax.Array:
+    """`x @ matrix.T + bias`, with products in the problem's dtype and sums in the matrix's."""
+    product = jax.lax.dot_general(
+        x.astype(problem.dtype),
+        matrix.astype(problem.dtype),
+        (((x.ndim - 1,), (1,)), ((), ())),
+        precision=problem.precision,
+        preferred_element_type=matrix.dtype,
+    )
+    return product if bias is None else product + jnp.broadcast_to(bias, product.shape)
+
+
+def _select(condition: jax.Array, if_true: State, if_false: State) -> State:
+    return jax.tree.map(lambda a, b: jnp.where(condition[:, None], a, b), if_true, if_false)
+
+
+def _resets_in_reverse(resets: jax.Array, valid: jax.Array | None) -> jax.Array:
+    """The steps before which the reverse direction starts anew: each episode's last."""
+    later = jnp.concatenate([resets[1:], jnp.zeros_like(resets[:1])])
+    if valid is None:
+        return later
+    steps = jax.lax.broadcasted_iota(jnp.int32, valid.shape, 0)
+    # For each step, the one just before the next valid step.
+    ends = jnp.where(jnp.roll(valid, -1, axis=0), steps, len(valid) - 1)
+    return valid & jnp.take_along_axis(later, jax.lax.cummin(ends, reverse=True), axis=0)

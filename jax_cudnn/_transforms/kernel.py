@@ -1,0 +1,62 @@
+"""What the transformation rules need to know about a raw GPU call."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+
+Arrays = Sequence[jax.Array]
+BatchAxes = tuple[int | None, ...]
+
+
+class Kernel(abc.ABC):
+    """An opaque GPU call that treats the items of a batch independently.
+
+    Subclasses are frozen dataclasses, since JAX caches by them. Run one with `apply`.
+    """
+
+    # The operand or result that is not laid out item by item, if any. Such an array can be read
+    # only under the partition of the batch that wrote it.
+    opaque_operand: ClassVar[int | None] = None
+    opaque_result: ClassVar[int | None] = None
+
+    # Whether XLA does better with mapped weights than a loop of these calls does.
+    reference_maps_faster: ClassVar[bool] = False
+
+    @property
+    @abc.abstractmethod
+    def strict(self) -> bool:
+        """Whether the user named this implementation, so that `reference` can't stand in."""
+
+    @property
+    @abc.abstractmethod
+    def operand_axes(self) -> BatchAxes:
+        """Each operand's batch axis; None for one that the batch shares, such as weights."""
+
+    @property
+    @abc.abstractmethod
+    def result_axes(self) -> BatchAxes:
+        """Each result's batch axis; None for one that is summed over the batch."""
+
+    @abc.abstractmethod
+    def launch(self, *operands: jax.Array) -> Arrays:
+        """The call itself, on one device's part of the batch."""
+
+    @abc.abstractmethod
+    def reference(self, *operands: jax.Array) -> Arrays:
+        """The same function in `jax.lax`. It serves other platforms and forward-mode tangents."""
+
+
+class DifferentiableKernel(Kernel):
+    """A kernel whose gradient is made of kernels too: the two halves of a `jax.custom_vjp`."""
+
+    @abc.abstractmethod
+    def forward(self, *operands: jax.Array) -> tuple[Arrays, Any]:
+        """The results, and the residuals for `backward`."""
+
+    @abc.abstractmethod
+    def backward(
+        self, wanted: tuple[bool, ...], residuals: Any, cotangents: Arrays
+    ) -> tuple[jax.Array | None, ...]:
+        """Each operand's gradient. One that isn't `wanted` may be None."""

@@ -1,0 +1,122 @@
+"""The primitive that carries a kernel through tracing, `vmap` and lowering.
+
+`jax.custom_vjp` alone is not enough. Under `vmap` it maps its backward pass too, so that
+`grad(vmap(f))` would compute one weight gradient per example and sum them. This primitive stands in
+front, folds the mapped axis into the batch, and only then is differentiated.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import PartitionSpec
+
+from jax_cudnn import _extension
+from jax_cudnn._errors import UnsupportedError
+from jax_cudnn._transforms.derivatives import differentiate
+from jax_cudnn._transforms.kernel import Arrays, Kernel
+from jax_cudnn._transforms.sharding import partitioned_launch, vary_alike
+
+kernel_p = Primitive("jax_cudnn")
+kernel_p.multiple_results = True
+
+
+def apply(kernel: Kernel, *operands: jax.Array) -> Arrays:
+    """Runs a kernel, under any of JAX's transformations."""
+    return tuple(kernel_p.bind(*vary_alike(operands), kernel=kernel))
+
+
+@functools.partial(jax.jit, static_argnames="kernel")
+def _run_eagerly(*operands: jax.Array, kernel: Kernel) -> Arrays:
+    return apply(kernel, *operands)
+
+
+def _result_types(*operands: Any, kernel: Kernel) -> list[Any]:
+    results = jax.eval_shape(
+        kernel.launch, *(jax.ShapeDtypeStruct(each.shape, each.dtype) for each in operands)
+    )
+    # Results vary over the operands' manual axes. `ffi_call` would call them invariant, and
+    # `shard_map` would then silently drop the sum of the weight gradients.
+    like = operands[0]
+    sharding = like.sharding.update(spec=PartitionSpec())
+    return [
+        like.update(shape=each.shape, dtype=each.dtype, weak_type=False, sharding=sharding)
+        for each in results
+    ]
+
+
+def _jvp(primals: Arrays, tangents: Sequence[Any], *, kernel: Kernel) -> tuple[Arrays, list[Any]]:
+    return differentiate(kernel, functools.partial(apply, kernel), primals, tangents)
+
+
+def _vmap(
+    operands: Arrays, dims: Sequence[int | None], *, kernel: Kernel
+) -> tuple[Arrays, Sequence[int | None]]:
+    size = next(
+        each.shape[dim] for each, dim in zip(operands, dims, strict=True) if dim is not None
+    )
+    maps_weights = any(
+        dim is not None and axis is None
+        for dim, axis in zip(dims, kernel.operand_axes, strict=True)
+    )
+    is_opaque = kernel.opaque_operand is not None or kernel.opaque_result is not None
+    if size > 0 and not (maps_weights or is_opaque or None in kernel.result_axes):
+        return _fold_into_batch(kernel, operands, dims, size), kernel.result_axes
+    if kernel.reference_maps_faster and not kernel.strict:
+        results = jax.vmap(kernel.reference, in_axes=tuple(dims))(*operands)
+    else:
+        results = _loop(kernel, operands, dims)
+    return results, [0] * len(results)
+
+
+def _fold_into_batch(
+    kernel: Kernel, operands: Arrays, dims: Sequence[int | None], size: int
+) -> Arrays:
+    def fold(operand: jax.Array, dim: int | None, axis: int | None) -> jax.Array:
+        if axis is None:
+            return operand
+        if dim is None:
+            operand, dim = jax.lax.broadcast(operand, (size,)), 0
+        return jax.lax.collapse(jnp.moveaxis(operand, dim, axis), axis, axis + 2)
+
+    def unfold(result: jax.Array, axis: Any) -> jax.Array:
+        before, (folded, *after) = result.shape[:axis], result.shape[axis:]
+        return result.reshape(*before, size, folded // size, *after)
+
+    results = apply(kernel, *map(fold, operands, dims, kernel.operand_axes))
+    return list(map(unfold, results, kernel.result_axes))
+
+
+def _loop(kernel: Kernel, operands: Arrays, dims: Sequence[int | None]) -> Arrays:
+    def step(slices: dict[int, jax.Array]) -> Arrays:
+        return apply(kernel, *(slices.get(i, whole) for i, whole in enumerate(operands)))
+
+    mapped = {i: jnp.moveaxis(operands[i], dim, 0) for i, dim in enumerate(dims) if dim is not None}
+    return jax.lax.map(step, mapped)
+
+
+def lower_for_gpu(context: mlir.LoweringRuleContext, *operands: Any, kernel: Kernel) -> Any:
+    _extension.load()
+    return mlir.lower_fun(partitioned_launch(kernel), multiple_results=True)(context, *operands)
+
+
+def lower_elsewhere(context: mlir.LoweringRuleContext, *operands: Any, kernel: Kernel) -> Any:
+    # Only lowering knows the platform: a process with a GPU may still place a call on its CPU.
+    if kernel.strict:
+        raise UnsupportedError(
+            "implementation='cudnn' needs an NVIDIA GPU, and this call is compiled for "
+            f"{', '.join(context.module_context.platforms)}. Pass implementation=None or 'xla'."
+        )
+    return mlir.lower_fun(kernel.reference, multiple_results=True)(context, *operands)
+
+
+kernel_p.def_impl(_run_eagerly)
+kernel_p.def_abstract_eval(_result_types)
+ad.primitive_jvps[kernel_p] = _jvp
+batching.primitive_batchers[kernel_p] = _vmap
+mlir.register_lowering(kernel_p, lower_elsewhere)
+mlir.register_lowering(kernel_p, lower_for_gpu, platform="cuda")
