@@ -1,5 +1,7 @@
 """cuDNN's recurrent networks and convolutions for JAX."""
 
+from jax_cudnn import interop, lax
+from jax_cudnn._conv.api import conv, conv_transpose
 from jax_cudnn._errors import UnsupportedError
 from jax_cudnn._rnn.api import gru, lstm, rnn
 from jax_cudnn._rnn.initializers import init_state, init_weights
@@ -11,9 +13,13 @@ __all__ = [
     "Plan",
     "Tuning",
     "UnsupportedError",
+    "conv",
+    "conv_transpose",
     "gru",
     "init_state",
     "init_weights",
+    "interop",
+    "lax",
     "lstm",
     "plans",
     "rnn",

@@ -20,12 +20,8 @@ def choose(implementations: Mapping[str, ModuleType], name: str | None, problem:
     take a problem, and `run`. They come fastest first, and end with `"xla"`.
     """
     check_choice("implementation", name, (*implementations, None))
-    if name is not None:
-        names = [name]
-    else:
-        names = list(implementations) if _can_use_gpu() else ["xla"]
     refused = []
-    for candidate in names:
+    for candidate in [name] if name else _usable(implementations):
         reasons = list(implementations[candidate].refusals(problem))
         if not reasons:
             return implementations[candidate]
@@ -40,6 +36,10 @@ def cuda_devices() -> list[jax.Device]:
         return jax.devices("cuda")
     except RuntimeError:
         return []
+
+
+def _usable(implementations: Mapping[str, ModuleType]) -> list[str]:
+    return list(implementations) if _can_use_gpu() else ["xla"]
 
 
 @functools.cache

@@ -44,7 +44,7 @@ def call(
     aliases: dict[int, int] | None = None,
     **attributes: Any,
 ) -> Sequence[jax.Array]:
-    """Calls one of the module's handlers. `aliases` maps operands to the results that reuse them."""
+    """Calls one of our handlers. `aliases` maps operands to the results that reuse them."""
     ffi_call = jax.ffi.ffi_call(f"jax_cudnn_{handler}", result_types, input_output_aliases=aliases)
     return ffi_call(*operands, **attributes)
 

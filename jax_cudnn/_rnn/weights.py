@@ -106,8 +106,8 @@ def read_weights(
     architecture = architecture_of(layers)
     if cell not in (None, architecture.cell):
         raise ValueError(
-            f"weights are for cell {architecture.cell!r} ({GATES[architecture.cell]} * hidden rows),"
-            f" not {cell!r}: pass them to jax_cudnn.{architecture.cell}"
+            f"weights are for cell {architecture.cell!r}, with {GATES[architecture.cell]} * hidden "
+            f"rows, not {cell!r}: pass them to jax_cudnn.{architecture.cell}"
         )
     _check_projection("weights: w_hr", architecture)
     for n, layer in enumerate(layers):

@@ -1,0 +1,37 @@
+// Replays launch-bound work as a CUDA graph.
+//
+// A graph fixes its addresses, and XLA's change from step to step. So graphs are recorded over an
+// arena of our own, one for each device, and the operands are copied in and the results out.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <utility>
+
+#include "common/device.h"
+
+namespace jax_cudnn {
+
+// One of the buffers that the work uses.
+struct Slot {
+  size_t bytes = 0;
+  const void* copy_from = nullptr;
+  void* copy_to = nullptr;
+};
+
+// Queues work on a stream, given an address for each slot.
+using Work = std::function<void(cudaStream_t, std::span<void* const>)>;
+
+// Names some work and the sizes of its slots, for as long as the process lives.
+using WorkId = std::pair<uint64_t, int>;
+
+// Runs `work` through the arena. Returns false, having queued nothing, if it has no room.
+bool RunInArena(Device& device, WorkId id, std::span<const Slot> slots, const Work& work);
+
+// The cap on each device's arena and graphs together.
+void SetArenaLimit(size_t bytes);
+// What all devices' arenas and graphs hold.
+size_t ArenaBytes();
+
+}  // namespace jax_cudnn

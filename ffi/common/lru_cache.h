@@ -1,0 +1,42 @@
+#pragma once
+
+#include <list>
+#include <map>
+#include <utility>
+
+namespace jax_cudnn {
+
+// A map that knows which entry was used longest ago.
+template <typename Key, typename Value>
+class LruCache {
+ public:
+  size_t size() const { return entries_.size(); }
+
+  Value* Find(const Key& key) {
+    const auto found = index_.find(key);
+    if (found == index_.end()) return nullptr;
+    entries_.splice(entries_.begin(), entries_, found->second);
+    return &found->second->second;
+  }
+
+  // `key` must be new.
+  Value& Insert(const Key& key, Value value) {
+    entries_.emplace_front(key, std::move(value));
+    index_.emplace(key, entries_.begin());
+    return entries_.front().second;
+  }
+
+  Value TakeOldest() {
+    Value value = std::move(entries_.back().second);
+    index_.erase(entries_.back().first);
+    entries_.pop_back();
+    return value;
+  }
+
+ private:
+  using Entries = std::list<std::pair<Key, Value>>;
+  Entries entries_;  // newest first
+  std::map<Key, typename Entries::iterator> index_;
+};
+
+}  // namespace jax_cudnn

@@ -1,0 +1,39 @@
+// Move-only owners of CUDA's and cuDNN's objects.
+#pragma once
+
+#include <cuda_runtime_api.h>
+#include <cudnn.h>
+
+#include <utility>
+
+namespace jax_cudnn {
+
+template <typename Object, auto destroy>
+class Owner {
+ public:
+  Owner() = default;
+  Owner(Owner&& other) noexcept : object_(std::exchange(other.object_, nullptr)) {}
+  Owner& operator=(Owner other) noexcept {
+    std::swap(object_, other.object_);
+    return *this;
+  }
+  ~Owner() {
+    if (object_) destroy(object_);
+  }
+
+  operator Object() const { return object_; }
+
+  // Where a creating function writes the new object.
+  Object* Receive() { return &object_; }
+
+ private:
+  Object object_ = nullptr;
+};
+
+using CudnnHandle = Owner<cudnnHandle_t, cudnnDestroy>;
+using DeviceMemory = Owner<void*, cudaFree>;
+using Event = Owner<cudaEvent_t, cudaEventDestroy>;
+using Stream = Owner<cudaStream_t, cudaStreamDestroy>;
+using TensorDescriptor = Owner<cudnnTensorDescriptor_t, cudnnDestroyTensorDescriptor>;
+
+}  // namespace jax_cudnn

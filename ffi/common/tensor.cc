@@ -1,0 +1,77 @@
+#include "common/tensor.h"
+
+#include <algorithm>
+
+#include "common/error.h"
+
+namespace jax_cudnn {
+
+Shape ShapeOf(const Buffer& buffer) {
+  return {buffer.dimensions().begin(), buffer.dimensions().end()};
+}
+
+Shape ShapeOf(const Buffer& buffer, const char* name, size_t rank) {
+  Shape shape = ShapeOf(buffer);
+  if (shape.size() != rank || buffer.element_count() == 0) {
+    Require(false, name, " must have ", rank, " axes, none empty, got ", ToString(shape));
+  }
+  return shape;
+}
+
+void RequireType(const Buffer& buffer, const char* name, DataType dtype, const Shape& shape) {
+  if (buffer.element_type() == dtype && std::ranges::equal(buffer.dimensions(), shape)) return;
+  Require(false, name, " must be ", ToString(dtype), ToString(shape), ", got ",
+          ToString(buffer.element_type()), ToString(ShapeOf(buffer)));
+}
+
+std::string ToString(DataType dtype) {
+  switch (dtype) {
+    case DataType::F16:
+      return "float16";
+    case DataType::BF16:
+      return "bfloat16";
+    case DataType::F32:
+      return "float32";
+    case DataType::F64:
+      return "float64";
+    default:
+      return Concat(dtype);
+  }
+}
+
+std::string ToString(const Shape& shape) {
+  std::string text;
+  for (int64_t size : shape) text += Concat(text.empty() ? "" : ",", size);
+  return Concat("[", text, "]");
+}
+
+cudnnDataType_t ToCudnn(DataType dtype) {
+  switch (dtype) {
+    case DataType::F16:
+      return CUDNN_DATA_HALF;
+    case DataType::BF16:
+      return CUDNN_DATA_BFLOAT16;
+    case DataType::F32:
+      return CUDNN_DATA_FLOAT;
+    case DataType::F64:
+      return CUDNN_DATA_DOUBLE;
+    default:
+      throw std::invalid_argument(Concat("cuDNN needs a floating dtype, got ", ToString(dtype)));
+  }
+}
+
+cudnnDataType_t AccumulatorOf(DataType dtype) {
+  return ToCudnn(dtype) == CUDNN_DATA_DOUBLE ? CUDNN_DATA_DOUBLE : CUDNN_DATA_FLOAT;
+}
+
+TensorDescriptor DescribeTensor(DataType dtype, const Shape& shape) {
+  Narrow(shape[0] * shape[1] * shape[2], "a tensor's size");
+  const int sizes[] = {int(shape[0]), int(shape[1]), int(shape[2])};
+  const int strides[] = {sizes[1] * sizes[2], sizes[2], 1};
+  TensorDescriptor descriptor;
+  JC_CHECK(cudnnCreateTensorDescriptor(descriptor.Receive()));
+  JC_CHECK(cudnnSetTensorNdDescriptor(descriptor, ToCudnn(dtype), 3, sizes, strides));
+  return descriptor;
+}
+
+}  // namespace jax_cudnn

@@ -1,0 +1,35 @@
+// XLA's buffers and dtypes, as cuDNN wants them.
+#pragma once
+
+#include <cudnn.h>
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "common/owner.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jax_cudnn {
+
+using Buffer = xla::ffi::AnyBuffer;
+using DataType = xla::ffi::DataType;
+using Shape = std::vector<int64_t>;
+
+Shape ShapeOf(const Buffer& buffer);
+// As above, for a buffer that must have `rank` axes, none of them empty.
+Shape ShapeOf(const Buffer& buffer, const char* name, size_t rank);
+void RequireType(const Buffer& buffer, const char* name, DataType dtype, const Shape& shape);
+
+std::string ToString(DataType dtype);
+std::string ToString(const Shape& shape);
+
+// These two throw unless `dtype` is one of the four floating types.
+cudnnDataType_t ToCudnn(DataType dtype);
+cudnnDataType_t AccumulatorOf(DataType dtype);
+
+// A row-major tensor of three axes.
+TensorDescriptor DescribeTensor(DataType dtype, const Shape& shape);
+
+}  // namespace jax_cudnn

@@ -1,0 +1,60 @@
+#include "common/tuning.h"
+
+#include <algorithm>
+#include <deque>
+#include <mutex>
+
+namespace jax_cudnn {
+namespace {
+
+constexpr size_t kMaxReports = 1024;
+
+struct ReportLog {
+  std::mutex mutex;
+  std::deque<PlanReport> reports;
+};
+
+ReportLog& Log() {
+  static auto* log = new ReportLog;
+  return *log;
+}
+
+}  // namespace
+
+Tuning ReadTuning(const Call& call) {
+  return {call.Attribute<bool>("timed"), std::string(call.Attribute<std::string_view>("algorithm")),
+          call.Attribute<int64_t>("workspace_limit"), call.Attribute<bool>("deterministic")};
+}
+
+float Time(cudaStream_t stream, const std::function<void()>& launch, float best_so_far) {
+  Event start, stop;
+  JC_CHECK(cudaEventCreate(start.Receive()));
+  JC_CHECK(cudaEventCreate(stop.Receive()));
+  const auto mean_of = [&](int runs) {
+    JC_CHECK(cudaEventRecord(start, stream));
+    for (int run = 0; run < runs; ++run) launch();
+    JC_CHECK(cudaEventRecord(stop, stream));
+    JC_CHECK(cudaEventSynchronize(stop));
+    float milliseconds = 0;
+    JC_CHECK(cudaEventElapsedTime(&milliseconds, start, stop));
+    return milliseconds / runs;
+  };
+  const float first = mean_of(1);
+  if (first > 2 * best_so_far + 0.05f) return first;
+  // Short kernels run back to back for about a millisecond, which hides the cost of a launch.
+  const int runs = static_cast<int>(std::clamp(1 / first, 1.f, 10.f));
+  return std::min({first, mean_of(runs), mean_of(runs)});
+}
+
+void Report(PlanReport report) {
+  std::lock_guard lock(Log().mutex);
+  if (Log().reports.size() == kMaxReports) Log().reports.pop_front();
+  Log().reports.push_back(std::move(report));
+}
+
+std::vector<PlanReport> Reports() {
+  std::lock_guard lock(Log().mutex);
+  return {Log().reports.begin(), Log().reports.end()};
+}
+
+}  // namespace jax_cudnn

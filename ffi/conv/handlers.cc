@@ -1,0 +1,51 @@
+#include "handlers.h"
+
+#include "common/plan_cache.h"
+#include "conv/plan.h"
+
+namespace jax_cudnn::conv {
+namespace {
+
+void Run(Call& call, const Problem& problem, const Addresses& at) {
+  call.describe = [problem] { return problem.ToString(); };
+  const Tuning tuning = ReadTuning(call);
+  CachedPlan(call.device, std::pair(problem, tuning), [&] {
+    return Plan(call, problem, tuning, at);
+  }).Run(call, at);
+}
+
+void Run(Call& call, Pass pass, const Buffer& x, const Buffer& w, const Buffer& y) {
+  Run(call, ReadProblem(call, pass, x, w, y),
+      {x.untyped_data(), w.untyped_data(), y.untyped_data()});
+}
+
+}  // namespace
+
+// An empty bias or residual stands for none.
+void Forward(Call& call) {
+  const auto [x, w, bias, residual] = call.Operands<4>();
+  const auto [y] = call.Results<1>();
+  Problem problem = ReadProblem(call, Pass::kForward, x, w, y);
+  problem.bias = bias.element_count() > 0;
+  problem.residual = residual.element_count() > 0;
+  problem.relu = call.Attribute<bool>("relu");
+  Require(problem.channels_last || !problem.HasEpilogue(), "an epilogue needs channels last");
+  if (problem.bias) RequireType(bias, "bias", problem.dtype, {problem.y[1]});
+  if (problem.residual) RequireType(residual, "residual", problem.dtype, ShapeOf(y));
+  Run(call, problem,
+      {x.untyped_data(), w.untyped_data(), y.untyped_data(),
+       problem.bias ? bias.untyped_data() : nullptr,
+       problem.residual ? residual.untyped_data() : nullptr});
+}
+
+void BackwardData(Call& call) {
+  const auto [dy, w] = call.Operands<2>();
+  Run(call, Pass::kBackwardData, call.Results<1>()[0], w, dy);
+}
+
+void BackwardWeights(Call& call) {
+  const auto [x, dy] = call.Operands<2>();
+  Run(call, Pass::kBackwardWeights, x, call.Results<1>()[0], dy);
+}
+
+}  // namespace jax_cudnn::conv

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <string>
+
+#include "common/call.h"
+
+namespace jax_cudnn::conv {
+
+// Which of x, w and y is computed from the other two.
+enum class Pass { kForward, kBackwardData, kBackwardWeights };
+
+// One pass of a cross-correlation. It is also the key of its plan.
+struct Problem {
+  Pass pass;
+  DataType dtype;
+  bool channels_last;
+  // In cuDNN's order, [batch or out, channels, *spatial], whatever the layout in memory.
+  Shape x, w, y;
+  Shape stride, dilation, pad_before, pad_after;
+  bool highest_precision;
+  bool bias = false, residual = false, relu = false;
+
+  auto operator<=>(const Problem&) const = default;
+
+  bool HasEpilogue() const { return bias || residual || relu; }
+  const char* PassName() const;
+  Shape StridesOf(const Shape& shape) const;
+  std::string ToString() const;
+};
+
+struct Addresses {
+  void *x, *w, *y;
+  void *bias = nullptr, *residual = nullptr;
+};
+
+// Checks that the three buffers and the attributes describe one convolution.
+Problem ReadProblem(const Call& call, Pass pass, const Buffer& x, const Buffer& w, const Buffer& y);
+
+}  // namespace jax_cudnn::conv

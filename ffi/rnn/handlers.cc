@@ -1,0 +1,134 @@
+#include "handlers.h"
+
+#include "common/arena.h"
+#include "common/plan_cache.h"
+#include "rnn/search.h"
+
+namespace jax_cudnn::rnn {
+namespace {
+
+// Graphs pay between these counts of steps, over all layers and directions. Below, the copies cost
+// more launches than they save. Above, recording takes seconds.
+constexpr int64_t kFewestGraphSteps = 6, kMostGraphSteps = 16384;
+
+// One pass over checked buffers.
+class Pass {
+ public:
+  Pass(Call& call, const Buffer& x, const Buffer& h, bool training)
+      : call_(call), problem_(ReadProblem(call, x, h, training)), tuning_(ReadTuning(call)) {
+    call.describe = [problem = problem_, algorithm = tuning_.algorithm] {
+      return problem.ToString() + (algorithm.empty() ? "" : " algorithm=" + algorithm);
+    };
+    plan_ = &CachedPlan(call.device, std::pair(problem_, tuning_),
+                        [&] { return ChoosePlan(call, problem_, tuning_); });
+    slots_[kWorkspace].bytes = plan_->Bytes(kWorkspace);
+  }
+
+  void Reads(Role role, const char* name, const Buffer& buffer) {
+    slots_[role].copy_from = Bind(role, name, buffer);
+  }
+
+  void Writes(Role role, const char* name, const Buffer& buffer) {
+    slots_[role].copy_to = Bind(role, name, buffer);
+  }
+
+  void ReadsInputs(const Buffer& weights, const Buffer& x, const Buffer& h, const Buffer& c) {
+    Reads(kWeights, "weights", weights);
+    Reads(kX, "x", x);
+    Reads(kInitialH, "h", h);
+    Reads(kInitialC, "c", c);
+  }
+
+  void WritesOutputs(const Buffer& y, const Buffer& h, const Buffer& c) {
+    Writes(kY, "y", y);
+    Writes(kFinalH, "the final h", h);
+    Writes(kFinalC, "the final c", c);
+  }
+
+  void WriteAlgorithm(const Buffer& algorithm) {
+    RequireType(algorithm, "algorithm", DataType::U8, {problem_.batch});
+    JC_CHECK(cudaMemsetAsync(algorithm.untyped_data(), plan_->algorithm(), problem_.batch,
+                             call_.device.stream()));
+  }
+
+  void Run(decltype(&Plan::Forward) method) {
+    Device& device = call_.device;
+    const Work work = [&](cudaStream_t stream, Addresses at) {
+      (plan_->*method)(device, stream, at);
+    };
+    const int variant = (method == &Plan::Backward) + (slots_[kDWeights].bytes > 0);
+    if (IsLaunchBound() && RunInArena(device, {plan_->id(), variant}, slots_, work)) return;
+    const Scratch workspace = call_.Allocate(slots_[kWorkspace].bytes);
+    addresses_[kWorkspace] = workspace.get();
+    work(device.stream(), addresses_);
+  }
+
+ private:
+  void* Bind(Role role, const char* name, const Buffer& buffer) {
+    const size_t bytes = slots_[role].bytes = plan_->Bytes(role);
+    if (role == kReserve) {
+      Require(buffer.size_bytes() >= bytes, "the reserve has ", buffer.size_bytes(),
+              " bytes, and cuDNN needs ", bytes);
+    } else {
+      RequireType(buffer, name, problem_.dtype, problem_.ShapeOf(role));
+    }
+    return addresses_[role] = bytes ? buffer.untyped_data() : nullptr;
+  }
+
+  bool IsLaunchBound() const {
+    const int64_t steps = problem_.steps * problem_.layers * problem_.directions;
+    return plan_->algorithm() == CUDNN_RNN_ALGO_STANDARD && steps >= kFewestGraphSteps &&
+           steps <= kMostGraphSteps;
+  }
+
+  Call& call_;
+  Problem problem_;
+  Tuning tuning_;
+  const Plan* plan_;
+  std::array<Slot, kRoleCount> slots_{};
+  std::array<void*, kRoleCount> addresses_{};
+};
+
+}  // namespace
+
+void Inference(Call& call) {
+  const auto [weights, x, h, c] = call.Operands<4>();
+  const auto [y, final_h, final_c] = call.Results<3>();
+  Pass pass(call, x, h, /*training=*/false);
+  pass.ReadsInputs(weights, x, h, c);
+  pass.WritesOutputs(y, final_h, final_c);
+  pass.Run(&Plan::Forward);
+}
+
+void Forward(Call& call) {
+  const auto [weights, x, h, c] = call.Operands<4>();
+  const auto [y, final_h, final_c, reserve, algorithm] = call.Results<5>();
+  Pass pass(call, x, h, /*training=*/true);
+  pass.ReadsInputs(weights, x, h, c);
+  pass.WritesOutputs(y, final_h, final_c);
+  pass.Writes(kReserve, "reserve", reserve);
+  pass.WriteAlgorithm(algorithm);
+  pass.Run(&Plan::Forward);
+}
+
+void Backward(Call& call) {
+  const auto [weights, x, h, c, y, reserve, dy, dfinal_h, dfinal_c] = call.Operands<9>();
+  const auto [dweights, dx, dh, dc, spent_reserve, algorithm] = call.Results<6>();
+  Require(reserve.untyped_data() == spent_reserve.untyped_data(),
+          "cuDNN overwrites the reserve, so it must be aliased to its result");
+  Pass pass(call, x, h, /*training=*/true);
+  pass.ReadsInputs(weights, x, h, c);
+  pass.Reads(kY, "y", y);
+  pass.Reads(kReserve, "reserve", reserve);
+  pass.Reads(kDY, "dy", dy);
+  pass.Reads(kDFinalH, "the final h's gradient", dfinal_h);
+  pass.Reads(kDFinalC, "the final c's gradient", dfinal_c);
+  if (dweights.element_count()) pass.Writes(kDWeights, "dweights", dweights);
+  pass.Writes(kDX, "dx", dx);
+  pass.Writes(kDInitialH, "dh", dh);
+  pass.Writes(kDInitialC, "dc", dc);
+  pass.WriteAlgorithm(algorithm);
+  pass.Run(&Plan::Backward);
+}
+
+}  // namespace jax_cudnn::rnn

@@ -1,0 +1,93 @@
+"""`python -m jax_cudnn`: prints what is installed and loaded, and runs a small self-check."""
+
+import argparse
+import functools
+import platform
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_cudnn as jc
+from jax_cudnn import _extension
+from jax_cudnn._dispatch import cuda_devices
+
+_TOLERANCE = 1e-4
+
+
+def main() -> int:
+    argparse.ArgumentParser(prog="python -m jax_cudnn", description=__doc__).parse_args()
+    gpus, cause = cuda_devices(), _extension.why_unavailable()
+    print(f"jax_cudnn   {jc.__version__}")
+    print(f"Python      {platform.python_version()}")
+    print(f"JAX         {jax.__version__}")
+    print(f"GPU         {', '.join(gpu.device_kind for gpu in gpus) or _why_no_gpu()}")
+    if cause is None:
+        print("extension   loaded")
+        print(f"cuDNN       {'.'.join(map(str, _extension.load().cudnn_version()))}")
+        for path in loaded_libraries():
+            print(f"            {path}")
+    else:
+        print(f"extension   not loaded: {cause}")
+    implementation = "cudnn" if gpus and cause is None else "xla"
+    try:
+        _self_check(implementation)
+    except (AssertionError, RuntimeError) as error:
+        print(f"self-check  FAILED on {implementation!r}: {error}")
+        return 1
+    print(f"self-check  passed on {implementation!r}")
+    return 1 if gpus and cause is not None else 0
+
+
+def loaded_libraries() -> list[str]:
+    """The files of cuDNN and the CUDA run time that this process has mapped."""
+    maps = Path("/proc/self/maps").read_text()
+    return sorted(
+        set(re.findall(r"(/.*/lib(?:cudnn|cudart|nvrtc)\.so[.\d]*)$", maps, re.MULTILINE))
+    )
+
+
+def _why_no_gpu() -> str:
+    if _extension.why_unavailable() is not None:
+        return "none that JAX can use"
+    driver = _extension.load().driver_version()
+    if driver == (0, 0):
+        return "none: no NVIDIA driver was found; for a GPU, install version 580 or later"
+    if driver < (13, 0):
+        return f"none: the driver has CUDA {driver[0]}.{driver[1]}; install version 580 or later"
+    return "none that JAX can use; install its plugin with: pip install 'jax[cuda13]'"
+
+
+def _self_check(implementation: str) -> None:
+    """Checks values and gradients against the reference, and the gradients against differences."""
+    keys = jax.random.split(jax.random.key(0), 3)
+    x = jax.random.normal(keys[0], (2, 9, 8))
+    cases = (
+        (lambda w, **options: jc.lstm(w, x, **options)[0], jc.init_weights(keys[1], "lstm", 8, 8)),
+        (functools.partial(jc.conv_transpose, x, stride=2), jax.random.normal(keys[2], (3, 8, 8))),
+    )
+    for operation, weights in cases:
+        _check_operation(operation, weights, implementation)
+
+
+def _check_operation(
+    operation: Callable[..., jax.Array], weights: Any, implementation: str
+) -> None:
+    def loss(scale: jax.Array, implementation: str) -> jax.Array:
+        scaled = jax.tree.map(lambda array: scale * array, weights)
+        return jnp.mean(operation(scaled, implementation=implementation, precision="highest") ** 2)
+
+    evaluate, step = jax.jit(jax.value_and_grad(loss), static_argnums=1), 0.02
+    value, slope = evaluate(1.0, implementation)
+    np.testing.assert_allclose((value, slope), evaluate(1.0, "xla"), rtol=_TOLERANCE)
+    rise = evaluate(1 + step, implementation)[0] - evaluate(1 - step, implementation)[0]
+    np.testing.assert_allclose(slope, rise / (2 * step), rtol=100 * _TOLERANCE)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,72 @@
+"""Translates `jax.lax`'s geometry into cuDNN's, one spatial axis at a time, in plain integers."""
+
+from typing import NamedTuple
+
+
+class Axis(NamedTuple):
+    """One spatial axis of a convolution."""
+
+    size: int
+    window: int
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0  # padding, which may be negative
+    after: int = 0
+    input_dilation: int = 1
+
+    @property
+    def reach(self) -> int:
+        return self.dilation * (self.window - 1) + 1
+
+    @property
+    def output_size(self) -> int:
+        spread = self.input_dilation * (self.size - 1) + 1 if self.size else 0
+        padded = self.before + spread + self.after
+        return 0 if padded < max(self.reach, 1) else (padded - self.reach) // self.stride + 1
+
+
+class Translation(NamedTuple):
+    """An axis as two steps: XLA pads the input by `margins` (or crops it), and cuDNN runs `axis`.
+
+    In between, each `block` neighbouring positions move into the channels.
+    """
+
+    margins: tuple[int, int]
+    axis: Axis
+    block: int = 1
+
+
+def adjoint(axis: Axis) -> Axis:
+    """The axis whose backward-data pass is `axis` at stride 1, given the flipped kernel."""
+    return Axis(
+        size=axis._replace(stride=1).output_size,
+        window=axis.window,
+        stride=axis.input_dilation,
+        dilation=axis.dilation,
+        before=axis.reach - 1 - axis.before,
+        after=axis.reach - 1 - axis.after,
+    )
+
+
+def translate(axis: Axis) -> Translation:
+    """Leaves cuDNN the padding that it takes: none negative, and none as wide as the window."""
+    widest = axis.reach - 1
+    before = min(max(axis.before, 0), widest)
+    # Any padding from here up to a stride more gives the same output.
+    least_after = (axis.output_size - 1) * axis.stride + axis.reach - axis.size - axis.before
+    equivalent = range(least_after, least_after + axis.stride)
+    # More engines take symmetric padding.
+    after = before if before in equivalent else min(max(least_after, 0), widest)
+    margins = (axis.before - before, 0 if after in equivalent else least_after - after)
+    if axis.size + sum(margins) <= 0:  # the windows read nothing but padding
+        before, after, margins = 0, 0, (axis.before, least_after)
+    size = axis.size + sum(margins)
+    return Translation(margins, axis._replace(size=size, before=before, after=after))
+
+
+def translate_to_blocks(axis: Axis) -> Translation:
+    """Space to depth: a stride over few channels becomes stride 1 over `stride` times as many."""
+    window = -(-axis.window // axis.stride)
+    blocks = axis.output_size + window - 1
+    margins = (axis.before, blocks * axis.stride - axis.size - axis.before)
+    return Translation(margins, Axis(blocks, window), block=axis.stride)

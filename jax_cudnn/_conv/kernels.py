@@ -1,0 +1,166 @@
+"""cuDNN's three passes of a convolution. The gradient of each is made of the other two."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_cudnn import _extension
+from jax_cudnn._arguments import accumulator_dtype
+from jax_cudnn._conv import xla
+from jax_cudnn._conv.problem import Problem
+from jax_cudnn._transforms import DifferentiableKernel, apply
+from jax_cudnn._transforms.kernel import Arrays, BatchAxes
+from jax_cudnn._transforms.sharding import vary_alike
+from jax_cudnn._tuning import tuning_attributes
+
+PASSES = ("forward", "backward_data", "backward_weights")
+
+Gradients = tuple[jax.Array | None, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pass(DifferentiableKernel):
+    """`x`, `w` and `y` share one layout, channels first or last. `w` starts with its outputs."""
+
+    problem: Problem
+    w_shape: tuple[int, ...]
+
+    reference_maps_faster = True  # it turns mapped weights into groups
+
+    @property
+    def strict(self) -> bool:
+        return self.problem.strict
+
+    def forward(self, *operands: jax.Array) -> tuple[Arrays, Any]:
+        return apply(self, *operands), operands
+
+    def _run(self, other: type["_Pass"], *operands: jax.Array) -> jax.Array:
+        plain = dataclasses.replace(self.problem, relu=False)
+        return apply(other(plain, self.w_shape), *operands)[0]
+
+    @property
+    def _channel_axis(self) -> int:
+        return self.problem.dimension_numbers.lhs_spec[1]
+
+    def _shape(self, batch: int, sizes: Sequence[int], channels: int) -> tuple[int, ...]:
+        return (batch, channels, *sizes) if self._channel_axis == 1 else (batch, *sizes, channels)
+
+    def _x_shape(self, batch: int) -> tuple[int, ...]:
+        channels = self.problem.groups * self.w_shape[self._channel_axis]
+        return self._shape(batch, [axis.size for axis in self.problem.axes], channels)
+
+    def _call(self, name: str, shape: tuple[int, ...], *operands: jax.Array, **more: Any) -> Arrays:
+        def each_axis(field: str) -> np.ndarray:
+            return np.array([getattr(axis, field) for axis in self.problem.axes], np.int64)
+
+        return _extension.call(
+            f"conv_{name}",
+            [jax.ShapeDtypeStruct(shape, self.problem.dtype)],
+            *operands,
+            channels_last=self._channel_axis != 1,
+            stride=each_axis("stride"),
+            dilation=each_axis("dilation"),
+            pad_before=each_axis("before"),
+            pad_after=each_axis("after"),
+            highest_precision=self.problem.precision == jax.lax.Precision.HIGHEST,
+            **tuning_attributes(self.problem.tuning),
+            **more,
+        )
+
+    def _transpose_reference(self, linear: Any, shape: tuple[int, ...], dy: jax.Array) -> Arrays:
+        zeros, _ = vary_alike((jnp.zeros(shape, dy.dtype), dy))
+        return jax.vjp(linear, zeros)[1](dy)
+
+
+@dataclasses.dataclass(frozen=True)
+class Forward(_Pass):
+    """`(x, w, [bias], [residual]) -> y`."""
+
+    has_bias: bool = False
+    has_residual: bool = False
+
+    result_axes = (0,)
+
+    @property
+    def operand_axes(self) -> BatchAxes:
+        return (0, None) + (None,) * self.has_bias + (0,) * self.has_residual
+
+    def launch(self, *operands: jax.Array) -> Arrays:
+        x, w, *terms = operands
+        sizes = [axis.output_size for axis in self.problem.axes]
+        bias, residual = self._name_terms(terms, absent=jnp.zeros(0, x.dtype))
+        shape = self._shape(len(x), sizes, len(w))
+        return self._call("forward", shape, x, w, bias, residual, relu=self.problem.relu)
+
+    def reference(self, *operands: jax.Array) -> Arrays:
+        x, w, *terms = operands
+        return (xla.run(self.problem, x, w, *self._name_terms(terms, absent=None)),)
+
+    def forward(self, *operands: jax.Array) -> tuple[Arrays, Any]:
+        (y,) = apply(self, *operands)
+        return (y,), (*operands[:2], y if self.problem.relu else None)
+
+    def backward(self, wanted: tuple[bool, ...], residuals: Any, cotangents: Arrays) -> Gradients:
+        (x, w, y), (dy,) = residuals, cotangents
+        if y is not None:
+            dy = jnp.where(y > 0, dy, 0)
+        gradients = [
+            self._run(BackwardData, dy, w) if wanted[0] else None,
+            self._run(BackwardWeights, x, dy) if wanted[1] else None,
+        ]
+        if self.has_bias:
+            total = dy.sum(range(dy.ndim - 1), dtype=accumulator_dtype(dy.dtype))
+            gradients.append(total.astype(dy.dtype))
+        return (*gradients, dy) if self.has_residual else tuple(gradients)
+
+    def _name_terms(self, terms: Arrays, absent: Any) -> tuple[Any, Any]:
+        return terms[0] if self.has_bias else absent, terms[-1] if self.has_residual else absent
+
+
+@dataclasses.dataclass(frozen=True)
+class BackwardData(_Pass):
+    """`(dy, w) -> dx`, which is also a transposed convolution."""
+
+    operand_axes = (0, None)
+    result_axes = (0,)
+
+    def launch(self, *operands: jax.Array) -> Arrays:
+        return self._call("backward_data", self._x_shape(len(operands[0])), *operands)
+
+    def reference(self, *operands: jax.Array) -> Arrays:
+        dy, w = operands
+        shape = self._x_shape(len(dy))
+        return self._transpose_reference(lambda x: xla.run(self.problem, x, w), shape, dy)
+
+    def backward(self, wanted: tuple[bool, ...], residuals: Any, cotangents: Arrays) -> Gradients:
+        (dy, w), (x,) = residuals, cotangents
+        return (
+            self._run(Forward, x, w) if wanted[0] else None,
+            self._run(BackwardWeights, x, dy) if wanted[1] else None,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class BackwardWeights(_Pass):
+    """`(x, dy) -> dw`."""
+
+    operand_axes = (0, 0)
+    result_axes = (None,)
+
+    def launch(self, *operands: jax.Array) -> Arrays:
+        return self._call("backward_weights", self.w_shape, *operands)
+
+    def reference(self, *operands: jax.Array) -> Arrays:
+        x, dy = operands
+        return self._transpose_reference(lambda w: xla.run(self.problem, x, w), self.w_shape, dy)
+
+    def backward(self, wanted: tuple[bool, ...], residuals: Any, cotangents: Arrays) -> Gradients:
+        (x, dy), (w,) = residuals, cotangents
+        return (
+            self._run(BackwardData, dy, w) if wanted[0] else None,
+            self._run(Forward, x, w) if wanted[1] else None,
+        )

@@ -1,0 +1,59 @@
+"""One convolution in normal form, as every implementation receives it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_cudnn._conv.geometry import Axis
+from jax_cudnn._precision import ResolvedPrecision
+from jax_cudnn._tuning import Tuning
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """The static part of a call, in the terms of `jax.lax.conv_general_dilated`."""
+
+    axes: tuple[Axis, ...]
+    dimension_numbers: jax.lax.ConvDimensionNumbers
+    groups: int
+    dtype: np.dtype
+    precision: ResolvedPrecision
+    tuning: Tuning
+    strict: bool  # whether the user named the implementation
+    batch_groups: int = 1
+    relu: bool = False
+
+
+def lax_arguments(function: Callable[..., jax.Array], *operands: Any) -> tuple[dict[str, Any], Any]:
+    """What `function` passes to the convolution primitive, and the type of its result.
+
+    This lets `jax.lax` check its own arguments and resolve its own padding rules.
+    """
+    traced = jax.make_jaxpr(function)(*operands)
+    (equation,) = (e for e in traced.jaxpr.eqns if e.primitive is jax.lax.conv_general_dilated_p)
+    return equation.params, traced.out_avals[0]
+
+
+def axes_of(arguments: dict[str, Any], x: jax.Array, w: jax.Array) -> tuple[Axis, ...]:
+    x_spec, w_spec, _ = arguments["dimension_numbers"]
+    return tuple(
+        Axis(
+            size=x.shape[x_spec[2 + i]],
+            window=w.shape[w_spec[2 + i]],
+            stride=int(arguments["window_strides"][i]),
+            dilation=int(arguments["rhs_dilation"][i]),
+            before=int(before),
+            after=int(after),
+            input_dilation=int(arguments["lhs_dilation"][i]),
+        )
+        for i, (before, after) in enumerate(arguments["padding"])
+    )
+
+
+def channels_last_numbers(rank: int) -> jax.lax.ConvDimensionNumbers:
+    """Flax's layout for `rank` spatial axes: `[batch, *spatial, in]` and `[*window, in, out]`."""
+    activations = (0, rank + 1, *range(1, rank + 1))
+    return jax.lax.ConvDimensionNumbers(activations, (rank + 1, rank, *range(rank)), activations)

@@ -1,0 +1,107 @@
+"""Drop-ins for `jax.lax`'s convolutions: the same arguments and results, on cuDNN where it can."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_cudnn._arguments import FLOAT_DTYPES, as_array
+from jax_cudnn._conv import cudnn, xla
+from jax_cudnn._conv.api import IMPLEMENTATIONS
+from jax_cudnn._conv.arguments import read_tuning
+from jax_cudnn._conv.problem import Problem, axes_of, lax_arguments
+from jax_cudnn._dispatch import choose
+from jax_cudnn._precision import resolve_precision
+from jax_cudnn._transforms import per_shard
+from jax_cudnn._tuning import Tuning
+
+__all__ = ["conv_general_dilated", "conv_transpose"]
+
+
+def conv_general_dilated(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    window_strides: Sequence[int],
+    padding: str | Sequence[tuple[int, int]],
+    lhs_dilation: Sequence[int] | None = None,
+    rhs_dilation: Sequence[int] | None = None,
+    dimension_numbers: Any = None,
+    feature_group_count: int = 1,
+    batch_group_count: int = 1,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: Any = None,
+    *,
+    implementation: str | None = None,
+    tuning: Tuning | None = None,
+) -> jax.Array:
+    """`jax.lax.conv_general_dilated`, plus the `implementation` and `tuning` of `conv`."""
+    return _drop_in(jax.lax.conv_general_dilated, **locals())
+
+
+def conv_transpose(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    strides: Sequence[int],
+    padding: str | Sequence[tuple[int, int]],
+    rhs_dilation: Sequence[int] | None = None,
+    dimension_numbers: Any = None,
+    transpose_kernel: bool = False,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    use_consistent_padding: bool = False,
+    *,
+    implementation: str | None = None,
+    tuning: Tuning | None = None,
+) -> jax.Array:
+    """`jax.lax.conv_transpose`, plus the `implementation` and `tuning` of `conv`."""
+    return _drop_in(jax.lax.conv_transpose, **locals())
+
+
+def _drop_in(
+    namesake: Callable[..., jax.Array],
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    implementation: str | None,
+    tuning: Tuning | None,
+    **options: Any,
+) -> jax.Array:
+    x, w = as_array("lhs", lhs), as_array("rhs", rhs)
+    in_lax = functools.partial(namesake, **options)
+    arguments, result = lax_arguments(in_lax, x, w)
+    # Widened operands give the same products, so a wider result is simply a wider convolution.
+    dtype = np.dtype(result.dtype if x.dtype in FLOAT_DTYPES else x.dtype)
+    problem = Problem(
+        axes=axes_of(arguments, x, w),
+        dimension_numbers=arguments["dimension_numbers"],
+        groups=arguments["feature_group_count"],
+        batch_groups=arguments["batch_group_count"],
+        dtype=dtype,
+        precision=resolve_precision(options["precision"], dtype),
+        tuning=read_tuning(tuning),
+        strict=implementation is not None,
+    )
+    # `jax.lax` ignores a dot algorithm that it can't honour, so here that is no refusal of "xla".
+    ignores_precision = implementation in (None, "xla") and any(xla.refusals(problem))
+    if ignores_precision or choose(IMPLEMENTATIONS, implementation, problem) is xla:
+        return in_lax(x, w)
+    if 0 in (x.size, result.size, w.size):
+        return in_lax(x, w)  # there is nothing to launch
+    if options.get("transpose_kernel"):
+        outputs, inputs, *window = problem.dimension_numbers.rhs_spec
+        w = jnp.flip(w, window).swapaxes(outputs, inputs)
+    y = _run_on_cudnn(problem, x, w)
+    return jax.reshard(y, result.sharding) if result.sharding.mesh.explicit_axes else y
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _run_on_cudnn(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
+    x_spec, _, y_spec = problem.dimension_numbers
+    return per_shard(
+        lambda x, w: (cudnn.run(problem, x, w),), (x, w), (x_spec[0], None), (y_spec[0],)
+    )[0]
