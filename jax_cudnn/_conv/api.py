@@ -76,8 +76,8 @@ def conv(
     if pairs == "CAUSAL":
         pairs = [(axes[0].reach - 1, 0)]
     elif isinstance(pairs, str):
-        columns = zip(*((axis.size, axis.reach, axis.stride) for axis in axes), strict=True)
-        pairs = jax.lax.padtype_to_pads(*columns, pairs)
+        sizes, reaches, strides = zip(*((a.size, a.reach, a.stride) for a in axes), strict=True)
+        pairs = jax.lax.padtype_to_pads(sizes, reaches, strides, pairs)
     axes = [
         axis._replace(before=int(before), after=int(after))
         for axis, (before, after) in zip(axes, pairs, strict=True)

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
+from jax.extend.core import ClosedJaxpr, Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
 
@@ -27,34 +27,41 @@ kernel_p.multiple_results = True
 
 def apply(kernel: Kernel, *operands: jax.Array) -> Arrays:
     """Runs a kernel, under any of JAX's transformations."""
-    return tuple(kernel_p.bind(*vary_alike(operands), kernel=kernel))
+    types = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in operands]
+    # JAX gives `custom_partitioning` its devices only if it finds it in the program before lowering.
+    traced = _launch.trace(*types, kernel=kernel).jaxpr
+    return tuple(kernel_p.bind(*vary_alike(operands), kernel=kernel, traced=traced))
 
 
 @functools.partial(jax.jit, static_argnames="kernel")
-def _run_eagerly(*operands: jax.Array, kernel: Kernel) -> Arrays:
-    return apply(kernel, *operands)
+def _launch(*operands: jax.Array, kernel: Kernel) -> Arrays:
+    return partitioned_launch(kernel)(*operands)
 
 
-def _result_types(*operands: Any, kernel: Kernel) -> list[Any]:
-    results = jax.eval_shape(
-        kernel.launch, *(jax.ShapeDtypeStruct(each.shape, each.dtype) for each in operands)
-    )
+@functools.partial(jax.jit, static_argnames=("kernel", "traced"))
+def _run_eagerly(*operands: jax.Array, kernel: Kernel, traced: ClosedJaxpr) -> Arrays:
+    return kernel_p.bind(*operands, kernel=kernel, traced=traced)
+
+
+def _result_types(*operands: Any, kernel: Kernel, traced: ClosedJaxpr) -> list[Any]:
     # Results vary over the operands' manual axes. `ffi_call` would call them invariant, and
     # `shard_map` would then silently drop the sum of the weight gradients.
     like = operands[0]
     sharding = like.sharding.update(spec=PartitionSpec())
     return [
         like.update(shape=each.shape, dtype=each.dtype, weak_type=False, sharding=sharding)
-        for each in results
+        for each in traced.out_avals
     ]
 
 
-def _jvp(primals: Arrays, tangents: Sequence[Any], *, kernel: Kernel) -> tuple[Arrays, list[Any]]:
+def _jvp(
+    primals: Arrays, tangents: Sequence[Any], *, kernel: Kernel, **_: Any
+) -> tuple[Arrays, list[Any]]:
     return differentiate(kernel, functools.partial(apply, kernel), primals, tangents)
 
 
 def _vmap(
-    operands: Arrays, dims: Sequence[int | None], *, kernel: Kernel
+    operands: Arrays, dims: Sequence[int | None], *, kernel: Kernel, **_: Any
 ) -> tuple[Arrays, Sequence[int | None]]:
     size = next(
         each.shape[dim] for each, dim in zip(operands, dims, strict=True) if dim is not None
@@ -99,12 +106,16 @@ def _loop(kernel: Kernel, operands: Arrays, dims: Sequence[int | None]) -> Array
     return jax.lax.map(step, mapped)
 
 
-def lower_for_gpu(context: mlir.LoweringRuleContext, *operands: Any, kernel: Kernel) -> Any:
+def lower_for_gpu(
+    context: mlir.LoweringRuleContext, *operands: Any, kernel: Kernel, **_: Any
+) -> Any:
     _extension.load()
     return mlir.lower_fun(partitioned_launch(kernel), multiple_results=True)(context, *operands)
 
 
-def lower_elsewhere(context: mlir.LoweringRuleContext, *operands: Any, kernel: Kernel) -> Any:
+def lower_elsewhere(
+    context: mlir.LoweringRuleContext, *operands: Any, kernel: Kernel, **_: Any
+) -> Any:
     # Only lowering knows the platform: a process with a GPU may still place a call on its CPU.
     if kernel.strict:
         raise UnsupportedError(

@@ -102,11 +102,7 @@ def partitioned_launch(kernel: Kernel) -> Callable[..., Arrays]:
         return f"{factors(operands, kernel.operand_axes)} -> {factors(results, kernel.result_axes)}"
 
     call = custom_partitioning(lambda *operands: tuple(kernel.launch(*operands)))
-    call.def_partition(
-        partition,
-        infer_sharding_from_operands=lambda *arguments: partition(*arguments)[2],
-        sharding_rule=sharding_rule,
-    )
+    call.def_partition(partition, sharding_rule=sharding_rule)
     return call
 
 

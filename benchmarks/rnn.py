@@ -1,0 +1,88 @@
+"""Ten RNN shapes in float32 and bfloat16, for inference and for training."""
+
+import argparse
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+import jax_cudnn as jc
+from benchmarks import data, report
+from benchmarks.rnn_peers import SHAPES, Shape, experimental_step, torch_step, tuned_scan
+from benchmarks.timing import Entry, jax_step, measure
+from jax_cudnn import _extension
+
+DTYPES = ("float32", "bfloat16")
+PEERS = ("scan", "experimental", "torch")
+OURS = ("cudnn",)
+WITH_LENGTHS = ("tagger", "speech", "ptb")
+
+_rng = np.random.default_rng(0)
+
+
+def run(options: argparse.Namespace) -> dict[str, Any]:
+    names = [name for name in SHAPES if not options.only or name in options.only]
+    tables = {}
+    for mode in options.modes:
+        table = tables[mode] = measure(
+            entry
+            for name in names
+            for dtype in DTYPES
+            for entry in _entries(name, dtype, mode == "training", options.peers)
+        )
+        report.print_table(f"RNN {mode}, ms", table)
+        for ours in OURS:
+            for dtype in DTYPES:
+                report.print_speedup(table, ours, PEERS, dtype)
+            report.print_speedup(table, ours, ["experimental"])
+            report.print_slowest_first_call(table, ours)
+    held = _extension.load().arena_bytes()
+    print(f"held outside XLA's pool: {held / 2**20:.0f} MiB")
+    return tables | {"arena_bytes": held}
+
+
+def operands(shape: Shape, dtype: str, training: bool) -> tuple[Any, jax.Array, jax.Array | None]:
+    """The weights, `x`, and for training `dy`."""
+    sizes = {"num_layers": shape.layers, "bidirectional": shape.bidirectional, "dtype": dtype}
+    types = jax.eval_shape(
+        lambda: jc.init_weights(jax.random.key(0), shape.cell, shape.inputs, shape.hidden, **sizes)
+    )
+    x = data.normal((shape.steps, shape.batch, shape.inputs), dtype)
+    dy = data.normal((shape.steps, shape.batch, shape.outputs), dtype) if training else None
+    return data.like(types, (3 * shape.hidden) ** -0.5), x, dy
+
+
+def ours(cell: str, implementation: str | None, extra: str | None = None) -> Any:
+    """`(weights, x, [extra]) -> y`, where `extra` names a further traced argument."""
+
+    def function(weights: Any, x: jax.Array, *rest: jax.Array) -> jax.Array:
+        more = {extra: rest[0]} if extra else {}
+        return getattr(jc, cell)(
+            weights, x, time_major=True, implementation=implementation, **more
+        )[0]
+
+    return function
+
+
+def _entries(name: str, dtype: str, training: bool, peers: bool) -> Iterator[Entry]:
+    shape, row = SHAPES[name], f"{name} {dtype}"
+    arrays = operands(shape, dtype, training)
+
+    def draw_lengths() -> tuple[jax.Array]:
+        return (jax.device_put(_rng.integers(shape.steps // 2, shape.steps + 1, shape.batch)),)
+
+    for implementation in OURS:
+        yield Entry(row, implementation, jax_step(ours(shape.cell, implementation), *arrays))
+        if training and name in WITH_LENGTHS:
+            step = jax_step(ours(shape.cell, implementation, "lengths"), *arrays, draw_lengths)
+            yield Entry(row, f"{implementation} lengths", step)
+    if training and name == "tagger":
+        mapped = jax.vmap(ours(shape.cell, None), in_axes=(None, 1), out_axes=1)
+        yield Entry(row, "vmap", jax_step(mapped, *arrays))
+    if peers:
+        yield Entry(row, "scan", jax_step(functools.partial(tuned_scan, shape.cell), *arrays))
+        if shape.cell == "lstm" and dtype == "float32":
+            yield Entry(row, "experimental", experimental_step(shape, *arrays))
+        yield Entry(row, "torch", functools.partial(torch_step, shape, dtype, training))

@@ -1,0 +1,145 @@
+"""Times steps by the wall clock, each on input buffers of its own."""
+
+import concurrent.futures
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+
+ROUNDS = 5
+ROUND_SECONDS = 0.04
+FEWEST_STEPS, MOST_STEPS = 3, 60
+
+
+class Step(Protocol):
+    def fresh_inputs(self) -> Any: ...
+
+    def run(self, inputs: Any) -> Any: ...
+
+    def wait(self, results: Any) -> None: ...
+
+
+class JaxStep:
+    """`function(*fixed, *fresh)`, compiled ahead of time."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        fixed: tuple[Any, ...],
+        fresh: Callable[[], tuple[Any, ...]],
+    ) -> None:
+        self.fixed, self.fresh_inputs = fixed, fresh
+        inputs = fresh()
+        start = time.perf_counter()
+        self._lowered = jax.jit(function).lower(*fixed, *inputs)
+        self.compile_seconds = time.perf_counter() - start
+
+    def compile(self) -> None:
+        start = time.perf_counter()
+        self._compiled = self._lowered.compile()
+        self.compile_seconds += time.perf_counter() - start
+
+    def run(self, inputs: Any) -> Any:
+        return self._compiled(*self.fixed, *inputs)
+
+    def wait(self, results: Any) -> None:
+        jax.block_until_ready(results)
+
+    def peak_bytes(self) -> int:
+        """Operands, results and XLA's temporaries. Our workspace is not among them."""
+        use = self._compiled.memory_analysis()
+        return use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
+
+
+class TorchStep:
+    """`function(x)`, and with `dy` also the gradients of `x` and `parameters`."""
+
+    def __init__(
+        self, function: Callable[..., Any], x: Any, parameters: list[Any], dy: Any
+    ) -> None:
+        self.function, self.x, self.parameters, self.dy = function, x, parameters, dy
+
+    def fresh_inputs(self) -> Any:
+        return self.x.clone().requires_grad_(self.dy is not None)
+
+    def run(self, inputs: Any) -> Any:
+        import torch
+
+        with torch.set_grad_enabled(self.dy is not None):
+            y = self.function(inputs)
+        return y if self.dy is None else torch.autograd.grad(y, [inputs, *self.parameters], self.dy)
+
+    def wait(self, results: Any) -> None:
+        import torch
+
+        torch.cuda.synchronize()
+
+
+@dataclasses.dataclass
+class Entry:
+    """One cell of a table. A step given as a function is built in its turn, to spare memory."""
+
+    row: str
+    column: str
+    step: Step | Callable[[], Step]
+
+
+def with_gradients(function: Callable[..., jax.Array]) -> Callable[..., Any]:
+    """`(weights, dy, x, ...)` to the result of `function(weights, x, ...)` and both gradients."""
+
+    def step(weights: Any, dy: jax.Array, x: jax.Array, *rest: Any) -> Any:
+        y, pullback = jax.vjp(lambda weights, x: function(weights, x, *rest), weights, x)
+        return y, pullback(dy)
+
+    return step
+
+
+def jax_step(
+    function: Callable[..., jax.Array],
+    weights: Any,
+    x: jax.Array,
+    dy: jax.Array | None,
+    draw: Callable[[], tuple[Any, ...]] = tuple,
+) -> JaxStep:
+    """Inference, or with `dy` training. `draw` gives further operands anew for each step."""
+
+    def fresh() -> tuple[Any, ...]:
+        return (jnp.copy(x), *draw())
+
+    if dy is None:
+        return JaxStep(function, (weights,), fresh)
+    return JaxStep(with_gradients(function), (weights, dy), fresh)
+
+
+def measure(entries: Iterable[Entry]) -> dict[str, dict[str, dict[str, float]]]:
+    """`[row][column]`: milliseconds per step, and for JAX the first call's seconds and the peak."""
+    entries = list(entries)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        list(pool.map(JaxStep.compile, (e.step for e in entries if isinstance(e.step, JaxStep))))
+    table: dict[str, dict[str, dict[str, float]]] = {}
+    for entry in entries:
+        step = entry.step() if callable(entry.step) else entry.step
+        first = _seconds_per_step(step, 1)
+        count = round(ROUND_SECONDS / _seconds_per_step(step, 2))
+        count = min(max(count, FEWEST_STEPS), MOST_STEPS)
+        cell = {
+            "ms": 1e3 * statistics.median(_seconds_per_step(step, count) for _ in range(ROUNDS))
+        }
+        if isinstance(step, JaxStep):
+            cell |= {"first_call_s": step.compile_seconds + first, "peak_bytes": step.peak_bytes()}
+        table.setdefault(entry.row, {})[entry.column] = cell
+    return table
+
+
+def _seconds_per_step(step: Step, count: int) -> float:
+    inputs = [step.fresh_inputs() for _ in range(count)]
+    step.wait(inputs)
+    start = time.perf_counter()
+    for each in inputs:
+        results = step.run(each)
+    step.wait(results)
+    return (time.perf_counter() - start) / count

@@ -1,0 +1,88 @@
+"""Comparison against the float64 reference, shared by all tests."""
+
+import contextlib
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+DTYPES = ("float32", "bfloat16", "float16", "float64")
+
+# The largest error, relative to the largest value of the array. "tf32" is float32 by default.
+TOLERANCES = {"float64": 1e-10, "float32": 2e-5, "tf32": 4e-3, "float16": 6e-3, "bfloat16": 4e-2}
+
+
+def normal(seed, shape, dtype="float32", scale=1.0):
+    return (scale * np.random.default_rng(seed).standard_normal(shape)).astype(jnp.dtype(dtype))
+
+
+def assert_close(actual, expected, tolerance="float32"):
+    tolerance = TOLERANCES.get(tolerance, tolerance)
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    pairs = zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True)
+    for (path, got), wanted in pairs:
+        got, wanted, where = np.float64(got), np.float64(wanted), jax.tree_util.keystr(path)
+        assert got.shape == wanted.shape, where
+        scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+        np.testing.assert_allclose(
+            got, wanted, rtol=0, atol=tolerance * scale, err_msg=where, equal_nan=False
+        )
+
+
+def assert_identical(actual, expected):
+    assert_close(actual, expected, tolerance=0)
+
+
+def with_gradients(function):
+    """Maps operands to `function`'s results and all its gradients, for fixed random cotangents."""
+
+    def evaluate(*operands):
+        results, pullback = jax.vjp(function, *operands)
+        leaves, tree = jax.tree.flatten(results)
+        cotangents = [_cotangent(n, each) for n, each in enumerate(leaves)]
+        return results, pullback(tree.unflatten(cotangents))
+
+    return jax.jit(evaluate)
+
+
+def _cotangent(seed, like):
+    """Values that every dtype holds exactly. Large ones repeat, to keep the program small."""
+    values = np.random.default_rng(seed).integers(-16, 17, min(like.size, 4099)) / 16
+    return jnp.resize(jnp.asarray(values, like.dtype), like.shape)
+
+
+@contextlib.contextmanager
+def on_cpu_in_float64():
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+def reference(function, *operands):
+    """`with_gradients(function)` on the CPU, with floating operands widened to float64."""
+    with on_cpu_in_float64():
+        return jax.device_get(with_gradients(function)(*jax.tree.map(np.float64, operands)))
+
+
+def check_against_reference(function, operands, implementation, tolerance):
+    """Checks the values and gradients of `function(implementation, *operands)`, and their dtypes."""
+    with jax.enable_x64(tolerance == "float64"):
+        actual = with_gradients(lambda *a: function(implementation, *a))(*operands)
+        inference = jax.jit(lambda *a: function(implementation, *a))(*operands)
+    expected = reference(lambda *a: function("xla", *a), *operands)
+    assert_close(actual, expected, tolerance)
+    assert_close(inference, expected[0], tolerance)
+    for gradient, operand in zip(*map(jax.tree.leaves, (actual[1], operands)), strict=True):
+        assert gradient.dtype == operand.dtype
+    return actual
+
+
+def run_python(*arguments, **environment):
+    """Runs a fresh interpreter, and returns what it printed."""
+    done = subprocess.run(
+        [sys.executable, *arguments], env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

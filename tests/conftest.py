@@ -1,0 +1,55 @@
+import os
+
+# These must be set before JAX starts a back end.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+
+import jax
+import pytest
+
+from jax_cudnn import _dispatch, _extension
+from tests import stand_in
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail GPU tests without a GPU")
+
+
+def pytest_configure():
+    if not _dispatch.cuda_devices():
+        jax.config.update("jax_disable_most_optimizations", True)  # compiling takes half as long
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") is None:
+        return
+    cause = _extension.why_unavailable() if _dispatch.cuda_devices() else "JAX has no NVIDIA GPU"
+    if cause is not None:
+        (pytest.fail if item.config.getoption("--require-gpu") else pytest.skip)(cause)
+
+
+@pytest.fixture(params=["xla", "stand-in", pytest.param("cudnn", marks=pytest.mark.gpu)])
+def implementation(request):
+    """The name to pass. "stand-in" runs all of "cudnn" but the raw calls, on the CPU."""
+    if request.param == "cudnn":
+        yield "cudnn"
+        return
+    with jax.default_device(jax.devices("cpu")[0]):
+        if request.param == "xla":
+            yield "xla"
+        else:
+            with stand_in.installed():
+                yield "cudnn"
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _drop_compiled_programs():
+    """Thousands of live executables would exhaust the process's memory maps."""
+    yield
+    jax.clear_caches()

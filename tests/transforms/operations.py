@@ -1,0 +1,58 @@
+"""Each operation in one form, `apply(implementation, weights, x)`, with the batch first in `x`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_cudnn as jc
+from tests.checks import normal
+from tests.rnn.cases import BOTH, Case
+
+BATCH = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    apply: Callable
+    weights: Any
+    x: np.ndarray
+
+    def loss(self, implementation):
+        return lambda weights, x: jnp.sin(self.apply(implementation, weights, x)).sum()
+
+
+def _recurrent(case, has_lengths):
+    def apply(implementation, weights, x):
+        lengths = (x[..., 0] > 0).sum(axis=-1) if has_lengths else None
+        y, state = case.run(implementation, weights, x, lengths=lengths)
+        return y + sum(each.sum((0, -1)) for each in jax.tree.leaves(state))[..., None, None]
+
+    return Operation(apply, *case.operands()[:2])
+
+
+def _conv(implementation, weights, x):
+    options = {"precision": "highest", "implementation": implementation}
+    return jc.conv(x, *weights, residual=x, activation="relu", **options)
+
+
+def _conv_transpose(implementation, w, x):
+    return jc.conv_transpose(x, w, stride=2, precision="highest", implementation=implementation)
+
+
+_SMALL = {"steps": 3, "batch": (BATCH,), "inputs": 4, "hidden": 4}
+_X = normal(0, (BATCH, 5, 8))
+_W = normal(1, (3, 8, 8), scale=0.2)
+
+OPERATIONS = {
+    "lstm": _recurrent(Case(**_SMALL), has_lengths=False),
+    "gru-lengths": _recurrent(Case("gru", directions=BOTH, **_SMALL), has_lengths=True),
+    "conv": Operation(_conv, (_W, normal(2, (8,))), _X),
+    "conv_transpose": Operation(_conv_transpose, _W, _X),
+}
+
+each_operation = pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
