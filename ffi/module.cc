@@ -5,6 +5,7 @@
 
 #include "common/arena.h"
 #include "common/tuning.h"
+#include "fused/plan.h"
 #include "handlers.h"
 
 namespace jax_cudnn {
@@ -26,9 +27,14 @@ nb::dict Handlers() {
   handlers["jax_cudnn_rnn_inference"] = Handler<rnn::Inference>();
   handlers["jax_cudnn_rnn_forward"] = Handler<rnn::Forward>();
   handlers["jax_cudnn_rnn_backward"] = Handler<rnn::Backward>();
+  handlers["jax_cudnn_fused_forward"] = Handler<fused::Forward>();
+  handlers["jax_cudnn_fused_backward"] = Handler<fused::Backward>();
   handlers["jax_cudnn_conv_forward"] = Handler<conv::Forward>();
   handlers["jax_cudnn_conv_backward_data"] = Handler<conv::BackwardData>();
   handlers["jax_cudnn_conv_backward_weights"] = Handler<conv::BackwardWeights>();
+  handlers["jax_cudnn_ctc_loss"] = Handler<ctc::LossAndGradient>();
+  handlers["jax_cudnn_lrn_forward"] = Handler<lrn::Forward>();
+  handlers["jax_cudnn_lrn_backward"] = Handler<lrn::Backward>();
   return handlers;
 }
 
@@ -68,6 +74,7 @@ NB_MODULE(_native, module) {
   module.def("plans", Plans);
   module.def("cudnn_version", CudnnVersion);
   module.def("driver_version", DriverVersion);
+  module.def("largest_fused_hidden", fused::LargestHidden);
   module.def("set_arena_limit", SetArenaLimit);
   module.def("arena_bytes", ArenaBytes);
 }

@@ -2,7 +2,9 @@
 
 from jax_cudnn import interop, lax
 from jax_cudnn._conv.api import conv, conv_transpose
+from jax_cudnn._ctc.api import ctc_loss
 from jax_cudnn._errors import UnsupportedError
+from jax_cudnn._lrn.api import local_response_norm
 from jax_cudnn._rnn.api import gru, lstm, rnn
 from jax_cudnn._rnn.initializers import init_state, init_weights
 from jax_cudnn._tuning import Plan, Tuning, plans, set_arena_limit
@@ -15,11 +17,13 @@ __all__ = [
     "UnsupportedError",
     "conv",
     "conv_transpose",
+    "ctc_loss",
     "gru",
     "init_state",
     "init_weights",
     "interop",
     "lax",
+    "local_response_norm",
     "lstm",
     "plans",
     "rnn",

@@ -17,7 +17,7 @@ def choose(implementations: Mapping[str, ModuleType], name: str | None, problem:
     """The implementation named, or the first that can take the problem.
 
     An implementation is a module with `refusals(problem)`, which yields each reason why it can't
-    take a problem, and `run`. They come fastest first, and end with `"xla"`.
+    take a problem, and `run`. They come fastest first, and one of them is `"xla"`.
     """
     check_choice("implementation", name, (*implementations, None))
     refused = []

@@ -39,13 +39,17 @@ def is_loaded() -> bool:
 
 def call(
     handler: str,
-    result_types: Sequence[jax.ShapeDtypeStruct],
+    results: Sequence[jax.ShapeDtypeStruct | jax.Array],
     *operands: jax.Array,
     aliases: dict[int, int] | None = None,
     **attributes: Any,
 ) -> Sequence[jax.Array]:
-    """Calls one of our handlers. `aliases` maps operands to the results that reuse them."""
-    ffi_call = jax.ffi.ffi_call(f"jax_cudnn_{handler}", result_types, input_output_aliases=aliases)
+    """Calls one of our handlers, for results like `results`.
+
+    `aliases` maps operands to the results that reuse their memory.
+    """
+    types = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in results]
+    ffi_call = jax.ffi.ffi_call(f"jax_cudnn_{handler}", types, input_output_aliases=aliases)
     return ffi_call(*operands, **attributes)
 
 

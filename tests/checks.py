@@ -36,22 +36,22 @@ def assert_identical(actual, expected):
     assert_close(actual, expected, tolerance=0)
 
 
-def with_gradients(function):
+def with_gradients(function, scale=1.0):
     """Maps operands to `function`'s results and all its gradients, for fixed random cotangents."""
 
     def evaluate(*operands):
         results, pullback = jax.vjp(function, *operands)
         leaves, tree = jax.tree.flatten(results)
-        cotangents = [_cotangent(n, each) for n, each in enumerate(leaves)]
+        cotangents = [_cotangent(n, each, scale) for n, each in enumerate(leaves)]
         return results, pullback(tree.unflatten(cotangents))
 
     return jax.jit(evaluate)
 
 
-def _cotangent(seed, like):
+def _cotangent(seed, like, scale):
     """Values that every dtype holds exactly. Large ones repeat, to keep the program small."""
     values = np.random.default_rng(seed).integers(-16, 17, min(like.size, 4099)) / 16
-    return jnp.resize(jnp.asarray(values, like.dtype), like.shape)
+    return jnp.resize(jnp.asarray(scale * values, like.dtype), like.shape)
 
 
 @contextlib.contextmanager

@@ -1,8 +1,11 @@
+import contextlib
 import os
 
 # These must be set before JAX starts a back end.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+# XLA would otherwise spend most of the suite's time tuning tiny matrix products.
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
 
 import jax
 import pytest
@@ -28,18 +31,23 @@ def pytest_runtest_setup(item):
         (pytest.fail if item.config.getoption("--require-gpu") else pytest.skip)(cause)
 
 
+@contextlib.contextmanager
+def _running(name):
+    if name.endswith("stand-in"):
+        with stand_in.installed():
+            yield "fused" if name.startswith("fused") else "cudnn"
+    elif name == "xla":
+        with jax.default_device(jax.devices("cpu")[0]):
+            yield name
+    else:
+        yield name
+
+
 @pytest.fixture(params=["xla", "stand-in", pytest.param("cudnn", marks=pytest.mark.gpu)])
 def implementation(request):
     """The name to pass. "stand-in" runs all of "cudnn" but the raw calls, on the CPU."""
-    if request.param == "cudnn":
-        yield "cudnn"
-        return
-    with jax.default_device(jax.devices("cpu")[0]):
-        if request.param == "xla":
-            yield "xla"
-        else:
-            with stand_in.installed():
-                yield "cudnn"
+    with _running(request.param) as name:
+        yield name
 
 
 @pytest.fixture

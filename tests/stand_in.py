@@ -5,6 +5,7 @@ the RNN's backward pass depends on a reserve that is not laid out by sequence.
 """
 
 import contextlib
+import functools
 from unittest import mock
 
 import jax
@@ -14,6 +15,8 @@ from jax.interpreters import mlir
 
 import jax_cudnn as jc
 from jax_cudnn import _extension
+from jax_cudnn._ctc import xla as ctc_xla
+from jax_cudnn._lrn import xla as lrn_xla
 from jax_cudnn._rnn import xla
 from jax_cudnn._rnn.problem import Inputs, Problem
 from jax_cudnn._rnn.weights import DIRECTIONS, Architecture, unflatten
@@ -80,6 +83,100 @@ def _rnn_backward(types, weights, x, h, c, y, reserve, *cotangents, **attributes
     in_place = jnp.all(reserve[:, 0] == jnp.arange(len(reserve), dtype=reserve.dtype))
     dweights, *rest = (jnp.where(in_place, each, 2 * each) for each in pullback(list(cotangents)))
     return [dweights[: types[0].size], *rest, reserve, jnp.zeros(types[5].shape)]
+
+
+def _clip(c, clip_low, clip_high, clip_nan, **_):
+    below = (c < clip_low) | (jnp.isnan(c) & clip_nan)
+    return jnp.where(below, clip_low, jnp.where(c > clip_high, clip_high, c))
+
+
+def _fused_cell(sums, h, c, *, mode, **attributes):
+    gates = jnp.unstack(sums, axis=-1)
+    if mode == "lstm":
+        i, f, _, o = map(jax.nn.sigmoid, gates)
+        c = _clip(f * c + i * jnp.tanh(gates[2]), **attributes)
+        return o * jnp.tanh(c), c
+    if mode == "gru":
+        r, z = map(jax.nn.sigmoid, gates[:2])
+        return (1 - z) * jnp.tanh(gates[2] + r * gates[3]) + z * h, c
+    return (jnp.tanh if mode == "tanh" else jax.nn.relu)(gates[0]), c
+
+
+def _fused_scan(step, state, sequences, flags, starts_reversed, backward):
+    """Scans `[m, t, b, d, ...]` arrays, each direction its own way, with a `[m, d, b, h]` state."""
+
+    def oriented(array):
+        parts = enumerate(jnp.unstack(array, axis=3))
+        return jnp.stack([a[:, ::-1] if d or starts_reversed else a for d, a in parts], axis=3)
+
+    masks = (flags & 1 > 0)[..., None], (flags & 2 > 0)[..., None]
+    steps = [
+        jnp.moveaxis(oriented(a), (1, 3), (0, 2)) for a in (*masks, *map(jnp.float32, sequences))
+    ]
+    state, outputs = jax.lax.scan(
+        lambda state, now: step(*state, *now), state, steps, reverse=backward
+    )
+    return state, [oriented(jnp.moveaxis(each, (0, 2), (1, 3))) for each in outputs]
+
+
+def _fused_forward(types, from_input, weights, scale, bias, flags, h, c, **attributes):
+    weights = jnp.float32(weights) * scale[..., None, None, None]
+
+    def step(h, c, skip, reset, from_input):
+        h, c = jnp.where(reset, 0, h), jnp.where(reset, _clip(jnp.zeros_like(c), **attributes), c)
+        sums = from_input + bias[:, :, None] + jnp.einsum("mdbk,mdhgk->mdbhg", h, weights)
+        new_h, new_c = _fused_cell(sums, h, c, **attributes)
+        state = jnp.where(skip, h, new_h), jnp.where(skip, c, new_c)
+        return state, (jnp.where(skip, 0, new_h), sums, h, c)  # the sums stand for the activations
+
+    state, (y, *kept) = _fused_scan(
+        step, (h, c), [from_input], flags, attributes["starts_reversed"], False
+    )
+    return [
+        y,
+        *state,
+        *(a if t.size else jnp.zeros(t.shape) for a, t in zip(kept, types[3:], strict=True)),
+    ]
+
+
+def _fused_backward(_, kept, previous, weights, scale, flags, dy, dh, dc, **attributes):
+    weights, mode = jnp.float32(weights) * scale[..., None, None, None], attributes["mode"]
+
+    def step(dh, dc, skip, reset, kept, previous, dy):
+        if mode in ("tanh", "relu"):  # what is kept is y
+            slope = 1 - kept**2 if mode == "tanh" else jnp.float32(kept > 0)
+            dsums, old_dh, old_dc = (dh + dy)[..., None] * slope, jnp.zeros_like(dh), dc
+        else:
+            state = previous, previous[..., : dc.shape[-1]]
+            _, pullback = jax.vjp(functools.partial(_fused_cell, **attributes), kept, *state)
+            dsums, old_dh, old_dc = pullback((dh + dy, dc))
+        dsums = jnp.where(skip[..., None], 0, dsums)
+        old_dh += jnp.einsum("mdbhg,mdkhg->mdbk", dsums, weights)
+        pairs = (dh, old_dh), (dc, old_dc)
+        return tuple(jnp.where(skip, a, jnp.where(reset, 0, b)) for a, b in pairs), (dsums,)
+
+    sequences = kept, previous, dy
+    state, (dsums,) = _fused_scan(
+        step, (dh, dc), sequences, flags, attributes["starts_reversed"], True
+    )
+    return [dsums, dsums.sum(axis=1).swapaxes(1, 2), *state]
+
+
+def _ctc_loss(_, scores, *rest, deterministic):
+    def losses(scores):
+        return ctc_xla.run(None, (jax.nn.log_softmax(scores), *rest))
+
+    loss, pullback = jax.vjp(losses, scores)
+    is_written = jnp.arange(len(scores))[:, None, None] < rest[-1][None, :, None]
+    return [loss, jnp.where(is_written, *pullback(jnp.ones_like(loss)), jnp.nan)]
+
+
+def _lrn_forward(_, x, *, size, alpha, beta, k):
+    return [lrn_xla.run(lrn_xla.Problem(int(size), float(alpha), float(beta), float(k), False), x)]
+
+
+def _lrn_backward(_, x, y, dy, **attributes):
+    return jax.vjp(lambda x: _lrn_forward(None, x, **attributes), x)[1]([dy])
 
 
 def _correlate(x, w, *, channels_last, stride, dilation, pad_before, pad_after, **_):

@@ -4,8 +4,10 @@
 #include <atomic>
 #include <limits>
 #include <optional>
+#include <random>
 #include <vector>
 
+#include "common/copy.h"
 #include "common/error.h"
 #include "common/graph.h"
 #include "common/lru_cache.h"
@@ -36,17 +38,19 @@ class Arena {
     if (graph && !graph->has_value()) return false;
 
     std::vector<void*> addresses;
+    Copies in{.known_tag = last_run_}, out{.known_tag = ++last_run_};
     char* next = static_cast<char*>(static_cast<void*>(memory_));
     for (const Slot& slot : slots) {
       addresses.push_back(slot.bytes ? next : nullptr);
-      Copy(device, next, slot.copy_from, slot.bytes);
+      in.Add({next, slot.copy_from, slot.bytes, slot.tag});
+      out.Add({slot.copy_to, next, slot.bytes});
+      if (slot.copy_to && slot.tag) out.new_tag = slot.tag;
       next += Aligned(slot.bytes);
     }
+    in.Launch(device.stream());
     // The first run is plain, since libraries can't set themselves up while being recorded.
     graph ? (*graph)->Launch(device.stream()) : work(device.stream(), addresses);
-    for (size_t i = 0; i < slots.size(); ++i) {
-      Copy(device, slots[i].copy_to, addresses[i], slots[i].bytes);
-    }
+    out.Launch(device.stream());
     if (!graph) Record(device, id, [&](cudaStream_t stream) { work(stream, addresses); });
     return true;
   }
@@ -56,11 +60,6 @@ class Arena {
 
   static size_t BytesOf(const std::optional<Graph>& graph) {
     return graph ? graph->nodes() * kBytesPerNode : 0;
-  }
-
-  static void Copy(Device& device, void* to, const void* from, size_t bytes) {
-    if (!to || !from || !bytes) return;
-    JC_CHECK(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, device.stream()));
   }
 
   bool Grow(Device& device, size_t needed) {
@@ -107,10 +106,13 @@ class Arena {
     if (size_) device.Drain();
     while (graphs_.size()) DropOldestGraph();
     memory_ = {};
+    ++last_run_;
     bytes_on_all_devices -= std::exchange(size_, 0);
   }
 
   DeviceMemory memory_;
+  // Counts from a random start, so that no other arena's tag is taken for one of ours.
+  uint64_t last_run_ = uint64_t{std::random_device()()} << 32 | 1;
   size_t size_ = 0;
   size_t limit_ = 0;
   size_t refused_size_ = kNoRefusal;  // the device had no room for this much

@@ -18,6 +18,10 @@ struct Slot {
   size_t bytes = 0;
   const void* copy_from = nullptr;
   void* copy_to = nullptr;
+  // Eight bytes that travel with a buffer that one run writes and the next reads. By them the arena
+  // knows that it still holds that buffer, and skips the copy. At most one slot has them, and it
+  // must lie at the same offset in both runs.
+  uint64_t* tag = nullptr;
 };
 
 // Queues work on a stream, given an address for each slot.

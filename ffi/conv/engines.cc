@@ -1,6 +1,27 @@
 #include "conv/engines.h"
 
+namespace jax_cudnn::conv {
+namespace {
+
+thread_local bool is_describing_float64 = false;
+
+// cudnn-frontend always passes a convolution's scale factors as floats. In float64 cuDNN reads
+// their bits as doubles, and every result silently comes out near zero.
+cudnnStatus_t SetAttribute(cudnnBackendDescriptor_t descriptor, cudnnBackendAttributeName_t name,
+                           cudnnBackendAttributeType_t type, int64_t count, const void* values) {
+  if (is_describing_float64 && type == CUDNN_TYPE_FLOAT && count == 1) {
+    const double widened = *static_cast<const float*>(values);
+    return cudnnBackendSetAttribute(descriptor, name, CUDNN_TYPE_DOUBLE, 1, &widened);
+  }
+  return cudnnBackendSetAttribute(descriptor, name, type, count, values);
+}
+
+}  // namespace
+}  // namespace jax_cudnn::conv
+
+#define cudnnBackendSetAttribute ::jax_cudnn::conv::SetAttribute
 #include <cudnn_frontend.h>
+#undef cudnnBackendSetAttribute
 
 namespace jax_cudnn::conv {
 namespace {
@@ -85,7 +106,10 @@ Engines::Engines(cudnnHandle_t cudnn, const Problem& problem, bool deterministic
       residual_(problem.residual) {
   Describe(*graph_, problem);
   CheckFrontend(graph_->validate(), "validation");
-  CheckFrontend(graph_->build_operation_graph(cudnn), "graph building");
+  is_describing_float64 = problem.dtype == DataType::F64;
+  const fe::error_t built = graph_->build_operation_graph(cudnn);
+  is_describing_float64 = false;
+  CheckFrontend(built, "graph building");
   CheckFrontend(graph_->create_execution_plans({fe::HeurMode_t::A, fe::HeurMode_t::FALLBACK}),
                 "heuristics");
   graph_->deselect_numeric_notes(BarredNotes(problem, deterministic));

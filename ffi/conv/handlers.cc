@@ -30,6 +30,7 @@ void Forward(Call& call) {
   problem.residual = residual.element_count() > 0;
   problem.relu = call.Attribute<bool>("relu");
   Require(problem.channels_last || !problem.HasEpilogue(), "an epilogue needs channels last");
+  Require(problem.dtype != DataType::F64 || !problem.HasEpilogue(), "float64 has no epilogue");
   if (problem.bias) RequireType(bias, "bias", problem.dtype, {problem.y[1]});
   if (problem.residual) RequireType(residual, "residual", problem.dtype, ShapeOf(y));
   Run(call, problem,

@@ -45,6 +45,16 @@ class Pass {
     Writes(kFinalC, "the final c", c);
   }
 
+  void WritesReserve(const Buffer& reserve) { slots_[kReserve].copy_to = BindReserve(reserve); }
+
+  // cuDNN overwrites the reserve, so a plain launch must run on `spent`. That is usually the same
+  // buffer, but inside a loop XLA may pass a slice of the stacked reserves as it lies.
+  void ConsumesReserve(const Buffer& reserve, const Buffer& spent) {
+    RequireType(spent, "the spent reserve", reserve.element_type(), ShapeOf(reserve));
+    slots_[kReserve].copy_from = BindReserve(reserve);
+    addresses_[kReserve] = spent.untyped_data();
+  }
+
   void WriteAlgorithm(const Buffer& algorithm) {
     RequireType(algorithm, "algorithm", DataType::U8, {problem_.batch});
     JC_CHECK(cudaMemsetAsync(algorithm.untyped_data(), plan_->algorithm(), problem_.batch,
@@ -58,6 +68,13 @@ class Pass {
     };
     const int variant = (method == &Plan::Backward) + (slots_[kDWeights].bytes > 0);
     if (IsLaunchBound() && RunInArena(device, {plan_->id(), variant}, slots_, work)) return;
+    const Slot& reserve = slots_[kReserve];
+    if (reserve.copy_to)
+      JC_CHECK(cudaMemsetAsync(reserve.tag, 0, sizeof(uint64_t), device.stream()));
+    if (reserve.copy_from && reserve.copy_from != addresses_[kReserve]) {
+      JC_CHECK(cudaMemcpyAsync(addresses_[kReserve], reserve.copy_from, reserve.bytes,
+                               cudaMemcpyDeviceToDevice, device.stream()));
+    }
     const Scratch workspace = call_.Allocate(slots_[kWorkspace].bytes);
     addresses_[kWorkspace] = workspace.get();
     work(device.stream(), addresses_);
@@ -65,14 +82,18 @@ class Pass {
 
  private:
   void* Bind(Role role, const char* name, const Buffer& buffer) {
-    const size_t bytes = slots_[role].bytes = plan_->Bytes(role);
-    if (role == kReserve) {
-      Require(buffer.size_bytes() >= bytes, "the reserve has ", buffer.size_bytes(),
-              " bytes, and cuDNN needs ", bytes);
-    } else {
-      RequireType(buffer, name, problem_.dtype, problem_.ShapeOf(role));
-    }
-    return addresses_[role] = bytes ? buffer.untyped_data() : nullptr;
+    RequireType(buffer, name, problem_.dtype, problem_.ShapeOf(role));
+    slots_[role].bytes = buffer.size_bytes();
+    return addresses_[role] = buffer.size_bytes() ? buffer.untyped_data() : nullptr;
+  }
+
+  // cuDNN's reserve, followed by the arena's tag.
+  void* BindReserve(const Buffer& reserve) {
+    const size_t words = ((slots_[kReserve].bytes = plan_->Bytes(kReserve)) + 7) / 8;
+    Require(reserve.size_bytes() / 8 > words, "the reserve has ", reserve.size_bytes(),
+            " bytes, and needs ", 8 * (words + 1));
+    slots_[kReserve].tag = static_cast<uint64_t*>(reserve.untyped_data()) + words;
+    return addresses_[kReserve] = reserve.untyped_data();
   }
 
   bool IsLaunchBound() const {
@@ -106,7 +127,7 @@ void Forward(Call& call) {
   Pass pass(call, x, h, /*training=*/true);
   pass.ReadsInputs(weights, x, h, c);
   pass.WritesOutputs(y, final_h, final_c);
-  pass.Writes(kReserve, "reserve", reserve);
+  pass.WritesReserve(reserve);
   pass.WriteAlgorithm(algorithm);
   pass.Run(&Plan::Forward);
 }
@@ -114,12 +135,10 @@ void Forward(Call& call) {
 void Backward(Call& call) {
   const auto [weights, x, h, c, y, reserve, dy, dfinal_h, dfinal_c] = call.Operands<9>();
   const auto [dweights, dx, dh, dc, spent_reserve, algorithm] = call.Results<6>();
-  Require(reserve.untyped_data() == spent_reserve.untyped_data(),
-          "cuDNN overwrites the reserve, so it must be aliased to its result");
   Pass pass(call, x, h, /*training=*/true);
   pass.ReadsInputs(weights, x, h, c);
   pass.Reads(kY, "y", y);
-  pass.Reads(kReserve, "reserve", reserve);
+  pass.ConsumesReserve(reserve, spent_reserve);
   pass.Reads(kDY, "dy", dy);
   pass.Reads(kDFinalH, "the final h's gradient", dfinal_h);
   pass.Reads(kDFinalC, "the final c's gradient", dfinal_c);

@@ -21,7 +21,7 @@ int64_t Problem::Gates() const { return mode == CUDNN_LSTM ? 4 : mode == CUDNN_G
 
 Shape Problem::ShapeOf(Role role) const {
   // A gradient has the shape of its array.
-  switch (role >= kDWeights ? role - kDWeights : role) {
+  switch (role >= kDWeights ? role - kDWeights + kWeights : role) {
     case kWeights: {
       const int64_t columns = input + (layers - 1) * InputOf(1) + layers * (out + 2);
       return {directions * hidden * (Gates() * columns + (IsProjected() ? layers * out : 0))};

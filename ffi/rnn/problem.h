@@ -9,6 +9,7 @@ namespace jax_cudnn::rnn {
 
 // Every array of a forward and a backward pass.
 enum Role {
+  kReserve,  // first, so that both passes have it at one place in the arena
   kWeights,
   kX,
   kInitialH,
@@ -23,7 +24,6 @@ enum Role {
   kDY,
   kDFinalH,
   kDFinalC,
-  kReserve,
   kWorkspace,
   kRoleCount
 };

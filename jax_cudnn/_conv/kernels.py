@@ -11,6 +11,7 @@ import numpy as np
 from jax_cudnn import _extension
 from jax_cudnn._arguments import accumulator_dtype
 from jax_cudnn._conv import xla
+from jax_cudnn._conv.geometry import adjoint
 from jax_cudnn._conv.problem import Problem
 from jax_cudnn._transforms import DifferentiableKernel, apply
 from jax_cudnn._transforms.kernel import Arrays, BatchAxes
@@ -30,10 +31,6 @@ class _Pass(DifferentiableKernel):
     w_shape: tuple[int, ...]
 
     reference_maps_faster = True  # it turns mapped weights into groups
-
-    @property
-    def strict(self) -> bool:
-        return self.problem.strict
 
     def forward(self, *operands: jax.Array) -> tuple[Arrays, Any]:
         return apply(self, *operands), operands
@@ -129,7 +126,14 @@ class BackwardData(_Pass):
     result_axes = (0,)
 
     def launch(self, *operands: jax.Array) -> Arrays:
-        return self._call("backward_data", self._x_shape(len(operands[0])), *operands)
+        (dy, w), problem = operands, self.problem
+        is_depthwise = problem.groups == len(w) > 1 and w.shape[self._channel_axis] == 1
+        if is_depthwise and all(axis.stride == 1 for axis in problem.axes):
+            # The same sums as a forward pass, for which cuDNN's kernel is twice as fast.
+            axes = tuple(map(adjoint, problem.axes))
+            flipped = jnp.flip(w, problem.dimension_numbers.rhs_spec[2:])
+            return Forward(dataclasses.replace(problem, axes=axes), w.shape).launch(dy, flipped)
+        return self._call("backward_data", self._x_shape(len(dy)), dy, w)
 
     def reference(self, *operands: jax.Array) -> Arrays:
         dy, w = operands

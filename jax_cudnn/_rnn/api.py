@@ -13,14 +13,12 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_cudnn._arguments import as_real_array, check_choice, product_dtype
 from jax_cudnn._dispatch import choose
 from jax_cudnn._precision import resolve_precision
-from jax_cudnn._rnn import arguments, cudnn, xla
-from jax_cudnn._rnn.kernels import ALGORITHMS
+from jax_cudnn._rnn import arguments, xla
 from jax_cudnn._rnn.problem import Inputs, Problem
+from jax_cudnn._rnn.ranking import fastest_first
 from jax_cudnn._rnn.weights import MATRICES, Layer, read_weights
 from jax_cudnn._transforms import per_shard
 from jax_cudnn._tuning import Tuning, resolve_tuning
-
-IMPLEMENTATIONS = {"cudnn": cudnn, "xla": xla}
 
 
 def lstm(
@@ -57,7 +55,7 @@ def lstm(
         time_major: Whether `x`, `y`, `mask` and `resets` start with `[time, *batch]`.
         dtype: The dtype of the products and of `y`. None promotes `x` with the weight matrices.
         precision: As in `jax.lax`. Unless `"highest"`, float32 may use TF32 products.
-        implementation: `"cudnn"`, `"xla"`, or None for the fastest that supports the call.
+        implementation: `"fused"`, `"cudnn"`, `"xla"`, or None for the fastest that can run it.
         tuning: How to choose among cuDNN's algorithms.
 
     Returns:
@@ -162,11 +160,11 @@ def _recur(
         dropout=arguments.read_dropout(dropout, key, architecture.num_layers),
         has_resets=resets is not None,
     )
-    check_choice("tuning.algorithm", problem.tuning.algorithm, (*ALGORITHMS, None))
+    arguments.check_algorithm(problem.tuning.algorithm, implementation)
     state = arguments.read_state(state, architecture, batch_shape, dtype)
     lengths = arguments.read_lengths(lengths, batch_shape, steps)
     flags = arguments.read_flags("mask", mask, x), arguments.read_flags("resets", resets, x)
-    chosen = choose(IMPLEMENTATIONS, implementation, problem)
+    chosen = choose(fastest_first(problem, steps, math.prod(batch_shape)), implementation, problem)
     if x.size == 0 or architecture.out_size == 0:
         chosen = xla  # there is nothing to launch
     key = key if problem.dropout else None

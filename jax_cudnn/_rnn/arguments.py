@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cudnn._arguments import as_array, check_shape
+from jax_cudnn._arguments import as_array, check_choice, check_shape
+from jax_cudnn._rnn.kernels import ALGORITHMS
 from jax_cudnn._rnn.weights import Architecture
 
 
@@ -102,6 +103,12 @@ def _is_one_key(key: Any) -> bool:
     if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         return key.ndim == 0
     return key.dtype == jnp.uint32 and key.ndim == 1
+
+
+def check_algorithm(algorithm: str | None, implementation: str | None) -> None:
+    """Only under `"fused"` may it be the name of a tiling, which the handler checks."""
+    if not (implementation == "fused" and algorithm and algorithm.startswith("cluster_")):
+        check_choice("tuning.algorithm", algorithm, (*ALGORITHMS, None))
 
 
 def read_cell_clip(cell_clip: Any, clip_nan: bool) -> tuple[float, float] | None:

@@ -9,10 +9,12 @@ from jax_cudnn._precision import precision_refusal
 from jax_cudnn._rnn import ragged
 from jax_cudnn._rnn.kernels import Stack
 from jax_cudnn._rnn.problem import Inputs, Outputs, Problem, direction_by_direction, layer_by_layer
-from jax_cudnn._rnn.weights import Layer, architecture_of, flatten
+from jax_cudnn._rnn.weights import Layer, flatten
+from jax_cudnn._rnn.widening import run_widened
 from jax_cudnn._transforms import apply
 
 MAX_STEPS = 65_535  # cuDNN refuses a longer sequence
+_SMALLEST_ALIGNED = 128  # below this hidden size launches, not products, take the time
 
 
 def refusals(problem: Problem) -> Iterator[str]:
@@ -58,9 +60,17 @@ def _run_dense(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Out
         y, h, c = _run_dense(problem, mirrored, inputs._replace(x=inputs.x[::-1]))
         return Outputs(y[::-1], h, c)
 
-    stack = Stack(dataclasses.replace(problem, architecture=architecture_of(layers), dropout=0.0))
+    hidden = problem.architecture.hidden_size
+    if hidden > _SMALLEST_ALIGNED and problem.architecture.proj_size is None:
+        hidden += -hidden % ragged.ALIGNMENT
+    return run_widened(
+        _run_chunks, hidden, dataclasses.replace(problem, dropout=0.0), layers, inputs
+    )
+
+
+def _run_chunks(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Outputs:
     weights, h, c, chunks = flatten(layers, problem.dtype), inputs.h, inputs.c, []
     for start in range(0, len(inputs.x), MAX_STEPS):
-        y, h, c = apply(stack, weights, inputs.x[start : start + MAX_STEPS], h, c)
+        y, h, c = apply(Stack(problem), weights, inputs.x[start : start + MAX_STEPS], h, c)
         chunks.append(y)
     return Outputs(jnp.concatenate(chunks), h, c)

@@ -28,20 +28,16 @@ def reserve_words(problem: Problem, steps: int) -> int:
     cuDNN's own query needs a GPU, and a program must compile the same without one.
     """
     sizes = problem.architecture
-    per_layer = _SAVED_VECTORS[sizes.cell] + 1 + (sizes.proj_size is not None)
+    per_layer = _SAVED_VECTORS[sizes.cell] + 1 + 2 * (sizes.proj_size is not None)
     vectors = len(sizes.directions) * (per_layer * sizes.num_layers - 1)
     nbytes = problem.dtype.itemsize * steps * sizes.hidden_size * vectors
-    # Whole blocks of 256 bytes keep each slice of a stacked reserve aligned.
-    return (nbytes // 256 + 2 + sizes.num_layers) * 64
+    # cuDNN adds 256 bytes and the handler 8. Whole blocks keep a stacked reserve's slices aligned.
+    return (nbytes // 256 + 3) * 64
 
 
 @dataclasses.dataclass(frozen=True)
-class _RnnKernel(Kernel):
+class _CudnnKernel(Kernel):
     problem: Problem
-
-    @property
-    def strict(self) -> bool:
-        return self.problem.strict
 
     def _call(
         self, handler: str, results: Sequence[Any], *operands: jax.Array, **more: Any
@@ -50,7 +46,7 @@ class _RnnKernel(Kernel):
         low, high = problem.cell_clip or (0.0, 0.0)
         return _extension.call(
             handler,
-            [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in results],
+            results,
             *operands,
             mode=problem.mode,
             hidden=np.int64(sizes.hidden_size),
@@ -76,7 +72,7 @@ class _RnnKernel(Kernel):
 
 
 @dataclasses.dataclass(frozen=True)
-class Stack(_RnnKernel, DifferentiableKernel):
+class Stack(_CudnnKernel, DifferentiableKernel):
     """`(weights, x, h, c) -> (y, h, c)`. It keeps no reserve unless it is differentiated."""
 
     operand_axes = (None, 1, 1, 1)
@@ -116,7 +112,7 @@ class Stack(_RnnKernel, DifferentiableKernel):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Forward(_RnnKernel):
+class _Forward(_CudnnKernel):
     """`(weights, x, h, c) -> (y, h, c, reserve, stamp)`."""
 
     operand_axes = (None, 1, 1, 1)
@@ -141,7 +137,7 @@ class _Forward(_RnnKernel):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Backward(_RnnKernel):
+class _Backward(_CudnnKernel):
     """`(weights, x, h, c, y, reserve, stamp, dy, dh, dc) -> ([dweights], dx, dh, dc)`."""
 
     weight_gradient: bool

@@ -17,7 +17,7 @@ from jax_cudnn._rnn.weights import Layer
 
 # The sign of the padding feature's weight on each gate.
 _GATE_SIGNS = {"lstm": (-1, 1, 0, -1), "relu": (-1,)}
-_ALIGNMENT = 8  # tensor cores want the features in multiples of this
+ALIGNMENT = 8  # tensor cores want the features in multiples of this
 
 
 def run_layer(
@@ -55,7 +55,7 @@ def run_layer(
 def _mark_padding(problem: Problem, x: jax.Array, valid: jax.Array) -> jax.Array:
     if problem.mode in _GATE_SIGNS:
         x = jnp.concatenate([x, (~valid[..., None]).astype(x.dtype)], axis=-1)
-    return jnp.pad(x, ((0, 0), (0, 0), (0, -x.shape[-1] % _ALIGNMENT)))
+    return jnp.pad(x, ((0, 0), (0, 0), (0, -x.shape[-1] % ALIGNMENT)))
 
 
 def _input_weights(

@@ -37,7 +37,7 @@ def _scan(problem: Problem, parameters: Parameters, inputs: Inputs, reverse: boo
     parameters = {name: array.astype(wide) for name, array in parameters.items()}
     resets = inputs.resets
     if reverse and resets is not None:
-        resets = _resets_in_reverse(resets, inputs.valid)
+        resets = resets_in_reverse(resets, inputs.valid)
 
     def step(state: State, now: tuple[Any, ...]) -> tuple[State, jax.Array]:
         from_input, valid, reset = now
@@ -97,7 +97,7 @@ def _select(condition: jax.Array, if_true: State, if_false: State) -> State:
     return jax.tree.map(lambda a, b: jnp.where(condition[:, None], a, b), if_true, if_false)
 
 
-def _resets_in_reverse(resets: jax.Array, valid: jax.Array | None) -> jax.Array:
+def resets_in_reverse(resets: jax.Array, valid: jax.Array | None) -> jax.Array:
     """The steps before which the reverse direction starts anew: each episode's last."""
     later = jnp.concatenate([resets[1:], jnp.zeros_like(resets[:1])])
     if valid is None:

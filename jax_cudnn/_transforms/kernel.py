@@ -1,6 +1,7 @@
 """What the transformation rules need to know about a raw GPU call."""
 
 import abc
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -10,24 +11,27 @@ Arrays = Sequence[jax.Array]
 BatchAxes = tuple[int | None, ...]
 
 
+@dataclasses.dataclass(frozen=True)
 class Kernel(abc.ABC):
     """An opaque GPU call that treats the items of a batch independently.
 
     Subclasses are frozen dataclasses, since JAX caches by them. Run one with `apply`.
     """
 
+    # The static part of the call. Its `strict` says whether the user named this implementation, in
+    # which case `reference` may not stand in for it.
+    problem: Any
+
     # The operand or result that is not laid out item by item, if any. Such an array can be read
     # only under the partition of the batch that wrote it.
     opaque_operand: ClassVar[int | None] = None
     opaque_result: ClassVar[int | None] = None
 
+    # Whether every operand and result starts with an axis of independent problems, weights and all.
+    has_members: ClassVar[bool] = False
+
     # Whether XLA does better with mapped weights than a loop of these calls does.
     reference_maps_faster: ClassVar[bool] = False
-
-    @property
-    @abc.abstractmethod
-    def strict(self) -> bool:
-        """Whether the user named this implementation, so that `reference` can't stand in."""
 
     @property
     @abc.abstractmethod

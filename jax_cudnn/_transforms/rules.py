@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec
 from jax_cudnn import _extension
 from jax_cudnn._errors import UnsupportedError
 from jax_cudnn._transforms.derivatives import differentiate
-from jax_cudnn._transforms.kernel import Arrays, Kernel
+from jax_cudnn._transforms.kernel import Arrays, BatchAxes, Kernel
 from jax_cudnn._transforms.sharding import partitioned_launch, vary_alike
 
 kernel_p = Primitive("jax_cudnn")
@@ -39,8 +39,13 @@ def _launch(*operands: jax.Array, kernel: Kernel) -> Arrays:
 
 
 @functools.partial(jax.jit, static_argnames=("kernel", "traced"))
-def _run_eagerly(*operands: jax.Array, kernel: Kernel, traced: ClosedJaxpr) -> Arrays:
-    return kernel_p.bind(*operands, kernel=kernel, traced=traced)
+def _bind_compiled(*operands: jax.Array, **parameters: Any) -> Arrays:
+    return kernel_p.bind(*operands, **parameters)
+
+
+def _run_eagerly(*operands: jax.Array, **parameters: Any) -> Arrays:
+    with jax.disable_jit(False):
+        return _bind_compiled(*operands, **parameters)
 
 
 def _result_types(*operands: Any, kernel: Kernel, traced: ClosedJaxpr) -> list[Any]:
@@ -72,17 +77,27 @@ def _vmap(
     )
     is_opaque = kernel.opaque_operand is not None or kernel.opaque_result is not None
     if size > 0 and not (maps_weights or is_opaque or None in kernel.result_axes):
-        return _fold_into_batch(kernel, operands, dims, size), kernel.result_axes
-    if kernel.reference_maps_faster and not kernel.strict:
+        return _fold(kernel, operands, dims, size, kernel.operand_axes, kernel.result_axes)
+    if size > 0 and kernel.has_members:
+        members = (0,) * len(operands), (0,) * len(kernel.result_axes)
+        return _fold(kernel, operands, dims, size, *members)
+    if kernel.reference_maps_faster and not kernel.problem.strict:
         results = jax.vmap(kernel.reference, in_axes=tuple(dims))(*operands)
     else:
         results = _loop(kernel, operands, dims)
     return results, [0] * len(results)
 
 
-def _fold_into_batch(
-    kernel: Kernel, operands: Arrays, dims: Sequence[int | None], size: int
-) -> Arrays:
+def _fold(
+    kernel: Kernel,
+    operands: Arrays,
+    dims: Sequence[int | None],
+    size: int,
+    operand_axes: BatchAxes,
+    result_axes: BatchAxes,
+) -> tuple[Arrays, BatchAxes]:
+    """One call, with the mapped axis merged into the given axis of each array."""
+
     def fold(operand: jax.Array, dim: int | None, axis: int | None) -> jax.Array:
         if axis is None:
             return operand
@@ -94,8 +109,8 @@ def _fold_into_batch(
         before, (folded, *after) = result.shape[:axis], result.shape[axis:]
         return result.reshape(*before, size, folded // size, *after)
 
-    results = apply(kernel, *map(fold, operands, dims, kernel.operand_axes))
-    return list(map(unfold, results, kernel.result_axes))
+    results = apply(kernel, *map(fold, operands, dims, operand_axes))
+    return list(map(unfold, results, result_axes)), result_axes
 
 
 def _loop(kernel: Kernel, operands: Arrays, dims: Sequence[int | None]) -> Arrays:
@@ -117,9 +132,9 @@ def lower_elsewhere(
     context: mlir.LoweringRuleContext, *operands: Any, kernel: Kernel, **_: Any
 ) -> Any:
     # Only lowering knows the platform: a process with a GPU may still place a call on its CPU.
-    if kernel.strict:
+    if kernel.problem.strict:
         raise UnsupportedError(
-            "implementation='cudnn' needs an NVIDIA GPU, and this call is compiled for "
+            "The implementation that was named needs an NVIDIA GPU, and this call is compiled for "
             f"{', '.join(context.module_context.platforms)}. Pass implementation=None or 'xla'."
         )
     return mlir.lower_fun(kernel.reference, multiple_results=True)(context, *operands)

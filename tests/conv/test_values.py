@@ -51,11 +51,12 @@ def test_bias_residual_and_relu(implementation, dtype, channels, groups):
     assert_close(fused, np.maximum(plain + bias + residual, 0), dtype)
 
 
-def test_relu_lets_a_nan_through(implementation):
+def test_a_nan_before_the_relu_shows_in_the_weight_gradient(implementation):
+    # cuDNN's fused ReLU turns a NaN into 0, so the result alone may not show it.
     x, w = normal(0, (2, 8, 8, 16)), normal(1, (1, 1, 16, 16))
     x[0, 0, 0, 0] = np.nan
-    y = jc.conv(x, w, w[0, 0, 0], activation="relu", implementation=implementation)
-    assert np.isnan(y[0, 0, 0]).all()
+    conv = functools.partial(jc.conv, x, activation="relu", implementation=implementation)
+    assert np.isnan(jax.grad(lambda w: conv(w).sum())(w)[0, 0, 0]).all()
 
 
 @pytest.mark.parametrize(
@@ -65,6 +66,7 @@ def test_relu_lets_a_nan_through(implementation):
         ([(2, 3, 9, 8, 4), (3, 2, 4, 2)], {"padding": [1, (0, 2)], "stride": (2, 1)}),
         ([(2, 9, 9, 6), (3, 3, 3, 10)], {"groups": 2}),
         ([(2, 9, 9, 4), (3, 3, 1, 12)], {"groups": 4, "stride": 2}),
+        ([(2, 9, 9, 8), (3, 4, 1, 8)], {"groups": 8, "dilation": (2, 1)}),
         ([(2, 9, 9, 8), (2, 2, 8, 8)], {"padding": 4}),
         ([(2, 9, 9, 8), (3, 3, 8, 8)], {"padding": -2}),
         ([(2, 21, 20, 3), (7, 7, 3, 16), (16,)], {"stride": 2, "padding": 3}),

@@ -6,6 +6,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jax_cudnn as jc
 from jax_cudnn._rnn.weights import Architecture, as_weights
@@ -19,6 +20,14 @@ FUNCTIONS = {
     "tanh": jc.rnn,
     "relu": functools.partial(jc.rnn, activation="relu"),
 }
+
+ON_FUSED = ["fused-stand-in", pytest.param("fused", marks=pytest.mark.gpu)]
+on_fused = pytest.mark.parametrize("implementation", ON_FUSED, indirect=True)
+on_all = pytest.mark.parametrize(
+    "implementation",
+    ["xla", "stand-in", pytest.param("cudnn", marks=pytest.mark.gpu), *ON_FUSED],
+    indirect=True,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,9 +58,12 @@ class Case:
         time_major = self.options.get("time_major")
         return (self.steps, *self.batch) if time_major else (*self.batch, self.steps)
 
-    @property
-    def tolerance(self):
-        is_tf32 = self.dtype == "float32" and self.options.get("precision", "highest") != "highest"
+    def precision(self, implementation):
+        """The most that the implementation has, unless the case names one."""
+        return self.options.get("precision", None if implementation == "fused" else "highest")
+
+    def tolerance(self, implementation):
+        is_tf32 = self.dtype == "float32" and self.precision(implementation) != "highest"
         return "tf32" if is_tf32 else self.dtype
 
     def but(self, **options):
@@ -75,7 +87,7 @@ class Case:
         return as_weights(layers), x, state if self.has_state else None
 
     def run(self, implementation, weights, x, state=None, **options):
-        options = {"precision": "highest"} | self.options | options
+        options = {"precision": self.precision(implementation)} | self.options | options
         if options.get("dropout"):
             options.setdefault("key", jax.random.key(self.seed))
         if implementation == "xla":
@@ -83,7 +95,9 @@ class Case:
         return FUNCTIONS[self.mode](weights, x, state, implementation=implementation, **options)
 
     def check(self, implementation):
-        return check_against_reference(self.run, self.operands(), implementation, self.tolerance)
+        return check_against_reference(
+            self.run, self.operands(), implementation, self.tolerance(implementation)
+        )
 
 
 def random_case(seed):
@@ -111,8 +125,14 @@ def random_case(seed):
         options={"time_major": pick(False, True)},
         seed=seed,
     )
-    if not is_exact and hidden == 1:  # a lone rounded sum has nothing to be measured against
-        case = dataclasses.replace(case, hidden=4)
+    # Errors are measured against an array's largest value, which must not be small by chance: a
+    # lone 16-bit sum may cancel, and with no bias or state the signal fades through the layers.
+    if not is_exact:
+        case = dataclasses.replace(
+            case, hidden=4 if hidden == 1 else hidden, inputs=max(case.inputs, 3)
+        )
+    if not case.biases and case.layers == 3:
+        case = dataclasses.replace(case, has_state=True)
     lengths = rng.integers(0, case.steps + 1, case.batch)
     case = case.but(**pick({}, {"lengths": lengths}, {"mask": rng.random(case.step_shape) < 0.7}))
     if case.layers > 1:

@@ -1,6 +1,5 @@
 """`lengths`, `mask` and `resets`."""
 
-import dataclasses
 import itertools
 
 import jax
@@ -9,7 +8,9 @@ import pytest
 
 import jax_cudnn as jc
 from tests.checks import assert_close, assert_identical, with_gradients
-from tests.rnn.cases import BOTH, MODES, Case, run_alone
+from tests.rnn.cases import BOTH, MODES, ON_FUSED, Case, on_all, run_alone
+
+with_resets = pytest.mark.parametrize("implementation", ["xla", *ON_FUSED], indirect=True)
 
 
 def assert_equals_each_alone(case, implementation, valid):
@@ -18,13 +19,17 @@ def assert_equals_each_alone(case, implementation, valid):
     assert not y[~valid].any()
     for row, steps in enumerate(valid):
         actual = y[row][steps], jax.tree.map(lambda array, row=row: array[:, row], final)
-        assert_close(actual, run_alone(case, weights, x, state, row, steps))
+        assert_close(
+            actual, run_alone(case, weights, x, state, row, steps), case.tolerance(implementation)
+        )
 
 
 @pytest.mark.parametrize("lengths", [[5, 0, 3], [0, 0, 0], [2, 4, 1]])
 @pytest.mark.parametrize("mode", MODES)
+@on_all
 def test_lengths(implementation, mode, lengths):
-    case = Case(mode, steps=5, directions=BOTH, options={"lengths": np.array(lengths)})
+    dtype = "float16" if (mode, implementation) == ("relu", "fused") else "float32"
+    case = Case(mode, steps=5, directions=BOTH, dtype=dtype, options={"lengths": np.array(lengths)})
     (y, final), (_, dx, _) = jax.device_get(case.check(implementation))
     padding = np.arange(5) >= np.array(lengths)[:, None]
     assert not y[padding].any() and not dx[padding].any()
@@ -32,6 +37,7 @@ def test_lengths(implementation, mode, lengths):
     assert_identical(*unstarted)
 
 
+@on_all
 def test_unsorted_lengths_equal_each_sequence_alone(implementation):
     lengths = np.random.default_rng(0).choice([1, 4, 6], 16)
     case = Case(batch=(16,), layers=2, directions=BOTH, options={"lengths": lengths})
@@ -39,6 +45,7 @@ def test_unsorted_lengths_equal_each_sequence_alone(implementation):
 
 
 @pytest.mark.parametrize("mode", ["lstm", "gru"])
+@on_all
 def test_left_padding_and_gaps_equal_each_sequence_alone(implementation, mode):
     mask = np.array([[0, 0, 1, 1, 1, 1], [1, 0, 1, 1, 0, 1], [0, 0, 0, 0, 0, 1]], bool)
     case = Case(mode, layers=2, directions=BOTH, options={"mask": mask})
@@ -46,6 +53,7 @@ def test_left_padding_and_gaps_equal_each_sequence_alone(implementation, mode):
 
 
 @pytest.mark.parametrize("filler", [np.nan, np.inf])
+@on_all
 def test_what_lies_in_the_padding_reaches_nothing(implementation, filler):
     lengths = np.array([6, 2, 4])
     case = Case(layers=2, directions=BOTH, options={"lengths": lengths})
@@ -59,12 +67,15 @@ def test_what_lies_in_the_padding_reaches_nothing(implementation, filler):
 
     results, (dweights, dx, dstate) = with_gradients(first_steps)(weights, longer, state)
     expected = with_gradients(first_steps)(weights, x, state)
-    assert_close((results, (dweights, dx[:, :6], dstate)), expected)
+    assert_close((results, (dweights, dx[:, :6], dstate)), expected, case.tolerance(implementation))
     assert not dx[:, 6:].any()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
+@on_all
 def test_a_relu_state_does_not_overflow_in_the_padding(implementation, dtype):
+    if (dtype, implementation) == ("float32", "fused"):
+        dtype = "bfloat16"
     case = Case("relu", steps=500, directions=BOTH, dtype=dtype, options={"lengths": [2, 2, 2]})
     weights, x, state = case.operands()
     for parameters in weights["layer_0"].values():
@@ -79,6 +90,7 @@ def test_a_relu_state_does_not_overflow_in_the_padding(implementation, dtype):
     assert_close((results, (dweights, dx[:, :2])), expected, dtype)
 
 
+@on_all
 def test_traced_lengths_are_clamped(implementation):
     case = Case(directions=BOTH)
     run = jax.jit(lambda lengths: case.run(implementation, *case.operands(), lengths=lengths))
@@ -86,12 +98,13 @@ def test_traced_lengths_are_clamped(implementation):
 
 
 @pytest.mark.parametrize("mode", ["lstm", "gru"])
-def test_resets_separate_packed_sequences(mode):
+@with_resets
+def test_resets_separate_packed_sequences(implementation, mode):
     resets = np.array([[0, 0, 1, 0, 1, 0, 0], [1, 0, 0, 0, 0, 1, 1], [0, 1, 0, 1, 1, 0, 0]], bool)
     mask = np.array([[1, 1, 1, 1, 1, 1, 1], [1, 1, 1, 1, 1, 1, 0], [0, 1, 0, 0, 1, 1, 1]], bool)
     case = Case(mode, steps=7, directions=BOTH)
     weights, x, state = case.operands()
-    y, final = jax.device_get(case.run(None, weights, x, state, resets=resets, mask=mask))
+    y, final = jax.device_get(case.run(implementation, weights, x, state, resets=resets, mask=mask))
     for row in range(3):
         steps = np.flatnonzero(mask[row])
         starts = [0, *(i for i in np.flatnonzero(resets[row, steps]) if i), len(steps)]
@@ -99,25 +112,28 @@ def test_resets_separate_packed_sequences(mode):
             keeps = np.array([start == 0 and not resets[row, steps[0]], end == len(steps)])
             own_state = jax.tree.map(lambda a, keeps=keeps: a * keeps[:, None, None], state)
             alone, last = run_alone(case, weights, x, own_state, row, steps[start:end])
-            assert_close(y[row, steps[start:end]], alone)
+            assert_close(y[row, steps[start:end]], alone, case.tolerance(implementation))
             for actual, expected in zip(*map(jax.tree.leaves, (final, last)), strict=True):
                 for direction in np.flatnonzero([end == len(steps), start == 0]):
-                    assert_close(actual[direction, row], expected[direction])
+                    assert_close(
+                        actual[direction, row], expected[direction], case.tolerance(implementation)
+                    )
 
 
-def test_no_gradient_or_nan_crosses_a_reset():
+@with_resets
+def test_no_gradient_or_nan_crosses_a_reset(implementation):
     case = Case(directions=BOTH, options={"resets": np.tile(np.arange(6) == 3, (3, 1))})
     weights, x, _ = case.operands()
     for own, other in itertools.permutations([slice(0, 3), slice(3, 6)]):
         poisoned = x.copy()
         poisoned[:, other] = np.nan
-        episode = with_gradients(lambda x, own=own: case.run(None, weights, x)[0][:, own])
+        episode = with_gradients(lambda x, own=own: case.run(implementation, weights, x)[0][:, own])
         (y, (dx,)), (clean_y, (clean_dx,)) = episode(poisoned), episode(x)
         assert_identical((y, dx[:, own]), (clean_y, clean_dx[:, own]))
         assert not clean_dx[:, other].any()
 
 
 def test_cudnn_refuses_resets():
-    case = dataclasses.replace(Case(), options={"resets": np.zeros((3, 6), bool)})
+    case = Case(options={"resets": np.zeros((3, 6), bool)})
     with pytest.raises(jc.UnsupportedError, match="resets"):
         case.run("cudnn", *case.operands())

@@ -21,18 +21,20 @@ class Operation:
     apply: Callable
     weights: Any
     x: np.ndarray
+    tolerance: float | str = 1e-4
 
     def loss(self, implementation):
         return lambda weights, x: jnp.sin(self.apply(implementation, weights, x)).sum()
 
 
-def _recurrent(case, has_lengths):
+def _recurrent(case, has_lengths, kernels="cudnn"):
     def apply(implementation, weights, x):
+        implementation = kernels if implementation == "cudnn" else implementation
         lengths = (x[..., 0] > 0).sum(axis=-1) if has_lengths else None
         y, state = case.run(implementation, weights, x, lengths=lengths)
         return y + sum(each.sum((0, -1)) for each in jax.tree.leaves(state))[..., None, None]
 
-    return Operation(apply, *case.operands()[:2])
+    return Operation(apply, *case.operands()[:2], "tf32" if kernels == "fused" else 1e-4)
 
 
 def _conv(implementation, weights, x):
@@ -44,6 +46,15 @@ def _conv_transpose(implementation, w, x):
     return jc.conv_transpose(x, w, stride=2, precision="highest", implementation=implementation)
 
 
+def _lrn_and_ctc(implementation, scale, x):
+    logits = x * jnp.broadcast_to(scale, x.shape)
+    logits = jc.local_response_norm(logits, 3, alpha=0.5, implementation=implementation)
+    labels = jnp.argmax(x[..., :2, :], axis=-1)
+    paddings = jnp.zeros_like(x[..., 0], bool), labels > 5
+    loss = jc.ctc_loss(logits, paddings[0], labels, paddings[1], implementation=implementation)
+    return logits + loss[..., None, None] / 10
+
+
 _SMALL = {"steps": 3, "batch": (BATCH,), "inputs": 4, "hidden": 4}
 _X = normal(0, (BATCH, 5, 8))
 _W = normal(1, (3, 8, 8), scale=0.2)
@@ -51,6 +62,8 @@ _W = normal(1, (3, 8, 8), scale=0.2)
 OPERATIONS = {
     "lstm": _recurrent(Case(**_SMALL), has_lengths=False),
     "gru-lengths": _recurrent(Case("gru", directions=BOTH, **_SMALL), has_lengths=True),
+    "fused": _recurrent(Case(directions=BOTH, **_SMALL), has_lengths=True, kernels="fused"),
+    "lrn-ctc": Operation(_lrn_and_ctc, normal(3, (8,)), _X),
     "conv": Operation(_conv, (_W, normal(2, (8,))), _X),
     "conv_transpose": Operation(_conv_transpose, _W, _X),
 }

@@ -136,7 +136,7 @@ def test_transformation(implementation, operation, transform):
         expected = (
             jax.jit(lambda: run("xla", False))() if transform is not eager else run("xla", False)
         )
-    assert_close(actual, expected, 1e-4)
+    assert_close(actual, expected, operation.tolerance)
 
 
 @on_kernels

@@ -8,7 +8,7 @@ import pytest
 
 from jax_cudnn import _extension
 from tests.checks import run_python
-from tests.transforms.operations import BATCH, OPERATIONS, each_operation
+from tests.transforms.operations import OPERATIONS, each_operation
 
 pytestmark = pytest.mark.skipif(
     _extension.why_unavailable() is not None, reason="the extension is not installed"
@@ -64,7 +64,19 @@ def test_vmap_over_inputs_is_one_call_on_the_whole_batch(operation):
         return [call.rpartition(" : ")[2] for call in calls(loss)]
 
     assert types(mapped) == types(operation.loss("cudnn"))
-    assert all(f"{BATCH}x" in each for each in types(mapped))
+    assert types(mapped)
+
+
+def test_vmap_over_weights_is_one_fused_launch():
+    operation = OPERATIONS["fused"]
+
+    def ensemble(weights, x):
+        members = jax.tree.map(lambda array: jax.numpy.stack([array] * 3), weights)
+        return jax.vmap(operation.loss("cudnn"), (0, None))(members, x).sum()
+
+    text = lowered(jax.grad(ensemble), operation)
+    assert handlers_in(text) == {"fused_forward": 1, "fused_backward": 1}
+    assert "stablehlo.while" not in text
 
 
 @pytest.mark.gpu

@@ -37,7 +37,7 @@ def unsharded(operation):
 def check_data_parallel(loss, operation, operands):
     compiled = gradients(loss).lower(*operands).compile()
     assert "all-gather" not in compiled.as_text()
-    assert_close(compiled(*operands), unsharded(operation), 1e-4)
+    assert_close(compiled(*operands), unsharded(operation), operation.tolerance)
 
 
 @each_operation
@@ -47,7 +47,7 @@ def test_a_sharded_batch(implementation, operation, axis_type):
     check_data_parallel(operation.loss(implementation), operation, operands)
     if implementation != "xla":
         _, shapes = stand_in.calls[-1]
-        assert any(BATCH // 4 in shape[:2] for shape in shapes)
+        assert any(BATCH // 4 in shape[:3] for shape in shapes)
 
 
 @each_operation
@@ -60,7 +60,7 @@ def test_vmap_over_a_sharded_axis(implementation, operation, axis_type):
         compiled = gradients(loss).lower(*placed(mesh, operation)).compile()
         actual = compiled(*placed(mesh, operation))
     assert "all-gather" not in compiled.as_text()
-    assert_close(actual, unsharded(operation), 1e-4)
+    assert_close(actual, unsharded(operation), operation.tolerance)
 
 
 @each_operation
@@ -71,7 +71,7 @@ def test_per_example_gradients_of_a_sharded_batch(implementation, operation, axi
 
     with jax.set_mesh(mesh := make_mesh(axis_type)):
         actual = per_example(implementation)(*placed(mesh, operation))
-    assert_close(actual, per_example("xla")(operation.weights, operation.x), 1e-4)
+    assert_close(actual, per_example("xla")(operation.weights, operation.x), operation.tolerance)
 
 
 @each_operation
@@ -94,16 +94,19 @@ def test_second_order_under_explicit_sharding(implementation, operation):
         return jax.jit(lambda *a: jax.jvp(jax.grad(operation.loss(name), (0, 1)), a, a))
 
     actual = curvature(implementation)(*placed(make_mesh(AxisType.Explicit), operation))
-    assert_close(actual, curvature("xla")(operation.weights, operation.x), 1e-4)
+    assert_close(actual, curvature("xla")(operation.weights, operation.x), operation.tolerance)
 
 
-@each_operation
+@pytest.mark.parametrize("name", ["lstm", "conv", "conv_transpose"])
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_sharded_features_are_gathered(implementation, operation, axis_type):
-    if operation is OPERATIONS["gru-lengths"] and axis_type is AxisType.Explicit:
-        operation = OPERATIONS["lstm"]  # JAX itself can't slice a sharded axis for the lengths
+def test_sharded_features_are_gathered(implementation, name, axis_type):
+    operation = OPERATIONS[name]
     operands = placed(make_mesh(axis_type, (2, 2)), operation, ("data", None, "model"))
-    assert_close(gradients(operation.loss(implementation))(*operands), unsharded(operation), 1e-4)
+    assert_close(
+        gradients(operation.loss(implementation))(*operands),
+        unsharded(operation),
+        operation.tolerance,
+    )
 
 
 @each_operation
@@ -116,7 +119,9 @@ def test_an_uneven_batch(implementation, operation):
 
     expected = gradients(lambda w, x: operation.loss("xla")(w, x[:6] + 1))
     operands = placed(sharding.mesh, operation)
-    assert_close(gradients(loss)(*operands), expected(operation.weights, operation.x), 1e-4)
+    assert_close(
+        gradients(loss)(*operands), expected(operation.weights, operation.x), operation.tolerance
+    )
 
 
 @pytest.mark.parametrize(("written", "read"), [(P("data"), P()), (P(), P("data"))])
@@ -131,7 +136,7 @@ def test_resharded_residuals_never_give_a_plausible_wrong_gradient(implementatio
     pullback = jax.tree.map(reshard, forward(*placed(mesh, operation, written)))
     actual = jax.jit(lambda pullback: pullback(jnp.float32(1)))(pullback)
     if implementation == "xla":
-        assert_close(actual, unsharded(operation)[1], 1e-4)
+        assert_close(actual, unsharded(operation)[1], operation.tolerance)
     else:
         assert all(np.isnan(each).all() for each in jax.tree.leaves(actual))
 

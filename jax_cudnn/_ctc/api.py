@@ -1,0 +1,151 @@
+"""`ctc_loss`: checks a call, brings it to normal form, and hands it on."""
+
+import functools
+import math
+from types import ModuleType
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jax_cudnn._arguments import (
+    accumulator_dtype,
+    as_array,
+    as_count,
+    as_float_dtype,
+    check_shape,
+)
+from jax_cudnn._ctc import cudnn, xla
+from jax_cudnn._ctc.problem import LOG_ZERO, Inputs, Problem
+from jax_cudnn._dispatch import choose
+from jax_cudnn._transforms import per_shard
+from jax_cudnn._tuning import Tuning, resolve_tuning
+
+IMPLEMENTATIONS = {"cudnn": cudnn, "xla": xla}
+
+
+def ctc_loss(
+    logits: ArrayLike,
+    logit_paddings: ArrayLike,
+    labels: ArrayLike,
+    label_paddings: ArrayLike,
+    *,
+    blank_id: int = 0,
+    zero_infinity: bool = False,
+    implementation: str | None = None,
+    tuning: Tuning | None = None,
+) -> jax.Array:
+    """The CTC loss of each sequence. It takes the place of `optax.ctc_loss`.
+
+    Args:
+        logits: `[*batch, time, classes]`.
+        logit_paddings: `[*batch, time]`: 1 or True at the padded frames.
+        labels: Integers `[*batch, max_labels]`. One outside `[0, classes)` makes its loss NaN.
+        label_paddings: `[*batch, max_labels]`: 1 or True at the padded labels, on the right.
+        blank_id: The blank's class. A negative one counts from the end.
+        zero_infinity: Whether labels that no alignment can produce have loss 0 rather than `+inf`.
+            Their gradient is 0 either way.
+        implementation: `"cudnn"`, `"xla"`, or None for the fastest that supports the call.
+        tuning: Only `deterministic` matters here.
+
+    Returns:
+        `[*batch]`, in float32, or float64 for such logits.
+    """
+    logits, labels = as_array("logits", logits), as_array("labels", labels)
+    dtype = accumulator_dtype(as_float_dtype(logits.dtype, "the dtype of logits"))
+    if logits.ndim < 2 or logits.shape[-1] == 0:
+        raise ValueError(f"logits must be [*batch, time, classes], got {logits.shape}")
+    if not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise TypeError(f"labels must be integers, got {labels.dtype}")
+    if labels.ndim == 0 or labels.shape[:-1] != logits.shape[:-2]:
+        raise ValueError(
+            f"labels must be [*batch, max_labels] with the batch of logits {logits.shape}, got "
+            f"{labels.shape}"
+        )
+    frame_paddings = as_array("logit_paddings", logit_paddings)
+    check_shape("logit_paddings", frame_paddings, logits.shape[:-1], "*batch, time")
+    paddings = as_array("label_paddings", label_paddings)
+    check_shape("label_paddings", paddings, labels.shape, "that of labels")
+    classes = logits.shape[-1]
+    if as_count("blank_id", blank_id, minimum=-classes) >= classes:
+        raise ValueError(f"blank_id must be one of the {classes} classes, got {blank_id}")
+    deterministic = resolve_tuning(tuning).deterministic
+    problem = Problem(dtype, labels.shape[-1], deterministic, strict=implementation is not None)
+    chosen = choose(IMPLEMENTATIONS, implementation, problem)
+    if 0 in logits.shape[:-2]:
+        chosen = xla  # there is nothing to launch
+    options = (chosen, problem, int(blank_id) % classes, bool(zero_infinity))
+    return _run(*options, logits, frame_paddings == 0, labels, paddings == 0)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _run(
+    implementation: ModuleType,
+    problem: Problem,
+    blank: int,
+    zero_infinity: bool,
+    *arrays: jax.Array,
+) -> jax.Array:
+    rank = arrays[0].ndim - 2
+
+    def run_shard(*arrays: jax.Array) -> tuple[jax.Array]:
+        batch_shape = arrays[0].shape[:rank]
+        flat = (each.reshape(math.prod(batch_shape), *each.shape[rank:]) for each in arrays)
+        inputs, is_possible, is_in_range = _normal_form(problem, blank, *flat)
+        loss = implementation.run(problem, inputs)
+        is_possible &= ~(loss > -LOG_ZERO / 2)  # every alignment meets a logit of -inf
+        loss = jnp.where(is_possible, loss, 0 if zero_infinity else jnp.inf)
+        return (jnp.where(is_in_range, loss, jnp.nan).reshape(batch_shape),)
+
+    return per_shard(run_shard, arrays, (0,) * 4, (0,), rank)[0]
+
+
+def _normal_form(
+    problem: Problem,
+    blank: int,
+    logits: jax.Array,
+    has_frame: jax.Array,
+    labels: jax.Array,
+    has_label: jax.Array,
+) -> tuple[Inputs, jax.Array, jax.Array]:
+    """The inputs, which sequences have an alignment, and which have all their labels in range."""
+    if logits.shape[1] == 0:
+        logits, has_frame = (
+            jnp.pad(logits, ((0, 0), (0, 1), (0, 0))),
+            jnp.pad(has_frame, ((0, 0), (0, 1))),
+        )
+    if labels.shape[1] == 0:
+        labels, has_label = (jnp.pad(each, ((0, 0), (0, 1))) for each in (labels, has_label))
+    frame_counts, label_counts = (a.sum(axis=1, dtype=jnp.int32) for a in (has_frame, has_label))
+    positions = jax.lax.broadcasted_iota(jnp.int32, labels.shape, 1)
+    has_label = positions < label_counts[:, None]
+    in_range = (labels >= 0) & (labels <= min(logits.shape[-1] - 1, jnp.iinfo(labels.dtype).max))
+    labels = jnp.where(in_range & has_label, labels, 0).astype(jnp.int32)
+    repeats = (has_label[:, 1:] & (labels[:, 1:] == labels[:, :-1])).sum(axis=1, dtype=jnp.int32)
+    is_possible = label_counts + repeats <= frame_counts
+
+    first_equal = jnp.argmax(labels[:, :, None] == labels[:, None, :], axis=-1).astype(jnp.int32)
+    is_read = jnp.pad(
+        has_label & (first_equal == positions), ((0, 0), (1, 0)), constant_values=True
+    )
+    classes = jnp.pad(labels, ((0, 0), (1, 0)), constant_values=blank)
+    scores = _score_table(logits.astype(problem.dtype), has_frame, classes)
+    # An unread column repeats the blank's. With no gradient, it adds nothing in an unfixed order.
+    scores = jnp.where(is_read[:, None], scores, jax.lax.stop_gradient(scores[..., :1]))
+    # What has no frames, or no alignment, stands in as one sure blank.
+    is_trivial = ~is_possible | (frame_counts == 0)
+    inputs = Inputs(
+        jnp.where(is_trivial[:, None, None], 0, scores).swapaxes(0, 1),
+        first_equal + 1,
+        jnp.where(is_trivial, 0, label_counts),
+        jnp.where(is_trivial, 1, frame_counts),
+    )
+    return inputs, is_possible, (in_range | ~has_label).all(axis=1)
+
+
+def _score_table(logits: jax.Array, has_frame: jax.Array, classes: jax.Array) -> jax.Array:
+    """The log-probabilities of `classes`, with each sequence's frames moved before its padding."""
+    logits = jnp.where(has_frame[..., None], logits, 0)
+    picked = jax.vmap(lambda frames, own: frames[:, own])(logits, classes)
+    scores = jnp.maximum(picked - jax.nn.logsumexp(logits, axis=-1, keepdims=True), LOG_ZERO)
+    return jax.vmap(lambda frames, order: frames[order])(scores, jnp.argsort(~has_frame, axis=1))

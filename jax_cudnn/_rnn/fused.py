@@ -1,0 +1,80 @@
+"""RNNs on our own recurrence kernels: what they can take, and how a call is cut into layers."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jax_cudnn import _extension
+from jax_cudnn._dispatch import cuda_devices
+from jax_cudnn._precision import precision_refusal
+from jax_cudnn._rnn.fused_kernels import Recurrence
+from jax_cudnn._rnn.kernels import ALGORITHMS
+from jax_cudnn._rnn.problem import Inputs, Outputs, Problem, layer_by_layer
+from jax_cudnn._rnn.weights import BIASES, Layer
+from jax_cudnn._rnn.widening import run_widened
+from jax_cudnn._transforms import apply
+
+HIDDEN_SIZES = (32, 64, 128, 256, 512)  # the ones that are compiled
+
+
+def refusals(problem: Problem) -> Iterator[str]:
+    sizes, is_float32 = problem.architecture, problem.dtype == jnp.float32
+    if (largest := _largest_hidden()) == 0:
+        yield "the fused kernels need compute capability 9.0 or later"
+    elif sizes.hidden_size > largest:
+        yield f"the fused kernels take a hidden size up to {largest}, got {sizes.hidden_size}"
+    if sizes.proj_size is not None:
+        yield "the fused kernels have no projection"
+    if problem.dtype == jnp.float64:
+        yield "the fused kernels have no float64 form"
+    if is_float32 and problem.precision == jax.lax.Precision.HIGHEST:
+        yield "the fused kernels have TF32's precision in float32, not 'highest'"
+    if is_float32 and problem.mode == "relu":
+        yield "in float32 the fused kernels need a bounded state, which ReLU doesn't give"
+    if reason := precision_refusal(problem.precision, problem.dtype):
+        yield reason
+    if problem.tuning.algorithm in ALGORITHMS:
+        yield f"algorithm {problem.tuning.algorithm!r} is cuDNN's"
+
+
+def run(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Outputs:
+    hidden = min(size for size in HIDDEN_SIZES if size >= problem.architecture.hidden_size)
+
+    def run_layer(problem: Problem, layer: Layer, inputs: Inputs) -> Outputs:
+        problem = dataclasses.replace(problem, dropout=0.0)
+        return run_widened(_run_layer, hidden, problem, [layer], inputs)
+
+    return layer_by_layer(run_layer, problem, layers, inputs)
+
+
+def _run_layer(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Outputs:
+    (layer,), shapes = layers, problem.architecture.shapes(0)
+
+    def stacked(name: str) -> jax.Array:
+        dtype = jnp.float32 if name in BIASES else problem.dtype
+        absent = jnp.zeros(shapes[name], dtype)
+        return jnp.stack([each.get(name, absent).astype(dtype) for each in layer.values()])
+
+    everywhere = jnp.ones(inputs.x.shape[:2], bool)
+    operands = (
+        *map(stacked, shapes),
+        inputs.x,
+        inputs.h.astype(jnp.float32),
+        inputs.c.astype(jnp.float32),
+        everywhere if inputs.valid is None else inputs.valid,
+        ~everywhere if inputs.resets is None else inputs.resets,
+    )
+    return Outputs(*(each[0] for each in apply(Recurrence(problem), *(a[None] for a in operands))))
+
+
+@functools.cache
+def _largest_hidden() -> int:
+    """What all the process's GPUs can hold. With none, lowering has the last word."""
+    if not cuda_devices() or _extension.why_unavailable() is not None:
+        return HIDDEN_SIZES[-1]
+    # One of each kind is enough, and spares the others a context.
+    kinds = {each.device_kind: each for each in jax.local_devices(backend="cuda")}
+    return min(_extension.load().largest_fused_hidden(d.local_hardware_id) for d in kinds.values())

@@ -1,0 +1,160 @@
+"""What only the fused kernels have: tilings, scaling in float32, and their bounds on error."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+import jax_cudnn as jc
+from jax_cudnn._rnn.kernels import reserve_words
+from jax_cudnn._rnn.problem import Problem
+from tests.checks import assert_close, assert_identical, reference, with_gradients
+from tests.rnn.cases import BOTH, MODES, Case, on_fused, random_case
+
+DTYPES = ("float32", "bfloat16", "float16")
+TILINGS = [
+    (32, "cluster_1x8"),
+    (64, "cluster_1x8"),
+    (128, "cluster_4x8"),
+    (128, "cluster_1x8"),
+    (256, "cluster_8x8"),
+    (256, "cluster_4x8"),
+    (256, "cluster_4x16"),
+    (512, "cluster_16x8"),
+    (512, "cluster_16x16"),
+]
+
+
+def with_resets(case):
+    return case.but(resets=np.random.default_rng(case.seed).random(case.step_shape) < 0.2)
+
+
+@on_fused
+@pytest.mark.parametrize("seed", [n for n in range(32) if n % 4 != 3])
+def test_random_problem(implementation, seed):
+    random_fused_case(seed).check(implementation)
+
+
+def random_fused_case(seed):
+    """Without the kinks, which only the exact dtypes can be compared across."""
+    case = random_case(seed)
+    options = {name: value for name, value in case.options.items() if name != "cell_clip"}
+    mode = "tanh" if case.mode == "relu" else case.mode
+    sizes = {"hidden": max(case.hidden, 3), "inputs": max(case.inputs, 3), "proj_size": None}
+    case = dataclasses.replace(case, mode=mode, options=options, **sizes)
+    return with_resets(case) if seed % 3 else case
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("hidden", "tiling"), TILINGS)
+@pytest.mark.parametrize("mode", MODES[:3])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_kernel(dtype, mode, hidden, tiling):
+    options = {"tuning": jc.Tuning(algorithm=tiling), "lengths": np.arange(19) % 8}
+    case = Case(mode, 7, (19,), 8, hidden, directions=BOTH, dtype=dtype, options=options)
+    with_resets(case).check("fused")
+
+
+def errors(case, implementation, expected, scale):
+    """The relative error of each result and gradient, with all cotangents times `scale`."""
+    actual = with_gradients(lambda *a: case.run(implementation, *a), scale)(*case.operands())
+    actual = actual[0], jax.tree.map(lambda array: np.float64(array) / scale, actual[1])
+    pairs = zip(*map(jax.tree.leaves, (actual, expected)), strict=True)
+    return np.array([np.linalg.norm(np.float64(a) - b) / np.linalg.norm(b) for a, b in pairs])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("steps", "hidden"), [(2048, 64), (50, 256)])
+@pytest.mark.parametrize("mode", MODES[:3])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_errors_are_within_twice_those_of_cudnn(dtype, mode, steps, hidden):
+    # The standard algorithm is cuDNN's TF32 path, and the one that stays in bfloat16.
+    case = Case(mode, steps, (32,), 64, hidden, dtype=dtype, options={"precision": None})
+    on_cudnn = case.but(tuning=jc.Tuning(algorithm="standard"))
+    expected = reference(lambda *operands: case.run("xla", *operands), *case.operands())
+    # About 1e-12 and 1e12, as powers of two, so that bfloat16 holds the cotangents exactly.
+    for scale in (1.0,) if dtype == "float16" else (1.0, 2.0**-40, 2.0**40):
+        ours, theirs = (
+            errors(case, "fused", expected, scale),
+            errors(on_cudnn, "cudnn", expected, scale),
+        )
+        print(f"{dtype} {mode} {steps} {scale}: at most {max(ours / theirs):.2f} of cuDNN's error")
+        np.testing.assert_array_less(ours, 2 * theirs)
+
+
+@on_fused
+def test_float32_keeps_its_range(implementation):
+    """Weights and states far outside float16's range, and a gradient that fades to nearly 0."""
+    case = Case("gru", steps=4, hidden=32, biases=())
+    weights, x, h = case.operands()
+    for weight_scale, state_scale in ((1e-7, 1e7), (1e-9, 1.0)):
+        scaled = jax.tree.map(np.copy, weights)
+        scaled["layer_0"]["forward"]["w_hh"] *= np.float32(weight_scale)
+        operands = scaled, x, h * np.float32(state_scale)
+        actual = with_gradients(lambda *a: case.run(implementation, *a))(*operands)
+        assert_close(actual, reference(lambda *a: case.run("xla", *a), *operands), "tf32")
+
+    case = Case("tanh", steps=40, hidden=32)
+    _, (*_, dh) = with_gradients(lambda *a: case.run(implementation, *a)[1])(*case.operands())
+    _, (*_, expected) = reference(lambda *a: case.run("xla", *a)[1], *case.operands())
+    assert 0 < abs(expected).max() < 1e-12
+    assert_close(dh, expected, "tf32")
+
+
+@on_fused
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_relu(implementation, dtype):
+    # Whole numbers keep the sums exact, and the half keeps them off the kink.
+    case = Case("relu", steps=3, inputs=2, hidden=4, dtype=dtype, biases=("b_ih",), has_state=False)
+    weights, x, _ = jax.tree.map(np.sign, case.operands())
+    parameters = weights["layer_0"]["forward"]
+    parameters["b_ih"], parameters["w_hh"] = parameters["b_ih"] / 2, parameters["w_hh"] * 2
+    operands = jax.tree.map(lambda array: array.astype(x.dtype), (weights, x))
+    actual = with_gradients(lambda *a: case.run(implementation, *a))(*operands)
+    assert_close(actual, reference(lambda *a: case.run("xla", *a), *operands), dtype)
+
+
+@pytest.mark.gpu
+def test_results_repeat_bit_for_bit_over_several_waves():
+    case = Case(steps=30, batch=(300,), hidden=400, directions=BOTH)
+    step = with_gradients(lambda *operands: case.run("fused", *operands))
+    first, *others = (step(*case.operands()) for _ in range(3))
+    assert_identical(others, [first, first])
+    expected = with_gradients(lambda *operands: case.run("cudnn", *operands))(*case.operands())
+    assert_close(first, expected, "tf32")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("steps", "batch"), [(70_000, 2), (2, 70_000)])
+def test_long_and_wide(steps, batch):
+    Case(steps=steps, batch=(batch,), inputs=4, hidden=32, directions=BOTH).check("fused")
+
+
+@pytest.mark.parametrize("mode", ["lstm", "gru"])
+@pytest.mark.parametrize("layers", [1, 3])
+def test_what_is_kept_is_within_a_fifth_of_cudnn_s_reserve(mode, layers):
+    case = Case(mode, steps=500, batch=(64,), hidden=128, layers=layers, has_state=False)
+    weights, x, _ = case.operands()
+    pullback = jax.eval_shape(
+        lambda *a: jax.vjp(lambda *b: case.run("fused", *b), *a)[1], weights, x
+    )
+    per_step = [a for a in jax.tree.leaves(pullback) if a.size >= 500 * 64 * 128]
+    problem = Problem(case.sizes, mode, x.dtype, None, None, True, None, False, 0.0, False)
+    assert 0 < sum(a.size for a in per_step) <= 1.2 * 64 * reserve_words(problem, 500)
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        (Case(hidden=513), "hidden size up to"),
+        (Case(proj_size=4), "no projection"),
+        (Case(dtype="float64"), "no float64"),
+        (Case().but(precision="highest"), "not 'highest'"),
+        (Case("relu"), "bounded state"),
+        (Case().but(tuning=jc.Tuning(algorithm="standard")), "is cuDNN's"),
+    ],
+)
+def test_refusals_give_the_reason(x64, case, message):
+    with pytest.raises(jc.UnsupportedError, match=message):
+        case.run("fused", *case.operands())

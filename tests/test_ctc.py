@@ -1,0 +1,188 @@
+"""`ctc_loss` against optax and PyTorch."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jax_cudnn as jc
+from tests.checks import assert_close, assert_identical, normal, reference, with_gradients
+
+
+def batch(frame_counts, label_rows, classes=7, scale=1.0, dtype="float32"):
+    """The logits, and the other three arguments."""
+    frames, width = max(frame_counts), max(map(len, label_rows))
+    labels = np.array([[*row] + [-7] * (width - len(row)) for row in label_rows], np.int32)
+    paddings = np.float32(np.arange(frames) >= np.array(frame_counts)[:, None])
+    logits = normal(0, (len(frame_counts), frames, classes), dtype, scale)
+    return logits, (paddings, labels, np.float32(labels == -7))
+
+
+def loss_and_gradient(implementation, logits, rest, **options):
+    function = with_gradients(
+        lambda logits: jc.ctc_loss(logits, *rest, implementation=implementation, **options)
+    )
+    return jax.device_get(function(logits))
+
+
+def check_against_optax(implementation, logits, rest, tolerance=1e-4, **options):
+    paddings, labels, label_paddings = rest
+    arguments = np.float64(paddings), np.maximum(labels, 0), np.float64(label_paddings)
+    expected = reference(
+        lambda x: optax.ctc_loss(x, *arguments, log_epsilon=-1e12, **options), logits
+    )
+    loss, (gradient,) = actual = loss_and_gradient(implementation, logits, rest, **options)
+    assert_close(loss, expected[0], 1e-5)
+    assert_close(actual, expected, tolerance)
+    assert (loss.dtype, gradient.dtype) == (jnp.float32, logits.dtype)
+    assert not gradient[paddings > 0].any()
+
+
+def random_labels(seed, count, classes):
+    return np.random.default_rng(seed).integers(1, classes, count).tolist()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_batch(implementation, seed):
+    check_random_batch(seed, implementation)
+
+
+def check_random_batch(seed, implementation):
+    rng = np.random.default_rng(seed)
+    classes, size = rng.choice([2, 5, 300]), rng.choice([1, 6])
+    rows = [random_labels(rng, rng.integers(1, 9), classes) for _ in range(size)]
+    frames = [2 * len(row) + rng.integers(12) for row in rows]
+    check_against_optax(implementation, *batch(frames, rows, classes, rng.choice([1, 4])))
+
+
+@pytest.mark.parametrize(
+    ("frames", "rows"),
+    [
+        ([5, 4, 0], [[], [3], []]),
+        ([5, 3], [[2, 2, 2], [1, 2, 1]]),
+        ([6], [[0, 3, 0]]),
+    ],
+    ids=["no labels", "repeats with one alignment", "the blank as a label"],
+)
+def test_special_labels(implementation, frames, rows):
+    check_against_optax(implementation, *batch(frames, rows))
+
+
+@pytest.mark.parametrize("count", [255, 300, 2047])
+def test_many_labels(implementation, count):
+    rows = [random_labels(0, count, 50), [1]]
+    check_against_optax(implementation, *batch([count + 150, 9], rows, 50), tolerance=3e-3)
+
+
+def test_a_long_sequence_keeps_its_gradient_s_digits(implementation):
+    check_against_optax(implementation, *batch([4000], [random_labels(0, 60, 7)], scale=3), 3e-3)
+
+
+@pytest.mark.parametrize("blank_id", [6, 3, -1])
+def test_blank_id(implementation, blank_id):
+    logits, rest = batch([9, 7], [[0, 1, 1, 5], [4, 0]])
+    check_against_optax(implementation, logits, rest, blank_id=blank_id % 7)
+    assert_identical(
+        loss_and_gradient(implementation, logits, rest, blank_id=blank_id),
+        loss_and_gradient(implementation, logits, rest, blank_id=blank_id % 7),
+    )
+
+
+@pytest.mark.parametrize("scale", [30, 1e4])
+def test_extreme_logits(implementation, scale):
+    check_against_optax(implementation, *batch([20, 14], [[1, 2, 2, 5], [4, 3]], scale=scale))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bit_logits(implementation, dtype):
+    check_against_optax(implementation, *batch([9, 7], [[1, 2], [4]], dtype=dtype), dtype)
+
+
+def test_padded_frames_may_lie_anywhere_and_hold_anything(implementation):
+    logits, rest = batch([9, 9], [[1, 2], [4]])
+    rest[0][:, [0, 4]] = 1
+    check_against_optax(implementation, logits, rest)
+    poisoned = np.where(rest[0][..., None], np.float32("nan"), logits)
+    assert_identical(*(loss_and_gradient(implementation, x, rest) for x in (poisoned, logits)))
+
+
+@pytest.mark.parametrize("zero_infinity", [False, True])
+def test_impossible_alignments(implementation, zero_infinity):
+    logits, rest = batch([2, 4, 0, 4, 4], [[1, 2, 3], [1, 1, 1], [1], [5], [1, 2]])
+    logits[3:, :, 5] = -np.inf
+    loss, (gradient,) = loss_and_gradient(implementation, logits, rest, zero_infinity=zero_infinity)
+    assert (loss[:4] == (0 if zero_infinity else np.inf)).all() and not gradient[:4].any()
+    assert 0 < loss[4] < np.inf and gradient[4].any() and np.isfinite(gradient).all()
+
+
+def test_a_label_out_of_range_gives_nan(implementation):
+    logits, rest = batch([5, 5, 5], [[1, 7], [-1], [2]])
+    loss, _ = loss_and_gradient(implementation, logits, rest)
+    assert np.isnan(loss).tolist() == [True, True, False]
+
+
+@pytest.mark.parametrize("shape", [(0, 4, 2), (2, 0, 0), (2, 4, 0)])
+def test_empty_axes(implementation, shape):
+    size, frames, labels = shape
+    rest = np.zeros((size, frames)), np.zeros((size, labels), int), np.zeros((size, labels))
+    loss, _ = loss_and_gradient(implementation, np.zeros((size, frames, 3), "f"), rest)
+    assert_close(loss, np.full(size, frames * np.log(3)))
+
+
+def test_pytorch(implementation):
+    torch = pytest.importorskip("torch")
+    frames, rows = [12, 9, 3], [[1, 2, 2, 6], [], [4, 4, 4]]
+    logits, rest = batch(frames, rows)
+    tensor = torch.tensor(logits, requires_grad=True)
+    counts = [len(row) for row in rows]
+    arguments = tensor.log_softmax(-1).swapaxes(0, 1), torch.tensor(rest[1]), frames, counts
+    expected = torch.nn.functional.ctc_loss(*arguments, reduction="sum", zero_infinity=True)
+    expected.backward()
+
+    def total(logits):
+        return jc.ctc_loss(logits, *rest, zero_infinity=True, implementation=implementation).sum()
+
+    assert_close(jax.value_and_grad(total)(logits), (expected.item(), tensor.grad.numpy()))
+
+
+@pytest.mark.gpu
+def test_deterministic_results_repeat():
+    logits, rest = batch([300] * 16, [random_labels(n, 100, 7) for n in range(16)])
+    tuning = jc.Tuning(deterministic=True)
+    assert_identical(*(loss_and_gradient("cudnn", logits, rest, tuning=tuning) for _ in range(2)))
+
+
+@pytest.mark.parametrize(
+    ("count", "dtype", "deterministic", "reason"),
+    [
+        (2048, "float32", False, "2047"),
+        (256, "float32", True, "255"),
+        (2, "float64", False, "float64"),
+    ],
+)
+def test_what_cudnn_refuses(x64, count, dtype, deterministic, reason):
+    logits, rest = batch([3], [[1] * count], dtype=dtype)
+    tuning = jc.Tuning(deterministic=deterministic)
+    with pytest.raises(jc.UnsupportedError, match=reason):
+        jc.ctc_loss(logits, *rest, implementation="cudnn", tuning=tuning)
+    assert jc.ctc_loss(logits, *rest, tuning=tuning).dtype == dtype
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"logits": np.zeros((1, 3, 7), int)}, "dtype of logits"),
+        ({"logits": np.zeros(7)}, "logits must be"),
+        ({"labels": np.zeros((1, 1))}, "labels must be integers"),
+        ({"labels": np.zeros((2, 1), int)}, "labels must be"),
+        ({"logit_paddings": np.zeros(3)}, "logit_paddings must have shape"),
+        ({"label_paddings": np.zeros((1, 2))}, "label_paddings must have shape"),
+        ({"blank_id": 7}, "blank_id must be one of the 7"),
+    ],
+)
+def test_bad_argument(arguments, message):
+    logits, rest = batch([3], [[1]])
+    names = "logits", "logit_paddings", "labels", "label_paddings"
+    with pytest.raises((ValueError, TypeError), match=message):
+        jc.ctc_loss(**dict(zip(names, (logits, *rest), strict=True)) | arguments)
