@@ -15,13 +15,14 @@ import jax
 import jax_cudnn as jc
 from jax_cudnn import _dispatch, _extension
 
-SUITES = ("rnn", "conv")
+SUITES = ("rnn", "conv", "losses", "models")
+DIAGNOSTIC_SUITES = ("sweep", "scaling", "tilings")
 MODES = ("inference", "training")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES)
+    parser.add_argument("--suites", nargs="+", choices=SUITES + DIAGNOSTIC_SUITES, default=SUITES)
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--only", nargs="+", metavar="SHAPE", help="the shapes to time, by name")
     parser.add_argument("--no-peers", dest="peers", action="store_false", help="time only ours")

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +17,7 @@ from jax_cudnn import _extension
 
 DTYPES = ("float32", "bfloat16")
 PEERS = ("scan", "experimental", "torch")
-OURS = ("cudnn",)
+OURS = ("fused", "cudnn")
 WITH_LENGTHS = ("tagger", "speech", "ptb")
 
 _rng = np.random.default_rng(0)
@@ -32,12 +33,20 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
             for dtype in DTYPES
             for entry in _entries(name, dtype, mode == "training", options.peers)
         )
+        for row, cells in table.items():
+            name, dtype = row.split()
+            if (default := default_implementation(SHAPES[name], dtype)) in cells:
+                cells["None"] = cells[default]
         report.print_table(f"RNN {mode}, ms", table)
-        for ours in OURS:
-            for dtype in DTYPES:
-                report.print_speedup(table, ours, PEERS, dtype)
-            report.print_speedup(table, ours, ["experimental"])
-            report.print_slowest_first_call(table, ours)
+        for implementation, dtype in itertools.product(OURS, DTYPES):
+            report.print_speedup(table, implementation, PEERS, dtype)
+        for dtype in DTYPES:
+            report.print_speedup(table, "fused", ["cudnn"], dtype)
+        report.print_speedup(table, "cudnn", ["experimental"])
+        report.print_speedup(table, "fused resets", ["scan resets"])
+        report.print_speedup(table, "None", OURS)
+        for implementation in OURS:
+            report.print_slowest_first_call(table, implementation)
     held = _extension.load().arena_bytes()
     print(f"held outside XLA's pool: {held / 2**20:.0f} MiB")
     return tables | {"arena_bytes": held}
@@ -45,13 +54,21 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
 
 def operands(shape: Shape, dtype: str, training: bool) -> tuple[Any, jax.Array, jax.Array | None]:
     """The weights, `x`, and for training `dy`."""
+    weights, *sequences = _types(shape, dtype, training)
+    return data.like(weights, (3 * shape.hidden) ** -0.5), *data.like(sequences, 1.0)
+
+
+@functools.cache
+def _types(shape: Shape, dtype: str, training: bool = False) -> tuple[Any, ...]:
     sizes = {"num_layers": shape.layers, "bidirectional": shape.bidirectional, "dtype": dtype}
-    types = jax.eval_shape(
+    weights = jax.eval_shape(
         lambda: jc.init_weights(jax.random.key(0), shape.cell, shape.inputs, shape.hidden, **sizes)
     )
-    x = data.normal((shape.steps, shape.batch, shape.inputs), dtype)
-    dy = data.normal((shape.steps, shape.batch, shape.outputs), dtype) if training else None
-    return data.like(types, (3 * shape.hidden) ** -0.5), x, dy
+    x, dy = (
+        jax.ShapeDtypeStruct((shape.steps, shape.batch, n), dtype)
+        for n in (shape.inputs, shape.outputs)
+    )
+    return weights, x, dy if training else None
 
 
 def ours(cell: str, implementation: str | None, extra: str | None = None) -> Any:
@@ -66,6 +83,12 @@ def ours(cell: str, implementation: str | None, extra: str | None = None) -> Any
     return function
 
 
+def default_implementation(shape: Shape, dtype: str) -> str:
+    """What `implementation=None` takes. Its program is that one's, so it needs no timing."""
+    program = jax.jit(ours(shape.cell, None)).lower(*_types(shape, dtype)[:2]).as_text()
+    return "fused" if "cudnn_fused" in program else "cudnn" if "cudnn_rnn" in program else "xla"
+
+
 def _entries(name: str, dtype: str, training: bool, peers: bool) -> Iterator[Entry]:
     shape, row = SHAPES[name], f"{name} {dtype}"
     arrays = operands(shape, dtype, training)
@@ -73,7 +96,10 @@ def _entries(name: str, dtype: str, training: bool, peers: bool) -> Iterator[Ent
     def draw_lengths() -> tuple[jax.Array]:
         return (jax.device_put(_rng.integers(shape.steps // 2, shape.steps + 1, shape.batch)),)
 
-    for implementation in OURS:
+    def draw_resets() -> tuple[jax.Array]:
+        return (jax.device_put(_rng.random((shape.steps, shape.batch)) < 0.02),)
+
+    for implementation in OURS[shape.hidden > 512 :]:
         yield Entry(row, implementation, jax_step(ours(shape.cell, implementation), *arrays))
         if training and name in WITH_LENGTHS:
             step = jax_step(ours(shape.cell, implementation, "lengths"), *arrays, draw_lengths)
@@ -81,6 +107,13 @@ def _entries(name: str, dtype: str, training: bool, peers: bool) -> Iterator[Ent
     if training and name == "tagger":
         mapped = jax.vmap(ours(shape.cell, None), in_axes=(None, 1), out_axes=1)
         yield Entry(row, "vmap", jax_step(mapped, *arrays))
+    if training and name == "rl":
+        yield Entry(
+            row, "fused resets", jax_step(ours("gru", "fused", "resets"), *arrays, draw_resets)
+        )
+        if peers:
+            scan = functools.partial(tuned_scan, "gru")
+            yield Entry(row, "scan resets", jax_step(scan, *arrays, draw_resets))
     if peers:
         yield Entry(row, "scan", jax_step(functools.partial(tuned_scan, shape.cell), *arrays))
         if shape.cell == "lstm" and dtype == "float32":

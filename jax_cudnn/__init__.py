@@ -1,6 +1,10 @@
 """cuDNN's recurrent networks and convolutions for JAX."""
 
-from jax_cudnn import interop, lax
+from jax_cudnn import (
+    _jax_version,  # noqa: F401  # isort: split
+    interop,
+    lax,
+)
 from jax_cudnn._conv.api import conv, conv_transpose
 from jax_cudnn._ctc.api import ctc_loss
 from jax_cudnn._errors import UnsupportedError

@@ -21,7 +21,7 @@ from jax_cudnn._rnn import xla
 from jax_cudnn._rnn.problem import Inputs, Problem
 from jax_cudnn._rnn.weights import DIRECTIONS, Architecture, unflatten
 from jax_cudnn._transforms import rules
-from jax_cudnn._transforms.sharding import partitioned_launch, vary_alike
+from jax_cudnn._transforms.sharding import partitioned, vary_alike
 
 # The handler and operand shapes of each call that was compiled, as its device sees them.
 calls = []
@@ -30,7 +30,9 @@ calls = []
 @contextlib.contextmanager
 def installed():
     def lower(context, *operands, kernel, **_):
-        return mlir.lower_fun(partitioned_launch(kernel), multiple_results=True)(context, *operands)
+        return mlir.lower_fun(partitioned(kernel, kernel.launch), multiple_results=True)(
+            context, *operands
+        )
 
     calls.clear()
     mlir.register_lowering(rules.kernel_p, lower, platform="cpu")
@@ -67,8 +69,9 @@ def _rnn_inference(_, weights, x, h, c, *, mode, hidden, layers, directions, **r
         dropout=0.0,
         has_resets=False,
     )
-    outputs = xla.run(problem, unflatten(weights, sizes), Inputs(x, h, problem.clip(c)))
-    return [each.astype(x.dtype) for each in outputs]
+    state = problem.clip_state((h, c)[: len(sizes.state_sizes)])
+    y, final = xla.run(problem, unflatten(weights, sizes), Inputs(x, state))
+    return [each.astype(x.dtype) for each in (y, *final, c)[:3]]
 
 
 def _rnn_forward(types, weights, x, h, c, **attributes):
@@ -114,7 +117,7 @@ def _fused_scan(step, state, sequences, flags, starts_reversed, backward):
         jnp.moveaxis(oriented(a), (1, 3), (0, 2)) for a in (*masks, *map(jnp.float32, sequences))
     ]
     state, outputs = jax.lax.scan(
-        lambda state, now: step(*state, *now), state, steps, reverse=backward
+        lambda state, now: vary_alike(step(*state, *now)), state, steps, reverse=backward
     )
     return state, [oriented(jnp.moveaxis(each, (0, 2), (1, 3))) for each in outputs]
 

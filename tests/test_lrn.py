@@ -16,6 +16,17 @@ def check(shape, size, dtype, implementation):
     return check_against_reference(run, (normal(0, shape, dtype, 2),), implementation, dtype)[0]
 
 
+def check_random_problem(seed, implementation):
+    rng = np.random.default_rng(seed)
+    shape = (*rng.integers(1, 9, rng.integers(3)), rng.integers(3, 70))
+    check(shape, rng.integers(1, 17), DTYPES[seed % 4], implementation)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_problem(implementation, seed):
+    check_random_problem(seed, implementation)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("size", [4, 5])
 def test_the_formula(implementation, size, dtype):

@@ -6,6 +6,7 @@ import numbers
 from types import ModuleType
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_cudnn._arguments import as_array, as_count, as_float_dtype
@@ -51,7 +52,6 @@ def local_response_norm(
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _run(implementation: ModuleType, problem: Problem, x: jax.Array) -> jax.Array:
     def run_shard(x: jax.Array) -> tuple[jax.Array]:
-        y = implementation.run(problem, x.reshape(math.prod(x.shape[:-1]), x.shape[-1]))
-        return (y.reshape(x.shape),)
+        return (implementation.run(problem, jnp.atleast_2d(x)).reshape(x.shape),)
 
     return per_shard(run_shard, (x,), (0,), (0,), batch_rank=x.ndim - 1)[0]

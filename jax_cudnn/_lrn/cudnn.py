@@ -41,7 +41,9 @@ class _LrnKernel(Kernel):
             name: np.float64(getattr(self.problem, name)) for name in ("alpha", "beta", "k")
         }
         size = np.int64(self.problem.size)
-        return _extension.call(handler, operands[:1], *operands, size=size, **constants)
+        rows = [jax.lax.collapse(each, 0, -1) for each in operands]
+        (result,) = _extension.call(handler, rows[:1], *rows, size=size, **constants)
+        return (result.reshape(operands[0].shape),)
 
 
 @dataclasses.dataclass(frozen=True)

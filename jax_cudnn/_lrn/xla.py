@@ -23,10 +23,9 @@ def refusals(problem: Problem) -> Iterator[str]:
 
 
 def run(problem: Problem, x: jax.Array) -> jax.Array:
-    """`x` is `[positions, channels]`."""
     wide, channels = x.astype(accumulator_dtype(x.dtype)), x.shape[-1]
     behind, ahead = (min(n, channels) for n in ((problem.size - 1) // 2, problem.size // 2))
-    squares = jnp.pad(wide * wide, ((0, 0), (behind, ahead)))
+    squares = jnp.pad(wide * wide, [(0, 0)] * (x.ndim - 1) + [(behind, ahead)])
     total = sum(squares[..., n : n + channels] for n in range(behind + 1 + ahead))
     scale = (problem.k + problem.alpha / problem.size * total) ** -problem.beta
     return (wide * scale).astype(x.dtype)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
@@ -14,7 +15,7 @@ from jax_cudnn._arguments import as_real_array, check_choice, product_dtype
 from jax_cudnn._dispatch import choose
 from jax_cudnn._precision import resolve_precision
 from jax_cudnn._rnn import arguments, xla
-from jax_cudnn._rnn.problem import Inputs, Problem
+from jax_cudnn._rnn.problem import Inputs, Problem, State
 from jax_cudnn._rnn.ranking import fastest_first
 from jax_cudnn._rnn.weights import MATRICES, Layer, read_weights
 from jax_cudnn._transforms import per_shard
@@ -90,7 +91,8 @@ def gru(
     The reset gate acts after the product: `n = tanh(W x + b_in + r * (R h + b_hn))`, and
     `h' = (1 - z) * n + z * h`. The state is `h` alone; the other arguments are those of `lstm`.
     """
-    return _recur("gru", **locals())[:2]
+    y, h = _recur("gru", **locals())
+    return y, h
 
 
 def rnn(
@@ -115,7 +117,8 @@ def rnn(
     `h' = activation(W x + b_ih + R h + b_hh)`, with `"tanh"` or `"relu"`. The state is `h` alone;
     the other arguments are those of `lstm`.
     """
-    return _recur("rnn", **locals())[:2]
+    y, h = _recur("rnn", **locals())
+    return y, h
 
 
 def _recur(
@@ -137,7 +140,7 @@ def _recur(
     activation: str = "tanh",
     cell_clip: Any = None,
     clip_nan: bool = False,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+) -> Sequence[jax.Array]:
     architecture, layers = read_weights(weights, cell)
     x = as_real_array("x", x)
     steps, batch_shape = arguments.split_axes(x, architecture, time_major)
@@ -178,7 +181,7 @@ def _run(
     time_major: bool,
     layers: list[Layer],
     x: jax.Array,
-    state: tuple[jax.Array, jax.Array],
+    state: State,
     lengths: jax.Array | None,
     flags: tuple[jax.Array | None, jax.Array | None],
     key: jax.Array | None,
@@ -194,7 +197,7 @@ def _run(
         functools.partial(_run_shard, implementation, problem, time_major),
         (layers, x, state, lengths, flags, kept),
         operand_axes=(None, x_axis, 1, 0, x_axis, 1),
-        result_axes=(x_axis, 1, 1),
+        result_axes=(x_axis, *[1] * len(state)),
         batch_rank=len(batch_shape),
     )
 
@@ -205,7 +208,7 @@ def _run_shard(
     time_major: bool,
     layers: list[Layer],
     x: jax.Array,
-    state: tuple[jax.Array, jax.Array],
+    state: State,
     lengths: jax.Array | None,
     flags: tuple[jax.Array | None, jax.Array | None],
     kept: list[jax.Array],
@@ -230,7 +233,9 @@ def _run_shard(
     if valid is not None:
         x = jnp.where(valid[..., None], x, 0)
         resets = None if resets is None else resets & valid
-    h, c = map(merge_batch, state)
-    inputs = Inputs(x, h, problem.clip(c), valid, resets, list(map(merge_batch, kept)))
-    y, final_h, final_c = map(split_batch, implementation.run(problem, layers, inputs))
-    return jnp.moveaxis(y, 0, time_axis), final_h.astype(h.dtype), final_c.astype(c.dtype)
+    initial = problem.clip_state(list(map(merge_batch, state)))
+    inputs = Inputs(x, initial, valid, resets, list(map(merge_batch, kept)))
+    y, final = jax.tree.map(split_batch, implementation.run(problem, layers, inputs))
+    return jnp.moveaxis(y, 0, time_axis), *(
+        a.astype(b.dtype) for a, b in zip(final, state, strict=True)
+    )

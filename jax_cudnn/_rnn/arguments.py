@@ -10,6 +10,7 @@ import numpy as np
 
 from jax_cudnn._arguments import as_array, check_choice, check_shape
 from jax_cudnn._rnn.kernels import ALGORITHMS
+from jax_cudnn._rnn.problem import State
 from jax_cudnn._rnn.weights import Architecture
 
 
@@ -27,8 +28,8 @@ def split_axes(
 
 def read_state(
     state: Any, architecture: Architecture, batch_shape: tuple[int, ...], dtype: np.dtype
-) -> tuple[jax.Array, jax.Array]:
-    h_shape, c_shape = architecture.state_shapes(batch_shape)
+) -> State:
+    shapes = architecture.state_shapes(batch_shape)
 
     def read(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
         array = as_array(name, value)
@@ -39,15 +40,15 @@ def read_state(
 
     is_sequence = isinstance(state, tuple | list)
     if state is None:
-        return jnp.zeros(h_shape, dtype), jnp.zeros(c_shape, dtype)
+        return tuple(jnp.zeros(shape, dtype) for shape in shapes)
     if architecture.cell != "lstm":
         if isinstance(state, tuple):
             raise TypeError(f"state must be the one array h for this cell, got {len(state)} items")
-        return read("state", state, h_shape), jnp.zeros(c_shape, dtype)
+        return (read("state", state, shapes[0]),)
     if not is_sequence or len(state) != 2:
         got = f"{len(state)} items" if is_sequence else type(state).__name__
         raise TypeError(f"state must be a pair (h, c) for an LSTM, got {got}")
-    return read("state h", state[0], h_shape), read("state c", state[1], c_shape)
+    return tuple(map(read, ("state h", "state c"), state, shapes))
 
 
 def read_lengths(lengths: Any, batch_shape: tuple[int, ...], steps: int) -> jax.Array | None:

@@ -33,13 +33,13 @@ def refusals(problem: Problem) -> Iterator[str]:
 
 
 def run(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Outputs:
-    inputs = inputs._replace(h=inputs.h.astype(problem.dtype), c=inputs.c.astype(problem.dtype))
+    inputs = inputs._replace(state=tuple(each.astype(problem.dtype) for each in inputs.state))
     too_long_both_ways = len(inputs.x) > MAX_STEPS and len(layers[0]) == 2
     if inputs.valid is not None or inputs.kept or too_long_both_ways:
-        y, h, c = layer_by_layer(_run_layer, problem, layers, inputs)
+        y, state = layer_by_layer(_run_layer, problem, layers, inputs)
     else:
-        y, h, c = _run_dense(problem, layers, inputs)  # whole, so that cuDNN pipelines the layers
-    return Outputs(y, h, problem.clip(c))  # cuDNN clips c when it reads it, not when it writes it
+        y, state = _run_dense(problem, layers, inputs)  # whole, so that cuDNN pipelines the layers
+    return Outputs(y, problem.clip_state(state))  # cuDNN clips c on reading it, not on writing it
 
 
 def _run_layer(problem: Problem, layer: Layer, inputs: Inputs) -> Outputs:
@@ -57,8 +57,8 @@ def _run_layer(problem: Problem, layer: Layer, inputs: Inputs) -> Outputs:
 def _run_dense(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Outputs:
     if "forward" not in layers[0]:
         mirrored = [{"forward": layer["reverse"]} for layer in layers]
-        y, h, c = _run_dense(problem, mirrored, inputs._replace(x=inputs.x[::-1]))
-        return Outputs(y[::-1], h, c)
+        y, state = _run_dense(problem, mirrored, inputs._replace(x=inputs.x[::-1]))
+        return Outputs(y[::-1], state)
 
     hidden = problem.architecture.hidden_size
     if hidden > _SMALLEST_ALIGNED and problem.architecture.proj_size is None:
@@ -69,8 +69,8 @@ def _run_dense(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Out
 
 
 def _run_chunks(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Outputs:
-    weights, h, c, chunks = flatten(layers, problem.dtype), inputs.h, inputs.c, []
+    weights, state, chunks = flatten(layers, problem.dtype), list(inputs.state), []
     for start in range(0, len(inputs.x), MAX_STEPS):
-        y, h, c = apply(Stack(problem), weights, inputs.x[start : start + MAX_STEPS], h, c)
+        y, *state = apply(Stack(problem), weights, inputs.x[start : start + MAX_STEPS], *state)
         chunks.append(y)
-    return Outputs(jnp.concatenate(chunks), h, c)
+    return Outputs(jnp.concatenate(chunks), tuple(state))

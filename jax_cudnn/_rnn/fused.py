@@ -61,13 +61,13 @@ def _run_layer(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Out
     everywhere = jnp.ones(inputs.x.shape[:2], bool)
     operands = (
         *map(stacked, shapes),
-        inputs.x,
-        inputs.h.astype(jnp.float32),
-        inputs.c.astype(jnp.float32),
         everywhere if inputs.valid is None else inputs.valid,
         ~everywhere if inputs.resets is None else inputs.resets,
+        inputs.x,
+        *(each.astype(jnp.float32) for each in inputs.state),
     )
-    return Outputs(*(each[0] for each in apply(Recurrence(problem), *(a[None] for a in operands))))
+    y, *state = (each[0] for each in apply(Recurrence(problem), *(a[None] for a in operands)))
+    return Outputs(y, tuple(state))
 
 
 @functools.cache

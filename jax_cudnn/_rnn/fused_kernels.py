@@ -15,36 +15,45 @@ import numpy as np
 
 from jax_cudnn import _extension
 from jax_cudnn._rnn import xla
+from jax_cudnn._rnn.kernels import h_and_c
 from jax_cudnn._rnn.problem import Inputs, Problem
 from jax_cudnn._rnn.weights import GATES
 from jax_cudnn._transforms import DifferentiableKernel, Kernel, apply
-from jax_cudnn._transforms.kernel import Arrays
+from jax_cudnn._transforms.kernel import Arrays, BatchAxes
 from jax_cudnn._transforms.sharding import vary_alike
 
 _SKIP, _RESET = 1, 2
 _NAMES = ("w_ih", "w_hh", "b_ih", "b_hh")
-_OPERAND_AXES = (None, None, None, None, 2, 2, 2, 2, 2)
 
 
 @dataclasses.dataclass(frozen=True)
 class _FusedKernel(Kernel):
-    """The operands start with `(w_ih, w_hh, b_ih, b_hh, x, h, c, valid, resets)`."""
+    """The operands start with `(w_ih, w_hh, b_ih, b_hh, valid, resets, x, *state)`."""
 
     problem: Problem
 
     has_members = True
 
+    @property
+    def _data_count(self) -> int:
+        """That of `(x or y, *state)`."""
+        return 1 + len(self.problem.architecture.state_sizes)
+
+    @property
+    def operand_axes(self) -> BatchAxes:
+        return (None,) * 4 + (2,) * (2 + self._data_count)
+
     def _forward(self, operands: Arrays, training: bool) -> Arrays:
-        *parameters, x, h, c, valid, resets = operands
-        w_input, w_state, bias = _interleave_gates(self.problem, *parameters)
+        valid, resets, x, *state = operands[4:]
+        w_input, w_state, bias = _interleave_gates(self.problem, *operands[:4])
         from_input = self._product("mtbi,mdhgi->mtbdhg", x, w_input)
-        y = jax.ShapeDtypeStruct(from_input.shape[:-1], x.dtype)
+        y, (h, c) = jax.ShapeDtypeStruct(from_input.shape[:-1], x.dtype), h_and_c(state)
         y, *rest = self._call(
             "fused_forward",
             (y, h, c, *self._kept_types(x, training)),
             *(from_input, *_in_16_bits(w_state), bias, self._flags(valid, resets), h, c),
         )
-        return jax.lax.collapse(y, 3), *rest
+        return jax.lax.collapse(y, 3), *(each for each in rest if each.size)
 
     def _product(self, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
         return jnp.einsum(subscripts, a, b, precision=self.problem.precision)
@@ -86,90 +95,102 @@ class _FusedKernel(Kernel):
 
     def _scan(self, *operands: jax.Array) -> Arrays:
         def one_member(*operands: jax.Array) -> Arrays:
-            *parameters, x, h, c, valid, resets = operands
+            parameters, (valid, resets, x, *state) = operands[:4], operands[4:]
             layer = {
                 direction: {name: each[n] for name, each in zip(_NAMES, parameters, strict=True)}
                 for n, direction in enumerate(self.problem.architecture.directions)
             }
-            return tuple(xla.run(self.problem, [layer], Inputs(x, h, c, valid, resets)))
+            y, final = xla.run(self.problem, [layer], Inputs(x, tuple(state), valid, resets))
+            return y, *final
 
         return jax.vmap(one_member)(*operands)
 
 
 @dataclasses.dataclass(frozen=True)
 class Recurrence(_FusedKernel, DifferentiableKernel):
-    """To `(y, h, c)`. It keeps nothing unless it is differentiated."""
+    """To `(y, *state)`. It keeps nothing unless it is differentiated."""
 
-    operand_axes = _OPERAND_AXES
-    result_axes = (2, 2, 2)
+    @property
+    def result_axes(self) -> BatchAxes:
+        return (2,) * self._data_count
 
     def launch(self, *operands: jax.Array) -> Arrays:
-        return self._forward(operands, training=False)[:3]
+        return self._forward(operands, training=False)
 
     def reference(self, *operands: jax.Array) -> Arrays:
         return self._scan(*operands)
 
     def forward(self, *operands: jax.Array) -> tuple[Arrays, Any]:
-        y, h, c, activations, *previous = apply(_Forward(self.problem), *operands)
-        if self.problem.architecture.cell == "rnn":
-            activations = y.reshape(*previous[0].shape, 1)
-        return (y, h, c), (*operands, activations, *previous)
+        outputs = apply(_Forward(self.problem), *operands)
+        results, kept = outputs[: self._data_count], outputs[self._data_count :]
+        if self.problem.architecture.cell == "rnn":  # its one activation is y
+            kept = (results[0].reshape(*kept[0].shape, 1), *kept)
+        return results, (*operands, *kept)
 
     def backward(
         self, wanted: tuple[bool, ...], residuals: Any, cotangents: Arrays
     ) -> tuple[jax.Array | None, ...]:
         # XLA drops the product behind any gradient that goes unused.
-        return (*apply(_Backward(self.problem), *residuals, *cotangents), None, None)
+        gradients = apply(_Backward(self.problem), *residuals, *cotangents)
+        return (*gradients[:4], None, None, *gradients[4:])
 
 
 @dataclasses.dataclass(frozen=True)
 class _Forward(_FusedKernel):
-    """To `(y, h, c, activations, previous h, previous c)`."""
+    """To `(y, *state, [activations], *previous states)`."""
 
-    operand_axes = _OPERAND_AXES
-    result_axes = (2,) * 6
+    @property
+    def result_axes(self) -> BatchAxes:
+        return (2,) * (2 * self._data_count - (self.problem.architecture.cell == "rnn"))
 
     def launch(self, *operands: jax.Array) -> Arrays:
         return self._forward(operands, training=True)
 
     def reference(self, *operands: jax.Array) -> Arrays:
         # The backward pass's reference starts from the operands, and reads none of what is kept.
-        x, results = operands[4], self._scan(*operands)
+        x, results = operands[6], self._scan(*operands)
         kept = self._kept_types(x, training=True)
-        return (*results, *(jnp.zeros_like(x, shape=each.shape) for each in kept))
+        return (*results, *(jnp.zeros_like(x, shape=each.shape) for each in kept if each.size))
 
 
 @dataclasses.dataclass(frozen=True)
 class _Backward(_FusedKernel):
-    """With what `_Forward` kept and `(dy, dh, dc)`, to the first seven operands' gradients."""
+    """With `(activations, *previous states, dy, *dstate)`, to the floating operands' gradients."""
 
-    operand_axes = _OPERAND_AXES + (2,) * 6
-    result_axes = _OPERAND_AXES[:7]
+    @property
+    def operand_axes(self) -> BatchAxes:
+        return super().operand_axes + (2,) * (2 * self._data_count)
+
+    @property
+    def result_axes(self) -> BatchAxes:
+        return (None,) * 4 + (2,) * self._data_count
 
     def launch(self, *operands: jax.Array) -> Arrays:
-        *parameters, x, h, c, valid, resets = operands[:9]
-        activations, previous_h, previous_c, dy, dh, dc = operands[9:]
+        count, (valid, resets, x) = self._data_count, operands[4:7]
+        (activations, *previous), (dy, *dstate) = operands[-2 * count : -count], operands[-count:]
         interleave = functools.partial(_interleave_gates, self.problem)
-        (w_input, w_state, bias), separate_gates = jax.vjp(interleave, *parameters)
-        dgates, dbias, dh, dc = self._call(
+        (w_input, w_state, bias), separate_gates = jax.vjp(interleave, *operands[:4])
+        dh, dc = h_and_c(dstate)
+        dgates, dbias, *dstate = self._call(
             "fused_backward",
-            (activations, jax.ShapeDtypeStruct((*h.shape, bias.shape[-1]), bias.dtype), h, c),
-            activations,
-            previous_c if previous_c.size else previous_h,
-            *_in_16_bits(jnp.moveaxis(w_state, -1, 2)),
-            *(self._flags(valid, resets), dy.reshape(previous_h.shape), dh, dc),
+            (activations, jax.ShapeDtypeStruct((*dh.shape, bias.shape[-1]), bias.dtype), dh, dc),
+            *(activations, previous[-1], *_in_16_bits(jnp.moveaxis(w_state, -1, 2))),
+            *(self._flags(valid, resets), dy.reshape(previous[0].shape), dh, dc),
         )
         dparameters = (
             self._product("mtbdhg,mtbi->mdhgi", dgates, x),
-            self._product("mtbdhg,mtbdk->mdhgk", dgates, previous_h),
+            self._product("mtbdhg,mtbdk->mdhgk", dgates, previous[0]),
             dbias.sum(axis=2),
         )
         dx = self._product("mtbdhg,mdhgi->mtbi", dgates, w_input)
-        return (*separate_gates(vary_alike((*dparameters, x))[:3]), dx, dh, dc)
+        return (*separate_gates(vary_alike((*dparameters, x))[:3]), dx, *dstate[: count - 1])
 
     def reference(self, *operands: jax.Array) -> Arrays:
-        _, pullback = jax.vjp(lambda *first: self._scan(*first, *operands[7:9]), *operands[:7])
-        return pullback(operands[-3:])
+        def scan(*floating: jax.Array) -> Arrays:
+            return self._scan(*floating[:4], *operands[4:6], *floating[4:])
+
+        _, pullback = jax.vjp(scan, *operands[:4], *operands[6 : 6 + self._data_count])
+        return pullback(operands[-self._data_count :])
 
 
 def _interleave_gates(

@@ -112,5 +112,6 @@ def init_state(weights: Any, batch_shape: Any = (), dtype: DTypeLike | None = No
     sizes = tuple(as_count("batch_shape", size, minimum=0) for size in batch_shape)
     if dtype is None:
         dtype = layers[0][architecture.directions[0]]["w_hh"].dtype
-    h, c = (jnp.zeros(shape, as_float_dtype(dtype)) for shape in architecture.state_shapes(sizes))
-    return (h, c) if architecture.cell == "lstm" else h
+    dtype = as_float_dtype(dtype)
+    state = tuple(jnp.zeros(shape, dtype) for shape in architecture.state_shapes(sizes))
+    return state if architecture.cell == "lstm" else state[0]

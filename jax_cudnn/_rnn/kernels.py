@@ -39,6 +39,11 @@ def reserve_words(problem: Problem, steps: int) -> int:
 class _CudnnKernel(Kernel):
     problem: Problem
 
+    @property
+    def _data_axes(self) -> BatchAxes:
+        """Those of `(x or y, *state)`."""
+        return (1,) * (1 + len(self.problem.architecture.state_sizes))
+
     def _call(
         self, handler: str, results: Sequence[Any], *operands: jax.Array, **more: Any
     ) -> Arrays:
@@ -65,24 +70,29 @@ class _CudnnKernel(Kernel):
         features = self.problem.architecture.output_features
         return jax.ShapeDtypeStruct((*x.shape[:2], features), x.dtype)
 
-    def _scan(self, weights: jax.Array, x: jax.Array, h: jax.Array, c: jax.Array) -> Arrays:
+    def _scan(self, weights: jax.Array, x: jax.Array, *state: jax.Array) -> Arrays:
         layers = unflatten(weights, self.problem.architecture)
-        outputs = xla.run(self.problem, layers, Inputs(x, h, self.problem.clip(c)))
-        return _cast(outputs, x.dtype)
+        y, final = xla.run(self.problem, layers, Inputs(x, self.problem.clip_state(state)))
+        return _cast((y, *final), x.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
 class Stack(_CudnnKernel, DifferentiableKernel):
-    """`(weights, x, h, c) -> (y, h, c)`. It keeps no reserve unless it is differentiated."""
+    """`(weights, x, *state) -> (y, *state)`. It keeps no reserve unless it is differentiated."""
 
-    operand_axes = (None, 1, 1, 1)
-    result_axes = (1, 1, 1)
+    @property
+    def operand_axes(self) -> BatchAxes:
+        return (None, *self._data_axes)
+
+    @property
+    def result_axes(self) -> BatchAxes:
+        return self._data_axes
 
     def launch(self, *operands: jax.Array) -> Arrays:
-        problem = self._as_run(operands[1])
-        weights, x, h, c = _cast(operands, problem.dtype)
+        weights, x, *state = _cast(operands, self._as_run(operands[1]).dtype)
+        h, c = h_and_c(state)
         results = self._call("rnn_inference", (self._y_type(x), h, c), weights, x, h, c)
-        return _cast(results, self.problem.dtype)
+        return _cast(results[: 1 + len(state)], self.problem.dtype)
 
     def reference(self, *operands: jax.Array) -> Arrays:
         return self._scan(*operands)
@@ -90,13 +100,13 @@ class Stack(_CudnnKernel, DifferentiableKernel):
     def forward(self, *operands: jax.Array) -> tuple[Arrays, Any]:
         problem = self._as_run(operands[1])
         operands = _cast(operands, problem.dtype)
-        y, h, c, reserve, stamp = apply(_Forward(problem), *operands)
-        return _cast((y, h, c), self.problem.dtype), (*operands, y, reserve, stamp)
+        reserve, stamp, y, *state = apply(_Forward(problem), *operands)
+        return _cast((y, *state), self.problem.dtype), (reserve, stamp, y, *operands)
 
     def backward(
         self, wanted: tuple[bool, ...], residuals: Any, cotangents: Arrays
     ) -> tuple[jax.Array | None, ...]:
-        problem = dataclasses.replace(self.problem, dtype=residuals[0].dtype)
+        problem = dataclasses.replace(self.problem, dtype=residuals[-1].dtype)
         kernel = _Backward(problem, weight_gradient=wanted[0])
         gradients = apply(kernel, *residuals, *_cast(cotangents, problem.dtype))
         return (None,) * (not wanted[0]) + _cast(gradients, self.problem.dtype)
@@ -113,23 +123,28 @@ class Stack(_CudnnKernel, DifferentiableKernel):
 
 @dataclasses.dataclass(frozen=True)
 class _Forward(_CudnnKernel):
-    """`(weights, x, h, c) -> (y, h, c, reserve, stamp)`."""
+    """`(weights, x, *state) -> (reserve, stamp, y, *state)`."""
 
-    operand_axes = (None, 1, 1, 1)
-    result_axes = (1, 1, 1, 0, 0)
-    opaque_result = 3
+    opaque_result = 0
+
+    @property
+    def operand_axes(self) -> BatchAxes:
+        return (None, *self._data_axes)
+
+    @property
+    def result_axes(self) -> BatchAxes:
+        return (0, 0, *self._data_axes)
 
     def launch(self, *operands: jax.Array) -> Arrays:
-        _, x, h, c = operands
+        weights, x, *state = operands
+        h, c = h_and_c(state)
         types = (self._y_type(x), h, c, self._reserve_type(x), _algorithm_type(x))
-        *results, algorithm = self._call("rnn_forward", types, *operands)
-        return (*results, _stamp(algorithm))
+        *results, reserve, algorithm = self._call("rnn_forward", types, weights, x, h, c)
+        return reserve, _stamp(algorithm), *results[: 1 + len(state)]
 
     def reference(self, *operands: jax.Array) -> Arrays:
-        x = operands[1]
-        reserve = self._reserve_type(x)
-        unused = (jnp.zeros(reserve.shape, reserve.dtype), jnp.zeros(x.shape[1], jnp.uint32))
-        return (*self._scan(*operands), *unused)
+        shape = self._reserve_type(operands[1]).shape
+        return jnp.zeros(shape, jnp.uint32), jnp.zeros(shape[0], jnp.uint32), *self._scan(*operands)
 
     def _reserve_type(self, x: jax.Array) -> jax.ShapeDtypeStruct:
         steps, batch, _ = x.shape
@@ -138,34 +153,47 @@ class _Forward(_CudnnKernel):
 
 @dataclasses.dataclass(frozen=True)
 class _Backward(_CudnnKernel):
-    """`(weights, x, h, c, y, reserve, stamp, dy, dh, dc) -> ([dweights], dx, dh, dc)`."""
+    """`(reserve, stamp, y, weights, x, *state, dy, *dstate) -> ([dweights], dx, *dstate)`."""
 
     weight_gradient: bool
 
-    operand_axes = (None, 1, 1, 1, 1, 0, 0, 1, 1, 1)
-    opaque_operand = 5
+    opaque_operand = 0
+
+    @property
+    def operand_axes(self) -> BatchAxes:
+        return (0, 0, 1, None, *self._data_axes, *self._data_axes)
 
     @property
     def result_axes(self) -> BatchAxes:
-        return (None, 1, 1, 1)[not self.weight_gradient :]
+        return (None,) * self.weight_gradient + self._data_axes
 
     def launch(self, *operands: jax.Array) -> Arrays:
-        weights, x, h, c, y, reserve, stamp, *cotangents = operands
+        reserve, stamp, y, weights, *data = operands
+        (x, *state), (dy, *dstate) = data[: len(data) // 2], data[len(data) // 2 :]
+        h, c = h_and_c(state)
         dweights = jax.ShapeDtypeStruct((weights.size * self.weight_gradient,), weights.dtype)
         *gradients, _, algorithm = self._call(
             "rnn_backward",
             (dweights, x, h, c, reserve, _algorithm_type(x)),
-            *(weights, x, h, c, y, reserve, *cotangents),
+            *(weights, x, h, c, y, reserve, dy, *h_and_c(dstate)),
             aliases={5: 4},  # cuDNN overwrites the reserve, so XLA must copy one that is used again
         )
         readable = jnp.all(stamp == _stamp(algorithm))
-        return [
-            jnp.where(readable, each, jnp.nan) for each in gradients[not self.weight_gradient :]
-        ]
+        return [jnp.where(readable, each, jnp.nan) for each in gradients if each.size]
 
     def reference(self, *operands: jax.Array) -> Arrays:
-        _, pullback = jax.vjp(self._scan, *operands[:4])
-        return pullback(operands[-3:])[not self.weight_gradient :]
+        count = len(self._data_axes)
+        _, pullback = jax.vjp(self._scan, *operands[3:-count])
+        return pullback(operands[-count:])[not self.weight_gradient :]
+
+
+def h_and_c(state: Arrays) -> tuple[jax.Array, jax.Array]:
+    """The state as handlers take it, with an empty `c` if the cell has none.
+
+    An empty array must go no further than its call: XLA crashes on one that enters a `shard_map`.
+    """
+    h, *c = state
+    return h, c[0] if c else jnp.zeros((*h.shape[:-1], 0), h.dtype)
 
 
 def _algorithm_type(x: jax.Array) -> jax.ShapeDtypeStruct:

@@ -12,6 +12,8 @@ from jax_cudnn._precision import ResolvedPrecision
 from jax_cudnn._rnn.weights import Architecture, Layer
 from jax_cudnn._tuning import Tuning
 
+State = tuple[jax.Array, ...]  # (h,), or for an LSTM (h, c)
+
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
@@ -36,13 +38,15 @@ class Problem:
         c = jnp.where(c >= low, c, low) if self.clip_nan else jnp.where(c < low, low, c)
         return jnp.where(c > high, high, c)
 
+    def clip_state(self, state: Sequence[jax.Array]) -> State:
+        return (state[0], *map(self.clip, state[1:]))
+
 
 class Inputs(NamedTuple):
     """The traced part of a call, less the weights. Axis 1 of each array is the batch."""
 
     x: jax.Array  # [time, batch, input], zero where not valid
-    h: jax.Array  # [layers * directions, batch, out]
-    c: jax.Array  # [layers * directions, batch, hidden for an LSTM, else 0], clipped
+    state: State  # each [layers * directions, batch, features], clipped
     valid: jax.Array | None = None  # [time, batch]
     resets: jax.Array | None = None  # [time, batch], False where not valid
     kept: Sequence[jax.Array] = ()  # dropout's mask for each layer's output but the last
@@ -50,8 +54,7 @@ class Inputs(NamedTuple):
 
 class Outputs(NamedTuple):
     y: jax.Array
-    h: jax.Array
-    c: jax.Array
+    state: State
 
 
 def layer_by_layer(
@@ -63,14 +66,12 @@ def layer_by_layer(
     """Runs a stack one layer at a time, with dropout between the layers."""
     x, finals = inputs.x, []
     for n, layer in enumerate(layers):
-        own = slice(n * len(layer), (n + 1) * len(layer))
-        layer_inputs = inputs._replace(x=x, h=inputs.h[own], c=inputs.c[own], kept=())
-        x, *final = run_layer(problem, layer, layer_inputs)
+        state = tuple(each[n * len(layer) : (n + 1) * len(layer)] for each in inputs.state)
+        x, final = run_layer(problem, layer, inputs._replace(x=x, state=state, kept=()))
         finals.append(final)
         if n < len(inputs.kept):
             x = jnp.where(inputs.kept[n], x / (1 - problem.dropout), 0)
-    h, c = map(jnp.concatenate, zip(*finals, strict=True))
-    return Outputs(x, h, c)
+    return Outputs(x, _concatenate(finals))
 
 
 def direction_by_direction(
@@ -78,8 +79,12 @@ def direction_by_direction(
 ) -> Outputs:
     """Runs a layer one direction at a time. Each gets a state with a leading axis of 1."""
     outputs = [
-        run_direction(direction, inputs._replace(h=inputs.h[n : n + 1], c=inputs.c[n : n + 1]))
+        run_direction(direction, inputs._replace(state=tuple(a[n : n + 1] for a in inputs.state)))
         for n, direction in enumerate(layer)
     ]
-    y, h, c = zip(*outputs, strict=True)
-    return Outputs(jnp.concatenate(y, axis=-1), jnp.concatenate(h), jnp.concatenate(c))
+    y, finals = zip(*outputs, strict=True)
+    return Outputs(jnp.concatenate(y, axis=-1), _concatenate(finals))
+
+
+def _concatenate(states: Sequence[State]) -> State:
+    return tuple(map(jnp.concatenate, zip(*states, strict=True)))

@@ -36,7 +36,7 @@ def run_layer(
         name: {**parameters, "w_ih": _input_weights(problem, parameters["w_ih"], marked, n, layer)}
         for n, (name, parameters) in enumerate(layer.items())
     }
-    y, _, c = run_dense(problem, dense_layer, Inputs(x, inputs.h, inputs.c))
+    y, (_, *c) = run_dense(problem, dense_layer, Inputs(x, inputs.state))
 
     lengths = valid.sum(axis=0, dtype=jnp.int32)
     outputs, finals = [], []
@@ -45,10 +45,10 @@ def run_layer(
         last = len(y) - lengths if name == "reverse" else lengths - 1
         finals.append(jnp.take_along_axis(ordered, last[None, :, None], axis=0, mode="clip"))
     started = (lengths > 0)[None, :, None]
+    pairs = zip((jnp.concatenate(finals), *c), inputs.state, strict=True)
     return Outputs(
         jnp.where(valid[..., None], jnp.concatenate(outputs, axis=-1), 0),
-        jnp.where(started, jnp.concatenate(finals), inputs.h),
-        jnp.where(started, c, inputs.c),
+        tuple(jnp.where(started, final, initial) for final, initial in pairs),
     )
 
 

@@ -57,10 +57,14 @@ class Architecture:
             shapes["w_hr"] = (self.proj_size, self.hidden_size)
         return shapes | {name: (rows,) for name in BIASES}
 
-    def state_shapes(self, batch_shape: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
-        """The shapes of `h` and `c`. Only an LSTM's `c` has any features."""
-        leading = (self.num_layers * len(self.directions), *batch_shape)
-        return (*leading, self.out_size), (*leading, self.hidden_size if self.cell == "lstm" else 0)
+    @property
+    def state_sizes(self) -> tuple[int, ...]:
+        """The features of `h`, and for an LSTM of `c`."""
+        return (self.out_size, self.hidden_size) if self.cell == "lstm" else (self.out_size,)
+
+    def state_shapes(self, batch_shape: tuple[int, ...]) -> list[tuple[int, ...]]:
+        stacked = self.num_layers * len(self.directions)
+        return [(stacked, *batch_shape, size) for size in self.state_sizes]
 
     def flat_layout(self) -> Iterator[tuple[int, str, str, tuple[int, ...]]]:
         """The layer, direction, name and shape of each part of cuDNN's buffer, in order."""

@@ -49,5 +49,5 @@ def run_widened(
         for n, layer in enumerate(layers)
     ]
     problem = dataclasses.replace(problem, architecture=architecture_of(wide))
-    outputs = run(problem, wide, inputs._replace(h=widen(inputs.h), c=widen(inputs.c)))
-    return Outputs(*(resize_units(each, hidden, sizes.hidden_size) for each in outputs))
+    outputs = run(problem, wide, inputs._replace(state=tuple(map(widen, inputs.state))))
+    return jax.tree.map(lambda each: resize_units(each, hidden, sizes.hidden_size), outputs)

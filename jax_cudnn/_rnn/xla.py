@@ -7,10 +7,15 @@ import jax
 import jax.numpy as jnp
 
 from jax_cudnn._arguments import accumulator_dtype
-from jax_cudnn._rnn.problem import Inputs, Outputs, Problem, direction_by_direction, layer_by_layer
+from jax_cudnn._rnn.problem import (
+    Inputs,
+    Outputs,
+    Problem,
+    State,
+    direction_by_direction,
+    layer_by_layer,
+)
 from jax_cudnn._rnn.weights import Layer, Parameters
-
-State = tuple[jax.Array, jax.Array]
 
 # Unrolling saves launches on an accelerator. On a CPU it would only slow compilation.
 _ACCELERATOR_UNROLL = 8
@@ -42,41 +47,39 @@ def _scan(problem: Problem, parameters: Parameters, inputs: Inputs, reverse: boo
     def step(state: State, now: tuple[Any, ...]) -> tuple[State, jax.Array]:
         from_input, valid, reset = now
         if reset is not None:
-            h, c = state
-            state = _select(reset, (jnp.zeros_like(h), problem.clip(jnp.zeros_like(c))), state)
-        new_state = _cell(problem, parameters, from_input, *state)
+            state = _select(reset, problem.clip_state(list(map(jnp.zeros_like, state))), state)
+        new_state = _cell(problem, parameters, from_input, state)
         y = new_state[0].astype(problem.dtype)
         if valid is None:
             return new_state, y
         return _select(valid, new_state, state), jnp.where(valid[:, None], y, 0)
 
     from_inputs = _affine(problem, inputs.x, parameters["w_ih"], parameters.get("b_ih"))
-    (h, c), y = jax.lax.scan(
+    state, y = jax.lax.scan(
         step,
-        (inputs.h[0].astype(wide), inputs.c[0].astype(wide)),
+        tuple(each[0].astype(wide) for each in inputs.state),
         (from_inputs, inputs.valid, resets),
         reverse=reverse,
         unroll=1 if jax.default_backend() == "cpu" else _ACCELERATOR_UNROLL,
     )
-    return Outputs(y, h[None], c[None])
+    return Outputs(y, tuple(each[None] for each in state))
 
 
-def _cell(
-    problem: Problem, parameters: Parameters, from_input: jax.Array, h: jax.Array, c: jax.Array
-) -> State:
+def _cell(problem: Problem, parameters: Parameters, from_input: jax.Array, state: State) -> State:
+    h = state[0]
     from_state = _affine(problem, h, parameters["w_hh"], parameters.get("b_hh"))
     if problem.mode == "lstm":
         i, f, g, o = jnp.split(from_input + from_state, 4, axis=-1)
-        c = problem.clip(jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g))
+        c = problem.clip(jax.nn.sigmoid(f) * state[1] + jax.nn.sigmoid(i) * jnp.tanh(g))
         h = jax.nn.sigmoid(o) * jnp.tanh(c)
         return _affine(problem, h, parameters["w_hr"]) if "w_hr" in parameters else h, c
     if problem.mode == "gru":
         input_r, input_z, input_n = jnp.split(from_input, 3, axis=-1)
         state_r, state_z, state_n = jnp.split(from_state, 3, axis=-1)
         r, z = jax.nn.sigmoid(input_r + state_r), jax.nn.sigmoid(input_z + state_z)
-        return (1 - z) * jnp.tanh(input_n + r * state_n) + z * h, c
+        return ((1 - z) * jnp.tanh(input_n + r * state_n) + z * h,)
     activation = jnp.tanh if problem.mode == "tanh" else jax.nn.relu
-    return activation(from_input + from_state), c
+    return (activation(from_input + from_state),)
 
 
 def _affine(

@@ -7,7 +7,7 @@ it takes the reference's JVP.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,9 +15,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jax_cudnn._transforms.kernel import Arrays, DifferentiableKernel, Kernel
-
-Function = Callable[..., Arrays]
+from jax_cudnn._transforms.kernel import Arrays, DifferentiableKernel, Function, Kernel
 
 
 def differentiate(

@@ -2,12 +2,13 @@
 
 import abc
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import jax
 
 Arrays = Sequence[jax.Array]
+Function = Callable[..., Arrays]
 BatchAxes = tuple[int | None, ...]
 
 

@@ -19,7 +19,7 @@ from jax_cudnn import _extension
 from jax_cudnn._errors import UnsupportedError
 from jax_cudnn._transforms.derivatives import differentiate
 from jax_cudnn._transforms.kernel import Arrays, BatchAxes, Kernel
-from jax_cudnn._transforms.sharding import partitioned_launch, vary_alike
+from jax_cudnn._transforms.sharding import ExplicitLayout, partitioned, vary_alike
 
 kernel_p = Primitive("jax_cudnn")
 kernel_p.multiple_results = True
@@ -30,12 +30,14 @@ def apply(kernel: Kernel, *operands: jax.Array) -> Arrays:
     types = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in operands]
     # JAX gives `custom_partitioning` its devices only if it finds it in the program before lowering.
     traced = _launch.trace(*types, kernel=kernel).jaxpr
+    if layout := ExplicitLayout.of(operands, kernel.operand_axes):
+        operands = tuple(layout.place(operands, kernel.operand_axes))
     return tuple(kernel_p.bind(*vary_alike(operands), kernel=kernel, traced=traced))
 
 
 @functools.partial(jax.jit, static_argnames="kernel")
 def _launch(*operands: jax.Array, kernel: Kernel) -> Arrays:
-    return partitioned_launch(kernel)(*operands)
+    return partitioned(kernel, kernel.launch)(*operands)
 
 
 @functools.partial(jax.jit, static_argnames=("kernel", "traced"))
@@ -51,11 +53,16 @@ def _run_eagerly(*operands: jax.Array, **parameters: Any) -> Arrays:
 def _result_types(*operands: Any, kernel: Kernel, traced: ClosedJaxpr) -> list[Any]:
     # Results vary over the operands' manual axes. `ffi_call` would call them invariant, and
     # `shard_map` would then silently drop the sum of the weight gradients.
-    like = operands[0]
-    sharding = like.sharding.update(spec=PartitionSpec())
+    like, layout = operands[0], ExplicitLayout.of(operands, kernel.operand_axes)
+    replicated = like.sharding.update(spec=PartitionSpec())
     return [
-        like.update(shape=each.shape, dtype=each.dtype, weak_type=False, sharding=sharding)
-        for each in traced.out_avals
+        like.update(
+            shape=each.shape,
+            dtype=each.dtype,
+            weak_type=False,
+            sharding=layout.sharding(axis) if layout else replicated,
+        )
+        for each, axis in zip(traced.out_avals, kernel.result_axes, strict=True)
     ]
 
 
@@ -78,14 +85,16 @@ def _vmap(
     is_opaque = kernel.opaque_operand is not None or kernel.opaque_result is not None
     if size > 0 and not (maps_weights or is_opaque or None in kernel.result_axes):
         return _fold(kernel, operands, dims, size, kernel.operand_axes, kernel.result_axes)
+    layout, starts = ExplicitLayout.of(operands, dims), (0,) * len(kernel.result_axes)
+    if layout:  # a loop can't run over a sharded axis
+        operands = layout.place(operands, [None] * len(operands))
     if size > 0 and kernel.has_members:
-        members = (0,) * len(operands), (0,) * len(kernel.result_axes)
-        return _fold(kernel, operands, dims, size, *members)
-    if kernel.reference_maps_faster and not kernel.problem.strict:
+        results, _ = _fold(kernel, operands, dims, size, (0,) * len(operands), starts)
+    elif kernel.reference_maps_faster and not kernel.problem.strict:
         results = jax.vmap(kernel.reference, in_axes=tuple(dims))(*operands)
     else:
         results = _loop(kernel, operands, dims)
-    return results, [0] * len(results)
+    return layout.place(results, starts) if layout else results, starts
 
 
 def _fold(
@@ -125,7 +134,9 @@ def lower_for_gpu(
     context: mlir.LoweringRuleContext, *operands: Any, kernel: Kernel, **_: Any
 ) -> Any:
     _extension.load()
-    return mlir.lower_fun(partitioned_launch(kernel), multiple_results=True)(context, *operands)
+    return mlir.lower_fun(partitioned(kernel, kernel.launch), multiple_results=True)(
+        context, *operands
+    )
 
 
 def lower_elsewhere(
@@ -137,7 +148,9 @@ def lower_elsewhere(
             "The implementation that was named needs an NVIDIA GPU, and this call is compiled for "
             f"{', '.join(context.module_context.platforms)}. Pass implementation=None or 'xla'."
         )
-    return mlir.lower_fun(kernel.reference, multiple_results=True)(context, *operands)
+    is_explicit = ExplicitLayout.of(context.avals_in, kernel.operand_axes) is not None
+    reference = partitioned(kernel, kernel.reference) if is_explicit else kernel.reference
+    return mlir.lower_fun(reference, multiple_results=True)(context, *operands)
 
 
 kernel_p.def_impl(_run_eagerly)

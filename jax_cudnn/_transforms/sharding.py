@@ -3,13 +3,13 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jax_cudnn._transforms.kernel import Arrays, BatchAxes, Kernel
+from jax_cudnn._transforms.kernel import Arrays, BatchAxes, Function, Kernel
 
 Tree = TypeVar("Tree")
 
@@ -32,63 +32,110 @@ def vary_alike(tree: Tree) -> Tree:
     return jax.tree.map(cast, tree)
 
 
+class ExplicitLayout(NamedTuple):
+    """How a batch lies on a mesh, under explicit sharding."""
+
+    mesh: AbstractMesh
+    batch_spec: tuple[Any, ...]  # for each batch axis; empty if none is sharded
+
+    @classmethod
+    def of(cls, operands: Sequence[Any], axes: Sequence[int | None], rank: int = 1) -> Self | None:
+        """Follows the first sharded operand. Each is a pytree with `rank` batch axes, or none."""
+        shardings = [
+            (_type_of(leaf).sharding, axis)
+            for operand, axis in zip(operands, axes, strict=True)
+            for leaf in jax.tree.leaves(operand)
+        ]
+        mesh = next((each.mesh for each, _ in shardings if each.mesh.explicit_axes), None)
+        specs = (
+            tuple(each.spec)[axis : axis + rank] for each, axis in shardings if axis is not None
+        )
+        return None if mesh is None else cls(mesh, next(filter(any, specs), ()))
+
+    def sharding(self, axis: int | None) -> NamedSharding:
+        return NamedSharding(self.mesh, _spec(axis, self.batch_spec))
+
+    def place(self, operands: Sequence[Any], axes: Sequence[int | None]) -> list[Any]:
+        """Splits each operand's batch, and gathers whatever else is sharded."""
+        with jax.sharding.use_abstract_mesh(self.mesh):
+            return list(map(jax.reshard, operands, map(self.sharding, axes)))
+
+    def shard_map(
+        self,
+        function: Function,
+        operand_axes: BatchAxes,
+        result_axes: BatchAxes,
+        check_vma: bool = True,
+    ) -> Function:
+        def mapped(*operands: Any) -> Arrays:
+            with jax.sharding.use_abstract_mesh(self.mesh):
+                return jax.shard_map(
+                    lambda *local: function(*vary_alike(local)),
+                    in_specs=tuple(self.sharding(axis).spec for axis in operand_axes),
+                    out_specs=tuple(self.sharding(axis).spec for axis in result_axes),
+                    axis_names=frozenset(self.mesh.explicit_axes),
+                    check_vma=check_vma,
+                )(*operands)
+
+        return mapped
+
+
 def per_shard(
-    function: Callable[..., tuple[jax.Array, ...]],
+    function: Function,
     operands: Sequence[Any],
     operand_axes: BatchAxes,
     result_axes: tuple[int, ...],
     batch_rank: int = 1,
-) -> tuple[jax.Array, ...]:
-    """Calls `function` on plain local arrays, entering `shard_map` under explicit sharding.
+) -> Arrays:
+    """Calls `function` on plain local arrays, entering `shard_map` if the batch is explicitly sharded.
 
     Each operand is a pytree whose leaves have `batch_rank` batch axes that start at its entry in
-    `operand_axes`, or none. Whatever else is sharded gets gathered.
+    `operand_axes`, or none.
     """
-
-    def local(*arrays: Any) -> tuple[jax.Array, ...]:
-        return function(*vary_alike(arrays))
-
-    shardings = [
-        (jax.typeof(leaf).sharding, axis)
-        for operand, axis in zip(operands, operand_axes, strict=True)
-        for leaf in jax.tree.leaves(operand)
-    ]
-    mesh = next((each.mesh for each, _ in shardings if each.mesh.explicit_axes), None)
-    if mesh is None:
-        return local(*operands)
-
-    batch_specs = (
-        tuple(each.spec)[axis : axis + batch_rank] for each, axis in shardings if axis is not None
-    )
-    batch_spec = next(filter(any, batch_specs), ())
-    operand_specs = tuple(_spec(axis, batch_spec) for axis in operand_axes)
-    with jax.sharding.use_abstract_mesh(mesh):
-        return jax.shard_map(
-            local,
-            in_specs=operand_specs,
-            out_specs=tuple(_spec(axis, batch_spec) for axis in result_axes),
-            axis_names=frozenset(mesh.explicit_axes),
-        )(*map(jax.reshard, operands, operand_specs))
+    layout = ExplicitLayout.of(operands, operand_axes, batch_rank)
+    if layout is not None:
+        operands = layout.place(operands, operand_axes)
+        # Otherwise a `vmap` may be hiding a sharded axis, and JAX would refuse a `shard_map`.
+        if layout.batch_spec:
+            return layout.shard_map(function, operand_axes, result_axes)(*operands)
+    return function(*vary_alike(operands))
 
 
-def partitioned_launch(kernel: Kernel) -> Callable[..., Arrays]:
-    """`kernel.launch`, made to follow the batch's partition under automatic sharding."""
-    if jax.sharding.get_abstract_mesh().manual_axes:
-        return kernel.launch
+def partitioned(kernel: Kernel, local: Function) -> Function:
+    """Makes `local`, which does the kernel's work on one device, follow the batch's partition."""
 
+    def summed(mesh_axes: Any) -> Function:
+        return lambda *arrays: tuple(
+            jax.lax.psum(result, mesh_axes) if axis is None and mesh_axes else result
+            for result, axis in zip(local(*arrays), kernel.result_axes, strict=True)
+        )
+
+    def call(*operands: jax.Array) -> Arrays:
+        if layout := ExplicitLayout.of(operands, kernel.operand_axes):
+            function = summed(layout.batch_spec and layout.batch_spec[0])
+            return layout.shard_map(function, kernel.operand_axes, kernel.result_axes, False)(
+                *operands
+            )
+        if jax.sharding.get_abstract_mesh().manual_axes:
+            return local(*operands)
+        return _under_automatic_sharding(kernel, summed)(*operands)
+
+    return call
+
+
+def _under_automatic_sharding(kernel: Kernel, summed: Callable[[Any], Function]) -> Function:
     def partition(mesh: Any, operands: Any, results: Any) -> tuple[Any, ...]:
         mesh_axes = _batch_partition(kernel, mesh, operands, results)
-
-        def launch(*arrays: jax.Array) -> Arrays:
-            return tuple(
-                jax.lax.psum(result, mesh_axes) if axis is None and mesh_axes else result
-                for result, axis in zip(kernel.launch(*arrays), kernel.result_axes, strict=True)
-            )
 
         def shardings(axes: BatchAxes) -> tuple[NamedSharding, ...]:
             return tuple(NamedSharding(mesh, _spec(axis, (mesh_axes or None,))) for axis in axes)
 
-        return mesh, launch, shardings(kernel.result_axes), shardings(kernel.operand_axes)
+        return (
+            mesh,
+            summed(mesh_axes),
+            shardings(kernel.result_axes),
+            shardings(kernel.operand_axes),
+        )
 
     def sharding_rule(mesh: Any, operands: Any, results: Any) -> str:
         others = (f"other{n}" for n in itertools.count())
@@ -101,7 +148,7 @@ def partitioned_launch(kernel: Kernel) -> Callable[..., Arrays]:
 
         return f"{factors(operands, kernel.operand_axes)} -> {factors(results, kernel.result_axes)}"
 
-    call = custom_partitioning(lambda *operands: tuple(kernel.launch(*operands)))
+    call = custom_partitioning(summed(()))
     call.def_partition(partition, sharding_rule=sharding_rule)
     return call
 
@@ -123,6 +170,10 @@ def _batch_partition(kernel: Kernel, mesh: Any, operands: Any, results: Any) -> 
             divides = array.shape[axis] % math.prod(mesh.shape[name] for name in names) == 0
             return names if divides else ()
     return ()
+
+
+def _type_of(value: Any) -> Any:
+    return value if isinstance(value, jax.core.ShapedArray) else jax.typeof(value)
 
 
 def _spec(axis: int | None, batch_spec: tuple[Any, ...]) -> PartitionSpec:

@@ -79,10 +79,10 @@ class Case:
                 layers[layer].setdefault(direction, {})[name] = normal(
                     rng, shape, self.dtype, scale
                 )
-        h, c = (
-            normal(rng, shape, self.dtype, 0.7) for shape in self.sizes.state_shapes(self.batch)
+        state = tuple(
+            normal(rng, each, self.dtype, 0.7) for each in self.sizes.state_shapes(self.batch)
         )
-        state = (h, c) if self.mode == "lstm" else h
+        state = state if self.mode == "lstm" else state[0]
         x = normal(rng, (*self.step_shape, self.inputs), self.dtype)
         return as_weights(layers), x, state if self.has_state else None
 

@@ -31,7 +31,7 @@ def with_resets(case):
 
 
 @on_fused
-@pytest.mark.parametrize("seed", [n for n in range(32) if n % 4 != 3])
+@pytest.mark.parametrize("seed", range(24))
 def test_random_problem(implementation, seed):
     random_fused_case(seed).check(implementation)
 
@@ -41,9 +41,9 @@ def random_fused_case(seed):
     case = random_case(seed)
     options = {name: value for name, value in case.options.items() if name != "cell_clip"}
     mode = "tanh" if case.mode == "relu" else case.mode
-    sizes = {"hidden": max(case.hidden, 3), "inputs": max(case.inputs, 3), "proj_size": None}
-    case = dataclasses.replace(case, mode=mode, options=options, **sizes)
-    return with_resets(case) if seed % 3 else case
+    sizes = {"hidden": max(case.hidden, 4), "inputs": max(case.inputs, 3), "proj_size": None}
+    case = dataclasses.replace(case, mode=mode, dtype=DTYPES[seed % 3], options=options, **sizes)
+    return with_resets(case) if seed % 4 else case
 
 
 @pytest.mark.gpu

@@ -47,7 +47,7 @@ def _conv_transpose(implementation, w, x):
 
 
 def _lrn_and_ctc(implementation, scale, x):
-    logits = x * jnp.broadcast_to(scale, x.shape)
+    logits = x * scale
     logits = jc.local_response_norm(logits, 3, alpha=0.5, implementation=implementation)
     labels = jnp.argmax(x[..., :2, :], axis=-1)
     paddings = jnp.zeros_like(x[..., 0], bool), labels > 5
@@ -62,6 +62,7 @@ _W = normal(1, (3, 8, 8), scale=0.2)
 OPERATIONS = {
     "lstm": _recurrent(Case(**_SMALL), has_lengths=False),
     "gru-lengths": _recurrent(Case("gru", directions=BOTH, **_SMALL), has_lengths=True),
+    "fused-gru": _recurrent(Case("gru", **_SMALL), has_lengths=False, kernels="fused"),
     "fused": _recurrent(Case(directions=BOTH, **_SMALL), has_lengths=True, kernels="fused"),
     "lrn-ctc": Operation(_lrn_and_ctc, normal(3, (8,)), _X),
     "conv": Operation(_conv, (_W, normal(2, (8,))), _X),

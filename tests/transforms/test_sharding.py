@@ -46,8 +46,7 @@ def test_a_sharded_batch(implementation, operation, axis_type):
     operands = placed(make_mesh(axis_type), operation)
     check_data_parallel(operation.loss(implementation), operation, operands)
     if implementation != "xla":
-        _, shapes = stand_in.calls[-1]
-        assert any(BATCH // 4 in shape[:3] for shape in shapes)
+        assert any(BATCH // 4 in shape[:3] for _, shapes in stand_in.calls for shape in shapes)
 
 
 @each_operation

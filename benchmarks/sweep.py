@@ -1,0 +1,40 @@
+"""Whether `implementation=None` takes the fastest RNN, over a grid of sizes."""
+
+import argparse
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from benchmarks import report
+from benchmarks.rnn import default_implementation, operands, ours
+from benchmarks.rnn_peers import Shape
+from benchmarks.timing import Entry, jax_step, measure
+
+HIDDEN, BATCH, STEPS = (16, 128, 256, 512, 1024), (1, 256, 4096), (1, 4, 32)
+DTYPES = {"inference": "float32", "training": "bfloat16"}
+
+
+def run(options: argparse.Namespace) -> dict[str, Any]:
+    shapes = {
+        f"hidden {hidden}, batch {batch}, steps {steps}": Shape(
+            "lstm", steps, batch, hidden, hidden
+        )
+        for hidden, batch, steps in itertools.product(HIDDEN, BATCH, STEPS)
+    }
+    tables = {}
+    for mode in options.modes:
+        dtype = DTYPES[mode]
+        table = tables[mode] = measure(
+            entry for name, shape in shapes.items() for entry in _entries(name, shape, dtype, mode)
+        )
+        for name, row in table.items():
+            row["None"] = row[default_implementation(shapes[name], dtype)]
+        report.print_table(f"LSTM {mode} in {dtype}, ms", table)
+        report.print_speedup(table, "None", ["fused", "cudnn", "xla"])
+    return tables
+
+
+def _entries(name: str, shape: Shape, dtype: str, mode: str) -> Iterator[Entry]:
+    arrays = operands(shape, dtype, mode == "training")
+    for implementation in ("fused", "cudnn", "xla")[shape.hidden > 512 :]:
+        yield Entry(name, implementation, jax_step(ours("lstm", implementation), *arrays))

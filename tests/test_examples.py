@@ -1,0 +1,31 @@
+"""The examples, run briefly as a user runs them."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.checks import run_python
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+pytestmark = pytest.mark.parametrize(
+    "platform", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+
+
+def test_the_language_model_beats_the_bigram_baseline(platform):
+    output = run_python(EXAMPLES / "char_lm.py", "--steps", "150", JAX_PLATFORMS=platform)
+    model, baseline = map(float, re.search(r"LSTM (\S+), bigram baseline (\S+)", output).groups())
+    assert model < baseline
+    assert (" ran lstm " in output) == (platform == "cuda")
+
+
+def test_the_recogniser_learns_and_restores(platform, tmp_path):
+    for module in ("sklearn", "matplotlib", "orbax.checkpoint"):
+        pytest.importorskip(module)
+    arguments = EXAMPLES / "ocr.py", "--output", tmp_path, "--steps"
+    trained, restored = (run_python(*arguments, n, JAX_PLATFORMS=platform) for n in ("500", "0"))
+    for output in (trained, restored):
+        assert float(re.search(r"error rate: (\S+)%", output)[1]) < 5
+    assert (tmp_path / "predictions.png").read_bytes().startswith(b"\x89PNG")

@@ -1,0 +1,125 @@
+"""Loading the extension, and what users are told when that fails."""
+
+import importlib.util
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+
+import jax_cudnn as jc
+from jax_cudnn import __main__ as diagnostics
+from jax_cudnn import _dispatch, _extension
+from tests.checks import run_python
+from tests.rnn.cases import Case
+
+with_extension = pytest.mark.skipif(
+    sys.platform != "linux" or "JAX_CUDNN_EXTENSION" in os.environ,
+    reason="installed without the extension",
+)
+
+
+@pytest.fixture
+def fresh_loader():
+    caches = _extension._load_once, _dispatch._can_use_gpu
+    for cache in caches:
+        cache.cache_clear()
+    yield
+    for cache in caches:
+        cache.cache_clear()
+
+
+@with_extension
+def test_the_module_loads_one_copy_of_each_library_from_the_wheels():
+    wheels = [Path(each) for each in importlib.util.find_spec("nvidia").submodule_search_locations]
+    report = run_python("-m", "jax_cudnn")
+    assert "extension   loaded" in report and "self-check  passed" in report
+    files = [Path(line.strip()) for line in report.splitlines() if ".so" in line]
+    assert [each.name.partition(".")[0] for each in files] == ["libcudart", "libnvrtc", "libcudnn"]
+    assert all(any(each.is_relative_to(w.resolve()) for w in wheels) for each in files)
+
+
+@pytest.mark.gpu
+def test_the_self_check_runs_on_the_gpu():
+    assert "self-check  passed on 'cudnn'" in run_python("-m", "jax_cudnn")
+
+
+def test_importing_starts_no_back_end_and_loads_no_framework():
+    program = """
+import sys, jax, jax_cudnn
+jax_cudnn.plans()
+jax.config.update("jax_num_cpu_devices", 3)  # this raises once a back end has started
+print({"flax", "equinox", "torch", "jax_cudnn._native"} & set(sys.modules))
+"""
+    assert run_python("-c", program).strip() == "set()"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "order", ["in_torch(); in_jax(); in_torch()", "in_jax(); in_torch(); in_jax()"]
+)
+def test_beside_pytorch(order):
+    pytest.importorskip("torch")
+    program = f"""
+def in_torch():
+    import torch
+    print(bool(torch.nn.LSTM(4, 8).cuda()(torch.ones(9, 2, 4).cuda())[0].isfinite().all()))
+def in_jax():
+    import jax, jax_cudnn as jc
+    weights = jc.init_weights(jax.random.key(0), "lstm", 4, 8)
+    y, _ = jc.lstm(weights, jax.numpy.ones((2, 9, 4)), implementation="cudnn")
+    print(jax.numpy.isfinite(y).all())
+{order}
+"""
+    assert run_python("-c", program).split() == ["True"] * 3
+
+
+def test_an_old_jax_is_refused_with_the_fix():
+    program = """
+import jax
+jax.__version_info__ = (0, 9, 1)
+try:
+    import jax_cudnn
+except ImportError as error:
+    print(error)
+"""
+    assert "pip install --upgrade jax" in run_python("-c", program)
+
+
+@with_extension
+def test_an_old_cudnn_is_refused_with_the_fix(fresh_loader, monkeypatch):
+    monkeypatch.setattr(_extension, "MINIMUM_CUDNN", (99, 0))
+    with pytest.raises(jc.UnsupportedError, match=r"needs cuDNN 99.0 or later.*pip install"):
+        _extension.load()
+
+
+@with_extension
+def test_with_a_gpu_but_no_cudnn_the_default_warns_once(fresh_loader, monkeypatch, capsys):
+    def fail():
+        raise OSError("libcudnn.so.9 was not found")
+
+    monkeypatch.setattr(_extension, "_load_libraries", fail)
+    for module in (_dispatch, diagnostics):
+        monkeypatch.setattr(module, "cuda_devices", lambda: [type("Gpu", (), {"device_kind": "X"})])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            assert jc.lstm(*Case().operands())[0].shape == (3, 6, 8)
+    (warning,) = caught
+    assert "libcudnn.so.9 was not found" in str(warning.message)
+    assert "pip install" in str(warning.message)
+
+    monkeypatch.setattr(sys, "argv", ["jax_cudnn"])
+    assert diagnostics.main() == 1
+    assert "not loaded: libcudnn.so.9 was not found" in capsys.readouterr().out
+
+
+@with_extension
+@pytest.mark.parametrize(
+    ("driver", "message"),
+    [((0, 0), "no NVIDIA driver"), ((12, 4), "580 or later"), ((13, 0), "jax[cuda13]")],
+)
+def test_a_missing_gpu_is_explained(monkeypatch, driver, message):
+    monkeypatch.setattr(_extension.load(), "driver_version", lambda: driver)
+    assert message in diagnostics._why_no_gpu()

@@ -1,0 +1,89 @@
+"""A malformed direct call, or a lack of memory, is an error that the process survives."""
+
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_cudnn import _extension
+from tests.checks import assert_close, run_python
+from tests.transforms.operations import OPERATIONS
+
+pytestmark = pytest.mark.gpu
+
+
+def raw_calls(operation):
+    """The arguments of each handler's first call, in inference and training."""
+    calls, real_call = {}, _extension.call
+
+    def record(handler, results, *operands, **attributes):
+        types = [
+            [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in each] for each in (results, operands)
+        ]
+        calls.setdefault(handler, (*types, attributes | {"aliases": None}))
+        return real_call(handler, results, *operands, **attributes)
+
+    loss = operation.loss("cudnn")
+    with mock.patch.object(_extension, "call", record):
+        for function in (loss, jax.grad(loss, (0, 1))):
+            jax.jit(function).lower(operation.weights, operation.x)
+    return calls
+
+
+def run_raw(handler, results, operands, attributes):
+    call = jax.jit(lambda *arrays: _extension.call(handler, results, *arrays, **attributes))
+    return jax.block_until_ready(call(*(np.zeros(each.shape, each.dtype) for each in operands)))
+
+
+def spoiled(types):
+    """The list with each array in turn made too small, and with the last one missing."""
+    for n, each in enumerate(types):
+        if each.size > 1:
+            yield [*types[:n], jax.ShapeDtypeStruct((1,) * each.ndim, each.dtype), *types[n + 1 :]]
+    if len(types) > 1:
+        yield types[:-1]
+
+
+@pytest.mark.parametrize("name", ["lstm", "fused", "conv", "lrn-ctc"])
+def test_every_buffer_is_checked(name):
+    jax.clear_caches()
+    calls = raw_calls(OPERATIONS[name])
+    assert calls
+    for handler, (results, operands, attributes) in calls.items():
+        malformed = [(each, operands, attributes) for each in spoiled(results)]
+        malformed += [(results, each, attributes) for each in spoiled(operands)]
+        malformed += [(results, operands, {})]
+        for arguments in malformed:
+            with pytest.raises(jax.errors.JaxRuntimeError, match="INVALID_ARGUMENT: jax_cudnn"):
+                run_raw(handler, *arguments)
+
+
+def test_ctc_clamps_the_labels_and_counts_that_it_is_given():
+    _extension.load()
+    scores = jnp.full((6, 2, 3), -np.log(3), jnp.float32)
+
+    def loss(*integers):
+        results = jax.ShapeDtypeStruct((2,), jnp.float32), scores
+        arrays = map(jnp.array, integers)
+        return _extension.call("ctc_loss", results, scores, *arrays, deterministic=True)[0]
+
+    wild = loss([[2**30, -5], [1, 2]], [2**30, -1], [2**30, -1])
+    assert_close(wild, loss([[2, 1], [1, 2]], [2, 0], [6, 1]))
+
+
+def test_running_out_of_memory_is_an_exception():
+    program = """
+import jax, jax.numpy as jnp, jax_cudnn as jc
+jc.set_arena_limit(0)
+weights = jc.init_weights(jax.random.key(0), "lstm", 1, 1024, proj_size=1)
+try:
+    jax.block_until_ready(jc.lstm(weights, jnp.ones((4096, 1000, 1)), implementation="cudnn"))
+except jax.errors.JaxRuntimeError as error:
+    print(error)
+print(jnp.isfinite(jc.lstm(weights, jnp.ones((2, 3, 1)), implementation="cudnn")[0]).all())
+"""
+    output = run_python("-c", program, XLA_PYTHON_CLIENT_MEM_FRACTION="0.005")
+    assert "RESOURCE_EXHAUSTED: jax_cudnn: out of memory" in output and "batch=4096" in output
+    assert output.split()[-1] == "True"
