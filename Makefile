@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= cuda,test
+JAX ?= jax
 PYTEST_ARGS ?= -n auto --maxprocesses 8
 
 BIN := $(VENV)/bin
@@ -30,5 +31,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(INSTALLED): $(BUILD_INPUTS) | $(BIN)/python
-	JAX_CUDNN_WERROR=ON $(BIN)/python -m pip install --editable '.[$(EXTRAS)]' $(GPU_PLUGIN)
+	JAX_CUDNN_WERROR=ON $(BIN)/python -m pip install --editable '.[$(EXTRAS)]' '$(JAX)' $(GPU_PLUGIN)
 	touch $@

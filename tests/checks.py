@@ -67,7 +67,7 @@ def reference(function, *operands):
 
 
 def check_against_reference(function, operands, implementation, tolerance):
-    """Checks the values and gradients of `function(implementation, *operands)`, and their dtypes."""
+    """Checks the values and gradients of `function(implementation, *operands)`, and dtypes."""
     with jax.enable_x64(tolerance == "float64"):
         actual = with_gradients(lambda *a: function(implementation, *a))(*operands)
         inference = jax.jit(lambda *a: function(implementation, *a))(*operands)

@@ -1,5 +1,6 @@
 """`conv` and `conv_transpose`: checks a call, brings it to normal form, and hands it on."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from jax_cudnn._conv.geometry import Axis
 from jax_cudnn._conv.problem import Problem, channels_last_numbers, lax_arguments
 from jax_cudnn._dispatch import choose
 from jax_cudnn._precision import resolve_precision
-from jax_cudnn._transforms import per_shard
+from jax_cudnn._transforms import is_on_mesh, per_shard
 from jax_cudnn._tuning import Tuning
 
 IMPLEMENTATIONS = {"cudnn": cudnn, "xla": xla}
@@ -185,6 +186,10 @@ def _convolve(
     chosen = choose(IMPLEMENTATIONS, implementation, problem)
     if x.size == 0 or 0 in shape:
         chosen = xla  # there is nothing to launch
+    elif chosen is xla and is_on_mesh(x, w):
+        # `vmap` turns a weight gradient into a grouped convolution, which XLA partitions wrongly.
+        # Our own rules for the three passes avoid that.
+        chosen, problem = cudnn, dataclasses.replace(problem, on_xla=True)
     return _run(chosen, problem, x, w, bias, residual)
 
 

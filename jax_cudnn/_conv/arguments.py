@@ -20,7 +20,8 @@ def read_operands(x: Any, w: Any) -> tuple[jax.Array, jax.Array]:
         )
     if x.ndim < w.ndim - 1:
         raise ValueError(
-            f"x must be [*batch, *spatial, in] with {w.ndim - 2} spatial axes, like w, got {x.shape}"
+            f"x must be [*batch, *spatial, in] with {w.ndim - 2} spatial axes, like w, got "
+            f"{x.shape}"
         )
     return x, w
 

@@ -12,7 +12,7 @@ _ALIGNMENT = 8  # tensor cores want the channels in multiples of this
 
 
 def gather_input(x: jax.Array, steps: Sequence[Translation]) -> jax.Array:
-    """`[batch, *spatial, channels]` to `[batch, *blocks, block * channels]`, with zeros to align."""
+    """`[batch, *spatial, channels]` to `[batch, *blocks, block * channels]`, padded to align."""
     batch, *sizes, channels = x.shape
     counts = [size // step.block for size, step in zip(sizes, steps, strict=True)]
     pairs = [n for count, step in zip(counts, steps, strict=True) for n in (count, step.block)]

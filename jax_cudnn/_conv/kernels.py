@@ -30,7 +30,9 @@ class _Pass(DifferentiableKernel):
     problem: Problem
     w_shape: tuple[int, ...]
 
-    reference_maps_faster = True  # it turns mapped weights into groups
+    @property
+    def runs_as_reference(self) -> bool:
+        return self.problem.on_xla
 
     def forward(self, *operands: jax.Array) -> tuple[Arrays, Any]:
         return apply(self, *operands), operands

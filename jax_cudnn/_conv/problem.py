@@ -25,6 +25,7 @@ class Problem:
     strict: bool  # whether the user named the implementation
     batch_groups: int = 1
     relu: bool = False
+    on_xla: bool = False  # whether XLA, not cuDNN, runs the three passes
 
 
 def lax_arguments(function: Callable[..., jax.Array], *operands: Any) -> tuple[dict[str, Any], Any]:

@@ -1,5 +1,6 @@
 """CTC as a `lax.scan`: the definition of the operation, and the path for every platform."""
 
+import functools
 from collections.abc import Iterator
 
 import jax
@@ -28,9 +29,7 @@ def _sequence_loss(
     def step(paths: jax.Array, frame: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         emissions, is_valid = frame
         jumped = jnp.where(may_jump, _shifted(paths, 2, LOG_ZERO), LOG_ZERO)
-        extended = jax.nn.logsumexp(
-            jnp.stack([paths, _shifted(paths, 1, LOG_ZERO), jumped]), axis=0
-        )
+        extended = _log_sum(paths, _shifted(paths, 1, LOG_ZERO), jumped)
         extended = jnp.where(is_used, jnp.maximum(extended + emissions, LOG_ZERO), LOG_ZERO)
         # Keeping the best path at 0 keeps float32's digits, however long the sequence.
         best = jax.lax.stop_gradient(extended.max())
@@ -43,6 +42,11 @@ def _sequence_loss(
     return (
         -jax.nn.logsumexp(jnp.where(states >= 2 * label_count - 1, paths, LOG_ZERO)) - offsets.sum()
     )
+
+
+def _log_sum(*terms: jax.Array) -> jax.Array:
+    top = jax.lax.stop_gradient(functools.reduce(jnp.maximum, terms))
+    return top + jnp.log(sum(jnp.exp(each - top) for each in terms))
 
 
 def _shifted(values: jax.Array, places: int, filler: float) -> jax.Array:

@@ -37,7 +37,7 @@ class _LrnKernel(Kernel):
     result_axes = (0,)
 
     def _call(self, handler: str, *operands: jax.Array) -> Arrays:
-        constants = {
+        constants: dict[str, Any] = {
             name: np.float64(getattr(self.problem, name)) for name in ("alpha", "beta", "k")
         }
         size = np.int64(self.problem.size)

@@ -47,10 +47,10 @@ class _FusedKernel(Kernel):
         valid, resets, x, *state = operands[4:]
         w_input, w_state, bias = _interleave_gates(self.problem, *operands[:4])
         from_input = self._product("mtbi,mdhgi->mtbdhg", x, w_input)
-        y, (h, c) = jax.ShapeDtypeStruct(from_input.shape[:-1], x.dtype), h_and_c(state)
+        y_type, (h, c) = jax.ShapeDtypeStruct(from_input.shape[:-1], x.dtype), h_and_c(state)
         y, *rest = self._call(
             "fused_forward",
-            (y, h, c, *self._kept_types(x, training)),
+            (y_type, h, c, *self._kept_types(x, training)),
             *(from_input, *_in_16_bits(w_state), bias, self._flags(valid, resets), h, c),
         )
         return jax.lax.collapse(y, 3), *(each for each in rest if each.size)

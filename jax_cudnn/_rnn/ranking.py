@@ -1,4 +1,4 @@
-"""Which implementation is fastest for which sizes. `python -m benchmarks --suites sweep` checks it."""
+"""Which implementation is fastest at which sizes, as the benchmarks' `sweep` suite finds."""
 
 from types import ModuleType
 

@@ -2,6 +2,6 @@
 
 from jax_cudnn._transforms.kernel import DifferentiableKernel, Kernel
 from jax_cudnn._transforms.rules import apply
-from jax_cudnn._transforms.sharding import per_shard
+from jax_cudnn._transforms.sharding import is_on_mesh, per_shard
 
-__all__ = ["DifferentiableKernel", "Kernel", "apply", "per_shard"]
+__all__ = ["DifferentiableKernel", "Kernel", "apply", "is_on_mesh", "per_shard"]

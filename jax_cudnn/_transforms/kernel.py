@@ -31,8 +31,10 @@ class Kernel(abc.ABC):
     # Whether every operand and result starts with an axis of independent problems, weights and all.
     has_members: ClassVar[bool] = False
 
-    # Whether XLA does better with mapped weights than a loop of these calls does.
-    reference_maps_faster: ClassVar[bool] = False
+    @property
+    def runs_as_reference(self) -> bool:
+        """Whether to run `reference` on a GPU too, for the sake of the rules alone."""
+        return False
 
     @property
     @abc.abstractmethod

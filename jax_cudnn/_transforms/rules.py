@@ -28,19 +28,24 @@ kernel_p.multiple_results = True
 def apply(kernel: Kernel, *operands: jax.Array) -> Arrays:
     """Runs a kernel, under any of JAX's transformations."""
     types = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in operands]
-    # JAX gives `custom_partitioning` its devices only if it finds it in the program before lowering.
-    traced = _launch.trace(*types, kernel=kernel).jaxpr
+    outline = _outline.trace(*types, kernel=kernel).jaxpr
     if layout := ExplicitLayout.of(operands, kernel.operand_axes):
         operands = tuple(layout.place(operands, kernel.operand_axes))
-    return tuple(kernel_p.bind(*vary_alike(operands), kernel=kernel, traced=traced))
+    return tuple(kernel_p.bind(*vary_alike(operands), kernel=kernel, outline=outline))
 
 
 @functools.partial(jax.jit, static_argnames="kernel")
-def _launch(*operands: jax.Array, kernel: Kernel) -> Arrays:
-    return partitioned(kernel, kernel.launch)(*operands)
+def _outline(*operands: jax.Array, kernel: Kernel) -> Arrays:
+    """A program with the kernel's types and partitioning, and none of its work.
+
+    The primitive carries it because JAX gives `custom_partitioning` its devices only if it finds
+    one in the program before lowering.
+    """
+    types = jax.eval_shape(kernel.launch, *operands)
+    return partitioned(kernel, lambda *_: [jnp.zeros(t.shape, t.dtype) for t in types])(*operands)
 
 
-@functools.partial(jax.jit, static_argnames=("kernel", "traced"))
+@functools.partial(jax.jit, static_argnames=("kernel", "outline"))
 def _bind_compiled(*operands: jax.Array, **parameters: Any) -> Arrays:
     return kernel_p.bind(*operands, **parameters)
 
@@ -50,7 +55,7 @@ def _run_eagerly(*operands: jax.Array, **parameters: Any) -> Arrays:
         return _bind_compiled(*operands, **parameters)
 
 
-def _result_types(*operands: Any, kernel: Kernel, traced: ClosedJaxpr) -> list[Any]:
+def _result_types(*operands: Any, kernel: Kernel, outline: ClosedJaxpr) -> list[Any]:
     # Results vary over the operands' manual axes. `ffi_call` would call them invariant, and
     # `shard_map` would then silently drop the sum of the weight gradients.
     like, layout = operands[0], ExplicitLayout.of(operands, kernel.operand_axes)
@@ -62,7 +67,7 @@ def _result_types(*operands: Any, kernel: Kernel, traced: ClosedJaxpr) -> list[A
             weak_type=False,
             sharding=layout.sharding(axis) if layout else replicated,
         )
-        for each, axis in zip(traced.out_avals, kernel.result_axes, strict=True)
+        for each, axis in zip(outline.out_avals, kernel.result_axes, strict=True)
     ]
 
 
@@ -73,7 +78,7 @@ def _jvp(
 
 
 def _vmap(
-    operands: Arrays, dims: Sequence[int | None], *, kernel: Kernel, **_: Any
+    operands: Arrays, dims: Sequence[int | None], *, kernel: Kernel, **unused: Any
 ) -> tuple[Arrays, Sequence[int | None]]:
     size = next(
         each.shape[dim] for each, dim in zip(operands, dims, strict=True) if dim is not None
@@ -90,8 +95,6 @@ def _vmap(
         operands = layout.place(operands, [None] * len(operands))
     if size > 0 and kernel.has_members:
         results, _ = _fold(kernel, operands, dims, size, (0,) * len(operands), starts)
-    elif kernel.reference_maps_faster and not kernel.problem.strict:
-        results = jax.vmap(kernel.reference, in_axes=tuple(dims))(*operands)
     else:
         results = _loop(kernel, operands, dims)
     return layout.place(results, starts) if layout else results, starts
@@ -133,6 +136,8 @@ def _loop(kernel: Kernel, operands: Arrays, dims: Sequence[int | None]) -> Array
 def lower_for_gpu(
     context: mlir.LoweringRuleContext, *operands: Any, kernel: Kernel, **_: Any
 ) -> Any:
+    if kernel.runs_as_reference:
+        return lower_elsewhere(context, *operands, kernel=kernel)
     _extension.load()
     return mlir.lower_fun(partitioned(kernel, kernel.launch), multiple_results=True)(
         context, *operands
@@ -143,7 +148,7 @@ def lower_elsewhere(
     context: mlir.LoweringRuleContext, *operands: Any, kernel: Kernel, **_: Any
 ) -> Any:
     # Only lowering knows the platform: a process with a GPU may still place a call on its CPU.
-    if kernel.problem.strict:
+    if kernel.problem.strict and not kernel.runs_as_reference:
         raise UnsupportedError(
             "The implementation that was named needs an NVIDIA GPU, and this call is compiled for "
             f"{', '.join(context.module_context.platforms)}. Pass implementation=None or 'xla'."

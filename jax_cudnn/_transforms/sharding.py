@@ -32,6 +32,12 @@ def vary_alike(tree: Tree) -> Tree:
     return jax.tree.map(cast, tree)
 
 
+def is_on_mesh(*arrays: jax.Array) -> bool:
+    """Whether XLA may yet split these arrays over several devices."""
+    meshes = (jax.sharding.get_abstract_mesh(), *(jax.typeof(a).sharding.mesh for a in arrays))
+    return any(mesh.size > 1 and not mesh.are_all_axes_manual for mesh in meshes)
+
+
 class ExplicitLayout(NamedTuple):
     """How a batch lies on a mesh, under explicit sharding."""
 
@@ -87,7 +93,7 @@ def per_shard(
     result_axes: tuple[int, ...],
     batch_rank: int = 1,
 ) -> Arrays:
-    """Calls `function` on plain local arrays, entering `shard_map` if the batch is explicitly sharded.
+    """Calls `function` on local arrays, entering `shard_map` if the batch is explicitly sharded.
 
     Each operand is a pytree whose leaves have `batch_rank` batch axes that start at its entry in
     `operand_axes`, or none.

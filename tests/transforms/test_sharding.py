@@ -68,9 +68,15 @@ def test_per_example_gradients_of_a_sharded_batch(implementation, operation, axi
     def per_example(name):
         return jax.jit(jax.vmap(jax.grad(operation.loss(name)), (None, 0)))
 
-    with jax.set_mesh(mesh := make_mesh(axis_type)):
-        actual = per_example(implementation)(*placed(mesh, operation))
-    assert_close(actual, per_example("xla")(operation.weights, operation.x), operation.tolerance)
+    operands, expected = (
+        placed(make_mesh(axis_type), operation),
+        per_example("xla")(operation.weights, operation.x),
+    )
+    if axis_type is AxisType.Auto:  # JAX needs no `set_mesh` for this one
+        assert_close(per_example(implementation)(*operands), expected, operation.tolerance)
+    with jax.set_mesh(make_mesh(axis_type)):
+        actual = per_example(implementation)(*operands)
+    assert_close(actual, expected, operation.tolerance)
 
 
 @each_operation
