@@ -72,7 +72,7 @@ def _entries(name: str, training: bool, peers: bool) -> Iterator[Entry]:
     w = data.normal(w_shape, shape.dtype, 0.05)
     ours = functools.partial(_ours, shape)
     dy = data.like(jax.eval_shape(ours, w, x), 1.0) if training else None
-    yield Entry(name, "cudnn", jax_step(ours, w, x, dy))
+    yield Entry(name, "cudnn", jax_step(ours, w, x, dy), times_first_call=True)
     if peers:
         yield Entry(name, "lax", jax_step(functools.partial(_lax, shape), w, x, dy))
         yield Entry(name, "torch", functools.partial(_torch_step, shape, training))

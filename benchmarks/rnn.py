@@ -35,8 +35,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         )
         for row, cells in table.items():
             name, dtype = row.split()
-            if (default := default_implementation(SHAPES[name], dtype)) in cells:
-                cells["None"] = cells[default]
+            cells["None"] = cells[default_implementation(SHAPES[name], dtype)]
         report.print_table(f"RNN {mode}, ms", table)
         for implementation, dtype in itertools.product(OURS, DTYPES):
             report.print_speedup(table, implementation, PEERS, dtype)
@@ -44,9 +43,8 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
             report.print_speedup(table, "fused", ["cudnn"], dtype)
         report.print_speedup(table, "cudnn", ["experimental"])
         report.print_speedup(table, "fused resets", ["scan resets"])
-        report.print_speedup(table, "None", OURS)
-        for implementation in OURS:
-            report.print_slowest_first_call(table, implementation)
+        report.print_speedup(table, "None", (*OURS, "xla"))
+        report.print_slowest_first_call(table, "cudnn")
     held = _extension.load().arena_bytes()
     print(f"held outside XLA's pool: {held / 2**20:.0f} MiB")
     return tables | {"arena_bytes": held}
@@ -83,6 +81,7 @@ def ours(cell: str, implementation: str | None, extra: str | None = None) -> Any
     return function
 
 
+@functools.cache
 def default_implementation(shape: Shape, dtype: str) -> str:
     """What `implementation=None` takes. Its program is that one's, so it needs no timing."""
     program = jax.jit(ours(shape.cell, None)).lower(*_types(shape, dtype)[:2]).as_text()
@@ -100,10 +99,13 @@ def _entries(name: str, dtype: str, training: bool, peers: bool) -> Iterator[Ent
         return (jax.device_put(_rng.random((shape.steps, shape.batch)) < 0.02),)
 
     for implementation in OURS[shape.hidden > 512 :]:
-        yield Entry(row, implementation, jax_step(ours(shape.cell, implementation), *arrays))
+        step = jax_step(ours(shape.cell, implementation), *arrays)
+        yield Entry(row, implementation, step, times_first_call=implementation == "cudnn")
         if training and name in WITH_LENGTHS:
             step = jax_step(ours(shape.cell, implementation, "lengths"), *arrays, draw_lengths)
             yield Entry(row, f"{implementation} lengths", step)
+    if default_implementation(shape, dtype) == "xla":
+        yield Entry(row, "xla", jax_step(ours(shape.cell, "xla"), *arrays))
     if training and name == "tagger":
         mapped = jax.vmap(ours(shape.cell, None), in_axes=(None, 1), out_axes=1)
         yield Entry(row, "vmap", jax_step(mapped, *arrays))

@@ -86,6 +86,7 @@ class Entry:
     row: str
     column: str
     step: Step | Callable[[], Step]
+    times_first_call: bool = False  # then it compiles alone, not in the queue with the others
 
 
 def with_gradients(function: Callable[..., jax.Array]) -> Callable[..., Any]:
@@ -116,13 +117,16 @@ def jax_step(
 
 
 def measure(entries: Iterable[Entry]) -> dict[str, dict[str, dict[str, float]]]:
-    """`[row][column]`: milliseconds per step, and for JAX the first call's seconds and the peak."""
+    """`[row][column]`: milliseconds per step, and where known the peak and the first call."""
     entries = list(entries)
+    queued = [e.step for e in entries if isinstance(e.step, JaxStep) and not e.times_first_call]
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        list(pool.map(JaxStep.compile, (e.step for e in entries if isinstance(e.step, JaxStep))))
+        list(pool.map(JaxStep.compile, queued))
     table: dict[str, dict[str, dict[str, float]]] = {}
     for entry in entries:
         step = entry.step() if callable(entry.step) else entry.step
+        if isinstance(step, JaxStep) and entry.times_first_call:
+            step.compile()
         first = _seconds_per_step(step, 1)
         count = round(ROUND_SECONDS / _seconds_per_step(step, 2))
         count = min(max(count, FEWEST_STEPS), MOST_STEPS)
@@ -130,7 +134,9 @@ def measure(entries: Iterable[Entry]) -> dict[str, dict[str, dict[str, float]]]:
             "ms": 1e3 * statistics.median(_seconds_per_step(step, count) for _ in range(ROUNDS))
         }
         if isinstance(step, JaxStep):
-            cell |= {"first_call_s": step.compile_seconds + first, "peak_bytes": step.peak_bytes()}
+            cell["peak_bytes"] = step.peak_bytes()
+            if entry.times_first_call:
+                cell["first_call_s"] = step.compile_seconds + first
         table.setdefault(entry.row, {})[entry.column] = cell
     return table
 

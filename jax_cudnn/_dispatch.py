@@ -31,6 +31,12 @@ def choose(implementations: Mapping[str, ModuleType], name: str | None, problem:
     raise UnsupportedError(" ".join(refused))
 
 
+def defaults_to_cpu() -> bool:
+    """A hint for `"xla"`: where a call runs unless its arrays say otherwise."""
+    device = jax.default_device.value or jax.default_backend()
+    return getattr(device, "platform", device) == "cpu"
+
+
 def cuda_devices() -> list[jax.Device]:
     try:
         return jax.devices("cuda")

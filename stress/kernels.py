@@ -3,7 +3,10 @@
 import functools
 from typing import Any
 
-import tests.conftest  # noqa: F401  # isort: split  # the tests' settings, before JAX starts
+# The tests' settings, before JAX starts.
+import tests.conftest  # noqa: F401
+
+# isort: split
 import jax
 import numpy as np
 

@@ -1,6 +1,7 @@
 """Fills the GPU, and checks that calls still run. Run it alone on its GPU."""
 
 import ctypes
+import functools
 import os
 
 import jax
@@ -26,9 +27,12 @@ def main() -> None:
     weights = jc.init_weights(jax.random.key(0), "lstm", 64, 256)
     x = np.random.default_rng(0).standard_normal((256, 100, 64), np.float32)
 
+    tuning = jc.Tuning(algorithm="standard")
+    lstm = functools.partial(jc.lstm, weights, implementation="cudnn", tuning=tuning)
+
     @jax.jit
     def gradient(x: jax.Array) -> jax.Array:
-        return jax.grad(lambda x: jc.lstm(weights, x, implementation="cudnn")[0].sum())(x)
+        return jax.grad(lambda x: lstm(x)[0].sum())(x)
 
     jax.block_until_ready(gradient(x[:128]))  # loads cuDNN's kernels, which takes memory too
     jc.set_arena_limit(0)
@@ -49,6 +53,7 @@ def main() -> None:
     np.testing.assert_array_equal(compiled(x), crowded)
     before = free_device_bytes()
     held = _extension.load().arena_bytes()
+    assert held > 0, "with room again, the arena should be back"
     jc.set_arena_limit(0)
     jax.block_until_ready(compiled(x))
     print(f"with {LEFT_FREE >> 20} MiB free, the call ran without an arena and gave the same bits")

@@ -10,7 +10,10 @@ import traceback
 import jax
 import jax.numpy as jnp
 
-import tests.conftest  # noqa: F401  # isort: split  # the tests' settings, before JAX starts
+# The tests' settings, before JAX starts.
+import tests.conftest  # noqa: F401
+
+# isort: split
 from tests import test_ctc, test_lrn
 from tests.conv.cases import check_random_problem
 from tests.rnn.cases import random_case

@@ -4,7 +4,8 @@ import os
 # These must be set before JAX starts a back end.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
-# XLA would otherwise spend most of the suite's time tuning tiny matrix products.
+# XLA would otherwise spend most of the suite's time optimising tiny programs.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
 
 import jax
@@ -16,11 +17,6 @@ from tests import stand_in
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail GPU tests without a GPU")
-
-
-def pytest_configure():
-    if not _dispatch.cuda_devices():
-        jax.config.update("jax_disable_most_optimizations", True)  # compiling takes half as long
 
 
 def pytest_runtest_setup(item):

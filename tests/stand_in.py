@@ -122,6 +122,7 @@ def _fused_scan(step, state, sequences, flags, starts_reversed, backward):
     return state, [oriented(jnp.moveaxis(each, (0, 2), (1, 3))) for each in outputs]
 
 
+# The sums of the gates stand for their activations.
 def _fused_forward(types, from_input, weights, scale, bias, flags, h, c, **attributes):
     weights = jnp.float32(weights) * scale[..., None, None, None]
 
@@ -130,7 +131,7 @@ def _fused_forward(types, from_input, weights, scale, bias, flags, h, c, **attri
         sums = from_input + bias[:, :, None] + jnp.einsum("mdbk,mdhgk->mdbhg", h, weights)
         new_h, new_c = _fused_cell(sums, h, c, **attributes)
         state = jnp.where(skip, h, new_h), jnp.where(skip, c, new_c)
-        return state, (jnp.where(skip, 0, new_h), sums, h, c)  # the sums stand for the activations
+        return state, (jnp.where(skip, 0, new_h), sums, jnp.where(skip, 0, h), c)
 
     state, (y, *kept) = _fused_scan(
         step, (h, c), [from_input], flags, attributes["starts_reversed"], False

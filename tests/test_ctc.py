@@ -79,6 +79,18 @@ def test_a_long_sequence_keeps_its_gradient_s_digits(implementation):
     check_against_optax(implementation, *batch([4000], [random_labels(0, 60, 7)], scale=3), 3e-3)
 
 
+def test_a_confident_model_keeps_its_small_loss_and_gradient(implementation):
+    labels = random_labels(0, 100, 30)
+    logits, (paddings, *rest) = batch([500], [labels], 30)
+    path = np.stack([labels, labels, *[np.zeros(100, int)] * 3], axis=1).ravel()
+    logits[0, np.arange(500), path] += 9
+    arguments = (paddings > 0, rest[0], rest[1] > 0)
+    with jax.numpy_dtype_promotion("strict"):
+        actual = loss_and_gradient(implementation, logits, arguments)
+    expected = reference(lambda x: optax.ctc_loss(x, np.float64(paddings), *rest), logits)
+    assert_close(actual, expected, 1e-3)
+
+
 @pytest.mark.parametrize("blank_id", [6, 3, -1])
 def test_blank_id(implementation, blank_id):
     logits, rest = batch([9, 7], [[0, 1, 1, 5], [4, 0]])

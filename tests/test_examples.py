@@ -14,8 +14,12 @@ pytestmark = pytest.mark.parametrize(
 )
 
 
+def settings(platform):
+    return {"JAX_PLATFORMS": platform, "JAX_DISABLE_MOST_OPTIMIZATIONS": "false"}
+
+
 def test_the_language_model_beats_the_bigram_baseline(platform):
-    output = run_python(EXAMPLES / "char_lm.py", "--steps", "150", JAX_PLATFORMS=platform)
+    output = run_python(EXAMPLES / "char_lm.py", "--steps", "150", **settings(platform))
     model, baseline = map(float, re.search(r"LSTM (\S+), bigram baseline (\S+)", output).groups())
     assert model < baseline
     assert (" ran lstm " in output) == (platform == "cuda")
@@ -25,7 +29,7 @@ def test_the_recogniser_learns_and_restores(platform, tmp_path):
     for module in ("sklearn", "matplotlib", "orbax.checkpoint"):
         pytest.importorskip(module)
     arguments = EXAMPLES / "ocr.py", "--output", tmp_path, "--steps"
-    trained, restored = (run_python(*arguments, n, JAX_PLATFORMS=platform) for n in ("500", "0"))
+    trained, restored = (run_python(*arguments, n, **settings(platform)) for n in ("500", "0"))
     for output in (trained, restored):
         assert float(re.search(r"error rate: (\S+)%", output)[1]) < 5
     assert (tmp_path / "predictions.png").read_bytes().startswith(b"\x89PNG")

@@ -15,14 +15,14 @@ pytestmark = pytest.mark.gpu
 
 
 def raw_calls(operation):
-    """The arguments of each handler's first call, in inference and training."""
+    """The arguments of each distinct call, in inference and training."""
     calls, real_call = {}, _extension.call
 
     def record(handler, results, *operands, **attributes):
         types = [
             [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in each] for each in (results, operands)
         ]
-        calls.setdefault(handler, (*types, attributes | {"aliases": None}))
+        calls.setdefault((handler, str(types[0])), (*types, attributes | {"aliases": None}))
         return real_call(handler, results, *operands, **attributes)
 
     loss = operation.loss("cudnn")
@@ -51,7 +51,7 @@ def test_every_buffer_is_checked(name):
     jax.clear_caches()
     calls = raw_calls(OPERATIONS[name])
     assert calls
-    for handler, (results, operands, attributes) in calls.items():
+    for (handler, _), (results, operands, attributes) in calls.items():
         malformed = [(each, operands, attributes) for each in spoiled(results)]
         malformed += [(results, each, attributes) for each in spoiled(operands)]
         malformed += [(results, operands, {})]

@@ -44,7 +44,7 @@ class BackwardPass {
     Inputs next = LoadInputs(0);
     for (int step = 0; step < arguments_.steps; ++step) {
       const Inputs inputs = next;
-      if (step + 1 < arguments_.steps) next = LoadInputs(1);
+      next = LoadInputs(step + 1 < arguments_.steps ? at_.stride : 0);
       float gates[kGroups][kUnits][kGates];
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) Step(group, inputs, gates[group]);
@@ -74,10 +74,10 @@ class BackwardPass {
     Pack<uint8_t, 1> flags[kGroups];
   };
 
-  __device__ int Split() const { return at_.warp / kTiles; }
+  __device__ unsigned Split() const { return at_.warp / kTiles; }
   __device__ bool Multiplies() const { return kTiles * kSplits >= kWarps || Split() < kSplits; }
   // Each block starts with another peer's tiles, which spreads the traffic.
-  __device__ int Tile(int n) const {
+  __device__ unsigned Tile(int n) const {
     return (at_.warp * kWarpTiles + n + at_.block * kBlockTiles) % kTiles;
   }
 
@@ -107,11 +107,11 @@ class BackwardPass {
     return static_cast<const T*>(arguments_.y) + at_.Offset(row);
   }
 
-  __device__ Inputs LoadInputs(int steps_ahead) const {
+  __device__ Inputs LoadInputs(int64_t rows_ahead) const {
     Inputs inputs = {};
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      const int64_t row = at_.rows[group] + steps_ahead * at_.stride;
+      const int64_t row = at_.rows[group] + rows_ahead;
       inputs.activations[group] = Pack<T, kValues>::Load(Activations(row));
       if (Cell::kNeeds != Needs::kNothing)
         inputs.previous[group] = Pack<T, kUnits>::Load(Previous(row));
@@ -143,8 +143,8 @@ class BackwardPass {
       State stepped = {gradient.h + inputs.dy[group][u], gradient.c};
       Cell::Backward(gates[u], inputs.previous[group][u], stepped, arguments_.cell);
 #pragma unroll
-      for (float& gate : gates[u]) gate = flags & kSkip ? 0 : gate;
-      if (!(flags & kSkip)) gradient = flags & kReset ? State{0, 0} : stepped;
+      for (float& gate : gates[u]) gate = Select(flags & kSkip, 0, gate);
+      gradient = Select(flags & kSkip, gradient, Select(flags & kReset, State{0, 0}, stepped));
     }
   }
 
@@ -155,12 +155,12 @@ class BackwardPass {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       const bool is_reset = inputs.flags[group].words[0] & kReset;
-      Store<kValues>(
-          Chunk::At<Operand<T>>(shared_.gates[step & 1][group], at_.sequence,
-                                at_.block_unit * kGates),
-          [&](int i) {
-            return is_reset ? 0 : gates[group][i / kGates][i % kGates] * scales_[group].factor;
-          });
+      Store<kValues>(Chunk::At<Operand<T>>(shared_.gates[step & 1][group], at_.sequence,
+                                           at_.block_unit * kGates),
+                     [&](int i) {
+                       return Select(is_reset, 0,
+                                     gates[group][i / kGates][i % kGates] * scales_[group].factor);
+                     });
     }
     __syncthreads();
   }
@@ -221,7 +221,8 @@ class BackwardPass {
     for (int group = 0; group < kGroups; ++group) {
 #pragma unroll
       for (int u = 0; u < kUnits; u += kWidth) {
-        const int unit = at_.block_unit + u, index = unit / 2 * 16 + at_.sequence * 2 + unit % 2;
+        const unsigned unit = at_.block_unit + u,
+                       index = unit / 2 * 16 + at_.sequence * 2 + unit % 2;
         Values sums[2];
 #pragma unroll
         for (int n = 0; n < kShares; ++n) {

@@ -38,9 +38,24 @@ __device__ inline float Tanh(float x) {
 
 __device__ inline float Sigmoid(float x) { return 0.5f * Tanh(0.5f * x) + 0.5f; }
 
+// `condition ? a : b`, but never a branch, which would keep a thread's units from overlapping.
+__device__ inline float Select(bool condition, float a, float b) {
+  asm("{ .reg .pred p; setp.ne.b32 p, %2, 0; selp.f32 %0, %0, %1, p; }"
+      : "+f"(a)
+      : "f"(b), "r"(int{condition}));
+  return a;
+}
+
+__device__ inline State Select(bool condition, State a, State b) {
+  return {Select(condition, a.h, b.h), Select(condition, a.c, b.c)};
+}
+
 __device__ inline float Clip(float c, const CellOptions& options) {
-  if (c < options.clip_low || (options.clip_nan && c != c)) return options.clip_low;
-  return c > options.clip_high ? options.clip_high : c;
+  float raised;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(raised) : "f"(c), "f"(options.clip_low));
+  raised = Select(options.clip_nan, fmaxf(c, options.clip_low), raised);
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(raised) : "f"(options.clip_high));
+  return raised;
 }
 
 // Which part of the previous state `Backward` is given.
@@ -60,10 +75,11 @@ struct Lstm {
   __device__ static void Backward(float (&gates)[4], float previous_c, State& gradient,
                                   const CellOptions& options) {
     const float i = gates[0], f = gates[1], g = gates[2], o = gates[3];
-    const float c = fmaf(f, previous_c, i * g), squashed = Tanh(Clip(c, options));
-    const bool is_clipped =
-        c < options.clip_low || c > options.clip_high || (options.clip_nan && c != c);
-    const float dc = is_clipped ? 0 : gradient.c + gradient.h * (o * (1 - squashed * squashed));
+    const float c = fmaf(f, previous_c, i * g), clipped = Clip(c, options),
+                squashed = Tanh(clipped);
+    const bool is_clipped = (clipped != c) & !isnan(clipped);
+    const float dc =
+        Select(is_clipped, 0, gradient.c + gradient.h * (o * (1 - squashed * squashed)));
     gates[0] = dc * (g * i * (1 - i));
     gates[1] = dc * (previous_c * f * (1 - f));
     gates[2] = dc * (i * (1 - g * g));
@@ -101,13 +117,13 @@ struct Plain {
   static constexpr Needs kNeeds = Needs::kNothing;
 
   __device__ static void Forward(float (&gates)[1], State& state, const CellOptions& options) {
-    state.h = gates[0] = !options.relu ? Tanh(gates[0]) : gates[0] < 0 ? 0 : gates[0];
+    state.h = gates[0] = Select(options.relu, Select(gates[0] < 0, 0, gates[0]), Tanh(gates[0]));
   }
 
   __device__ static void Backward(float (&gates)[1], float, State& gradient,
                                   const CellOptions& options) {
     const float h = gates[0];
-    gates[0] = !options.relu ? gradient.h * (1 - h * h) : h > 0 ? gradient.h : 0;
+    gates[0] = Select(options.relu, Select(h > 0, gradient.h, 0), gradient.h * (1 - h * h));
     gradient.h = 0;
   }
 };

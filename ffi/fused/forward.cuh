@@ -33,7 +33,7 @@ class ForwardPass {
     exchange_.Wait(0);
     for (int step = 0; step < arguments_.steps; ++step) {
       const Inputs inputs = next;
-      if (step + 1 < arguments_.steps) next = LoadInputs(1);
+      next = LoadInputs(step + 1 < arguments_.steps ? at_.stride : 0);
       if (step + at_.kPrefetchSteps < arguments_.steps) Prefetch();
       Record records[kGroups];
 #pragma unroll
@@ -102,11 +102,11 @@ class ForwardPass {
     return static_cast<const T*>(arguments_.from_input) + at_.Offset(row) * kGates;
   }
 
-  __device__ Inputs LoadInputs(int steps_ahead) const {
+  __device__ Inputs LoadInputs(int64_t rows_ahead) const {
     Inputs inputs;
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      const int64_t row = at_.rows[group] + steps_ahead * at_.stride;
+      const int64_t row = at_.rows[group] + rows_ahead;
       inputs.from_input[group] = Pack<T, kUnits * kGates>::Load(FromInput(row));
       inputs.flags[group] = Pack<uint8_t, 1>::Load(arguments_.flags + row);
     }
@@ -127,7 +127,7 @@ class ForwardPass {
 #pragma unroll
     for (int u = 0; u < kUnits; ++u) {
       State& state = state_[group][u];
-      if (flags & kReset) state = {0, Clip(0, arguments_.cell)};
+      state = Select(flags & kReset, State{0, Clip(0, arguments_.cell)}, state);
       float (&gates)[kGates] = record.activations[u];
 #pragma unroll
       for (int pair = 0; pair < kGates; pair += 2) {
@@ -140,12 +140,12 @@ class ForwardPass {
 #pragma unroll
       for (int gate = 0; gate < kGates; ++gate) {
         const float from_input = inputs.from_input[group][u * kGates + gate] + bias_[u][gate];
-        gates[gate] =
-            flags & kReset ? from_input : from_input + gates[gate] * scales_[group].inverse;
+        const float sum = from_input + gates[gate] * scales_[group].inverse;
+        gates[gate] = Select(flags & kReset, from_input, sum);
       }
       State stepped = record.previous[u] = state;
       Cell::Forward(gates, stepped, arguments_.cell);
-      if (!record.is_skipped) state = stepped;
+      state = Select(record.is_skipped, state, stepped);
     }
     return record;
   }
@@ -165,9 +165,9 @@ class ForwardPass {
       constexpr int kJobs = kGroups * kUnits * Tiling::kBlocks;
 #pragma unroll
       for (int first = 0; first < kJobs; first += kWarps) {
-        const int job = first + at_.warp, chunk = job / Tiling::kBlocks;
+        const unsigned job = first + at_.warp, chunk = job / Tiling::kBlocks;
         if (kJobs % kWarps && job >= kJobs) break;
-        const int group = chunk / kUnits, k = chunk % kUnits;
+        const unsigned group = chunk / kUnits, k = chunk % kUnits;
         // Each block starts with another peer, which spreads the traffic.
         exchange_.Send(round, (job + at_.block) % Tiling::kBlocks,
                        &h[group][at_.block * kUnits + k].lanes[at_.lane],
@@ -184,7 +184,7 @@ class ForwardPass {
                   [&](int u) { return record.is_skipped ? 0 : state_[group][u].h; });
     if (!arguments_.previous_h) return;
     Store<kUnits>(static_cast<T*>(arguments_.previous_h) + offset,
-                  [&](int u) { return record.previous[u].h; });
+                  [&](int u) { return record.is_skipped ? 0 : record.previous[u].h; });
     if constexpr (kHasC) {
       Store<kUnits>(static_cast<T*>(arguments_.previous_c) + offset,
                     [&](int u) { return record.previous[u].c; });

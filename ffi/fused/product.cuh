@@ -31,7 +31,7 @@ struct Chunk {
 
   // Where value `index` of `sequence` lies, in a run of chunks.
   template <typename T>
-  __device__ static T* At(Chunk* chunks, int sequence, int index) {
+  __device__ static T* At(Chunk* chunks, unsigned sequence, unsigned index) {
     return reinterpret_cast<T*>(chunks + index / 32) + sequence * 32 + index % 32;
   }
 };

@@ -51,13 +51,13 @@ struct Place {
     for (int64_t& row : rows) row += stride;
   }
 
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const int block = blockIdx.x % Tiling::kBlocks;
+  const unsigned lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const unsigned block = blockIdx.x % Tiling::kBlocks;
   // An `mma` leaves a lane with two sequences. Lanes 16 apart trade, and keep one each.
   const bool is_odd = lane >= 16;
-  const int sequence = 2 * (lane % 4) + is_odd;
-  const int block_unit = (4 * warp + lane / 4 % 4) * Tiling::kThreadUnits;
-  const int unit = block * Tiling::kBlockUnits + block_unit;
+  const unsigned sequence = 2 * (lane % 4) + is_odd;
+  const unsigned block_unit = (4 * warp + lane / 4 % 4) * Tiling::kThreadUnits;
+  const unsigned unit = block * Tiling::kBlockUnits + block_unit;
 
   int network;                          // in [M, D]
   int64_t rows[Tiling::kGroups];        // in [M, T, B, D], at the current step

@@ -33,15 +33,15 @@ Variant Tiled(float step_microseconds) {
 template <typename T, typename Cell>
 std::vector<Variant> VariantsOf() {
   return {
-      Tiled<T, Cell, 1, 1, 1>(0.6f),   // hidden 32
-      Tiled<T, Cell, 1, 2, 1>(0.8f),   // 64
-      Tiled<T, Cell, 4, 1, 1>(1.0f),   // 128
-      Tiled<T, Cell, 1, 4, 1>(1.7f),   //
-      Tiled<T, Cell, 8, 1, 1>(1.3f),   // 256
-      Tiled<T, Cell, 4, 2, 1>(1.7f),   //
-      Tiled<T, Cell, 4, 2, 2>(2.8f),   //
-      Tiled<T, Cell, 16, 1, 1>(2.0f),  // 512
-      Tiled<T, Cell, 16, 1, 2>(3.2f),  //
+      Tiled<T, Cell, 1, 1, 1>(0.70f),   // hidden 32
+      Tiled<T, Cell, 1, 2, 1>(0.85f),   // 64
+      Tiled<T, Cell, 4, 1, 1>(1.15f),   // 128
+      Tiled<T, Cell, 1, 4, 1>(2.00f),   //
+      Tiled<T, Cell, 8, 1, 1>(1.35f),   // 256
+      Tiled<T, Cell, 4, 2, 1>(1.80f),   //
+      Tiled<T, Cell, 4, 2, 2>(3.10f),   //
+      Tiled<T, Cell, 16, 1, 1>(2.40f),  // 512
+      Tiled<T, Cell, 16, 1, 2>(3.80f),  //
   };
 }
 

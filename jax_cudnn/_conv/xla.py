@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jax_cudnn._arguments import accumulator_dtype
 from jax_cudnn._conv.problem import Problem
+from jax_cudnn._dispatch import defaults_to_cpu
 from jax_cudnn._precision import precision_refusal
 
 
@@ -24,7 +25,7 @@ def run(
     residual: jax.Array | None = None,
 ) -> jax.Array:
     x, w = x.astype(problem.dtype), w.astype(problem.dtype)
-    if jax.default_backend() == "cpu":  # where float16 would also be summed in float16
+    if defaults_to_cpu():  # where float16 would also be summed in float16
         x, w = (each.astype(accumulator_dtype(problem.dtype)) for each in (x, w))
     y = jax.lax.conv_general_dilated(
         x,

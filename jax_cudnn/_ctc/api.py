@@ -75,7 +75,7 @@ def ctc_loss(
     if 0 in logits.shape[:-2]:
         chosen = xla  # there is nothing to launch
     options = (chosen, problem, int(blank_id) % classes, bool(zero_infinity))
-    return _run(*options, logits, frame_paddings == 0, labels, paddings == 0)
+    return _run(*options, logits, ~frame_paddings.astype(bool), labels, ~paddings.astype(bool))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
@@ -130,8 +130,9 @@ def _normal_form(
     )
     classes = jnp.pad(labels, ((0, 0), (1, 0)), constant_values=blank)
     scores = _score_table(logits.astype(problem.dtype), has_frame, classes)
-    # An unread column repeats the blank's. With no gradient, it adds nothing in an unfixed order.
-    scores = jnp.where(is_read[:, None], scores, jax.lax.stop_gradient(scores[..., :1]))
+    # An unread column must add nothing to its frame's total, yet not look like an underflow.
+    best = jnp.where(is_read[:, None], scores, LOG_ZERO).max(axis=-1, keepdims=True)
+    scores = jnp.where(is_read[:, None], scores, jax.lax.stop_gradient(best) - 40)
     # What has no frames, or no alignment, stands in as one sure blank.
     is_trivial = ~is_possible | (frame_counts == 0)
     inputs = Inputs(

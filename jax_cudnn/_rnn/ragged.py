@@ -36,15 +36,16 @@ def run_layer(
         name: {**parameters, "w_ih": _input_weights(problem, parameters["w_ih"], marked, n, layer)}
         for n, (name, parameters) in enumerate(layer.items())
     }
-    y, (_, *c) = run_dense(problem, dense_layer, Inputs(x, inputs.state))
-
     lengths = valid.sum(axis=0, dtype=jnp.int32)
+    started = (lengths > 0)[None, :, None]
+    state = tuple(jnp.where(started, each, 0) for each in inputs.state)
+    y, (_, *c) = run_dense(problem, dense_layer, Inputs(x, state))
+
     outputs, finals = [], []
     for name, order, ordered in zip(layer, orders, jnp.split(y, len(layer), axis=-1), strict=True):
         outputs.append(_permute_steps(ordered, jnp.argsort(order, axis=0)))
         last = len(y) - lengths if name == "reverse" else lengths - 1
         finals.append(jnp.take_along_axis(ordered, last[None, :, None], axis=0, mode="clip"))
-    started = (lengths > 0)[None, :, None]
     pairs = zip((jnp.concatenate(finals), *c), inputs.state, strict=True)
     return Outputs(
         jnp.where(valid[..., None], jnp.concatenate(outputs, axis=-1), 0),

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_cudnn._arguments import accumulator_dtype
+from jax_cudnn._dispatch import defaults_to_cpu
 from jax_cudnn._rnn.problem import (
     Inputs,
     Outputs,
@@ -47,8 +48,10 @@ def _scan(problem: Problem, parameters: Parameters, inputs: Inputs, reverse: boo
     def step(state: State, now: tuple[Any, ...]) -> tuple[State, jax.Array]:
         from_input, valid, reset = now
         if reset is not None:
-            state = _select(reset, problem.clip_state(list(map(jnp.zeros_like, state))), state)
-        new_state = _cell(problem, parameters, from_input, state)
+            state = _select(reset, problem.clip_state(_zeros_like(state)), state)
+        # A skipped step starts from zeros, or a NaN that it holds would reach the gradients.
+        start = state if valid is None else _select(valid, state, _zeros_like(state))
+        new_state = _cell(problem, parameters, from_input, start)
         y = new_state[0].astype(problem.dtype)
         if valid is None:
             return new_state, y
@@ -60,7 +63,7 @@ def _scan(problem: Problem, parameters: Parameters, inputs: Inputs, reverse: boo
         tuple(each[0].astype(wide) for each in inputs.state),
         (from_inputs, inputs.valid, resets),
         reverse=reverse,
-        unroll=1 if jax.default_backend() == "cpu" else _ACCELERATOR_UNROLL,
+        unroll=1 if defaults_to_cpu() else _ACCELERATOR_UNROLL,
     )
     return Outputs(y, tuple(each[None] for each in state))
 
@@ -94,6 +97,10 @@ def _affine(
         preferred_element_type=matrix.dtype,
     )
     return product if bias is None else product + jnp.broadcast_to(bias, product.shape)
+
+
+def _zeros_like(state: State) -> State:
+    return tuple(map(jnp.zeros_like, state))
 
 
 def _select(condition: jax.Array, if_true: State, if_false: State) -> State:

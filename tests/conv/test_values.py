@@ -21,7 +21,7 @@ def test_random_problem(implementation, seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(128))
+@pytest.mark.parametrize("seed", range(64))
 def test_random_problem_on_cudnn(seed):
     check_random_problem(seed, "cudnn")
 

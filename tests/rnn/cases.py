@@ -4,7 +4,6 @@ import dataclasses
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -146,4 +145,5 @@ def run_alone(case, weights, x, state, row, steps):
     """The reference on one sequence of a batch, made of the given steps."""
     state = jax.tree.map(lambda array: array[:, row], state)
     alone = dataclasses.replace(case, options={})
-    return alone.run("xla", weights, jnp.asarray(x[row][steps]), state)
+    with jax.default_device(jax.devices("cpu")[0]):
+        return alone.run("xla", weights, x[row][steps], state)

@@ -133,6 +133,17 @@ def test_no_gradient_or_nan_crosses_a_reset(implementation):
         assert not clean_dx[:, other].any()
 
 
+@on_all
+def test_a_nan_state_that_is_never_used_reaches_no_gradient(implementation):
+    case = Case("gru", options={"mask": np.array([[0] * 6, [0, 1, 1, 1, 1, 1], [1] * 6], bool)})
+    weights, x, h = case.operands()
+    h[:, 0] = np.nan
+    if implementation != "cudnn":
+        case, h[:, 1] = case.but(resets=np.tile(np.arange(6) == 1, (3, 1))), np.nan
+    results = with_gradients(lambda *a: case.run(implementation, *a)[0])(weights, x, h)
+    assert all(np.isfinite(each).all() for each in jax.tree.leaves(results))
+
+
 def test_cudnn_refuses_resets():
     case = Case(options={"resets": np.zeros((3, 6), bool)})
     with pytest.raises(jc.UnsupportedError, match="resets"):

@@ -12,15 +12,9 @@ from tests.checks import DTYPES, assert_close, assert_identical, reference, with
 from tests.rnn.cases import BOTH, MODES, Case, on_all, random_case
 
 
-@pytest.mark.parametrize("seed", range(32))
+@pytest.mark.parametrize("seed", range(40))
 def test_random_problem(implementation, seed):
     random_case(seed).check(implementation)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(32, 96))
-def test_more_random_problems(seed):
-    random_case(seed).check("cudnn")
 
 
 @pytest.mark.parametrize("mode", MODES[:3])

@@ -30,8 +30,9 @@ class Operation:
 def _recurrent(case, has_lengths, kernels="cudnn"):
     def apply(implementation, weights, x):
         implementation = kernels if implementation == "cudnn" else implementation
+        precision = None if kernels == "fused" else "highest"
         lengths = (x[..., 0] > 0).sum(axis=-1) if has_lengths else None
-        y, state = case.run(implementation, weights, x, lengths=lengths)
+        y, state = case.run(implementation, weights, x, lengths=lengths, precision=precision)
         return y + sum(each.sum((0, -1)) for each in jax.tree.leaves(state))[..., None, None]
 
     return Operation(apply, *case.operands()[:2], "tf32" if kernels == "fused" else 1e-4)
