@@ -79,11 +79,11 @@ import jax, jax.numpy as jnp, jax_cudnn as jc
 jc.set_arena_limit(0)
 weights = jc.init_weights(jax.random.key(0), "lstm", 1, 1024, proj_size=1)
 try:
-    jax.block_until_ready(jc.lstm(weights, jnp.ones((4096, 1000, 1)), implementation="cudnn"))
+    jax.block_until_ready(jc.lstm(weights, jnp.ones((16384, 100, 1)), implementation="cudnn"))
 except jax.errors.JaxRuntimeError as error:
     print(error)
 print(jnp.isfinite(jc.lstm(weights, jnp.ones((2, 3, 1)), implementation="cudnn")[0]).all())
 """
     output = run_python("-c", program, XLA_PYTHON_CLIENT_MEM_FRACTION="0.005")
-    assert "RESOURCE_EXHAUSTED: jax_cudnn: out of memory" in output and "batch=4096" in output
+    assert "RESOURCE_EXHAUSTED: jax_cudnn: out of memory" in output and "batch=16384" in output
     assert output.split()[-1] == "True"

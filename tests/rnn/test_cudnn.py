@@ -99,12 +99,12 @@ def test_eight_threads_get_what_they_get_alone():
 @pytest.mark.parametrize(
     ("tuning", "message"),
     [
-        (jc.Tuning(algorithm="persist_small_h"), "cudnn.* failed: CUDNN_STATUS.*hidden=700"),
-        (jc.Tuning(workspace_limit=0), "workspace_limit is 0 bytes.*hidden=700"),
+        (jc.Tuning(algorithm="persist_small_h"), "cudnn.* failed: CUDNN_STATUS.*hidden=704"),
+        (jc.Tuning(workspace_limit=0), "workspace_limit is 0 bytes.*hidden=704"),
     ],
 )
 def test_a_failure_is_an_exception_and_the_process_goes_on(tuning, message):
-    case = Case(hidden=700, options={"tuning": tuning})
+    case = Case(hidden=704, options={"tuning": tuning})
     with pytest.raises(jax.errors.JaxRuntimeError, match=f"(?s){message}"):
         jax.block_until_ready(case.run("cudnn", *case.operands()))
     Case().check("cudnn")

@@ -95,9 +95,11 @@ def test_float32_keeps_its_range(implementation):
         actual = with_gradients(lambda *a: case.run(implementation, *a))(*operands)
         assert_close(actual, reference(lambda *a: case.run("xla", *a), *operands), "tf32")
 
-    case = Case("tanh", steps=40, hidden=32)
-    _, (*_, dh) = with_gradients(lambda *a: case.run(implementation, *a)[1])(*case.operands())
-    _, (*_, expected) = reference(lambda *a: case.run("xla", *a)[1], *case.operands())
+    case = Case("tanh", steps=8, hidden=32)
+    operands = case.operands()
+    operands[0]["layer_0"]["forward"]["w_hh"] *= np.float32(0.01)
+    _, (*_, dh) = with_gradients(lambda *a: case.run(implementation, *a)[1])(*operands)
+    _, (*_, expected) = reference(lambda *a: case.run("xla", *a)[1], *operands)
     assert 0 < abs(expected).max() < 1e-12
     assert_close(dh, expected, "tf32")
 

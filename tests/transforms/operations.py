@@ -33,7 +33,7 @@ def _recurrent(case, has_lengths, kernels="cudnn"):
         precision = None if kernels == "fused" else "highest"
         lengths = (x[..., 0] > 0).sum(axis=-1) if has_lengths else None
         y, state = case.run(implementation, weights, x, lengths=lengths, precision=precision)
-        return y + sum(each.sum((0, -1)) for each in jax.tree.leaves(state))[..., None, None]
+        return y + sum(each.mean((0, -1)) for each in jax.tree.leaves(state))[..., None, None]
 
     return Operation(apply, *case.operands()[:2], "tf32" if kernels == "fused" else 1e-4)
 

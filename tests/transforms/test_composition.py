@@ -81,7 +81,10 @@ def per_example_gradients(f, w, x):
 
 
 def gradient_penalty(f, w, x):
-    return grad(grad(f))(w, x[:1])
+    def penalty(w, x):
+        return sum((each**2).sum() for each in jax.tree.leaves(grad(f)(w, x)))
+
+    return jax.grad(penalty, (0, 1))(w, x[:1])
 
 
 def hessian_vector_product(f, w, x):
