@@ -15,7 +15,10 @@ pytestmark = pytest.mark.parametrize(
 
 
 def settings(platform):
-    return {"JAX_PLATFORMS": "cuda,cpu" if platform == "cuda" else "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "false"}
+    return {
+        "JAX_PLATFORMS": "cuda,cpu" if platform == "cuda" else "cpu",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "false",
+    }
 
 
 def test_the_language_model_beats_the_bigram_baseline(platform):

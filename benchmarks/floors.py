@@ -1,0 +1,81 @@
+"""Sets the fused kernels' training times beside their floors, and draws the chart of the manual."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from benchmarks import report
+from benchmarks.rnn import DTYPES, PEERS
+from benchmarks.rnn_peers import SHAPES, Shape
+
+# An H100 SXM's data sheet.
+FLOPS = {"float32": 495e12, "bfloat16": 989e12}
+BYTES_PER_SECOND = 3.35e12
+# Per unit and step, an LSTM writes and reads its input's product (8), writes y and what it keeps
+# (7), reads 5 of that and dy (6), writes the gates' gradients (4), and reads them for three
+# products, one with the previous h (13).
+VALUES_MOVED = 38
+
+
+def floors(shape: Shape, dtype: str, tilings: dict[str, Any]) -> dict[str, float]:
+    """Milliseconds."""
+    units = shape.steps * shape.batch * shape.outputs
+    inputs = shape.inputs + (shape.layers - 1) * shape.outputs
+    gates, itemsize = 4 if shape.cell == "lstm" else 3, 4 if dtype == "float32" else 2
+    products = 6 * gates * units * (inputs + shape.layers * shape.hidden)
+    moved = VALUES_MOVED * units * shape.layers + 3 * shape.steps * shape.batch * inputs
+    quickest_step = min(
+        row[f"{dtype} forward"]["ms"] + row[f"{dtype} backward"]["ms"]
+        for name, row in tilings.items()
+        if name.startswith(f"hidden {shape.hidden},")
+    )
+    return {
+        "arithmetic": 1e3 * products / FLOPS[dtype],
+        "bytes": 1e3 * moved * itemsize / BYTES_PER_SECOND,
+        "latency": 1e-3 * shape.steps * shape.layers * quickest_step,
+    }
+
+
+def draw(path: Path, times: dict[str, Any], limits: dict[str, dict[str, float]]) -> None:
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    for axes, dtype in zip(figure.subplots(1, 2, sharex=True, sharey=True), DTYPES, strict=True):
+        rows = [row for row in limits if row.endswith(dtype)]
+        series = {
+            "best peer": [min(times[r][p]["ms"] for p in PEERS if p in times[r]) for r in rows],
+            "cudnn": [times[row]["cudnn"]["ms"] for row in rows],
+            "fused": [times[row]["fused"]["ms"] for row in rows],
+            "highest floor": [max(limits[row].values()) for row in rows],
+        }
+        for (label, values), marker in zip(series.items(), "so*|", strict=True):
+            axes.semilogx(values, np.arange(len(rows)), marker, markersize=9, label=label)
+        axes.set_yticks(range(len(rows)), [row.split()[0] for row in rows])
+        axes.set(title=f"Training in {dtype}", xlabel="ms a step")
+        axes.grid(axis="y")
+    axes.invert_yaxis()
+    axes.legend()
+    figure.savefig(path, dpi=90)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.floors", description=__doc__)
+    parser.add_argument("json", type=Path, nargs="+", help="results of the rnn and tilings suites")
+    parser.add_argument("--chart", type=Path, default=Path("docs/rnn-training.png"))
+    options = parser.parse_args()
+    results = {k: v for path in options.json for k, v in json.loads(path.read_text()).items()}
+    times = results["rnn"]["training"]
+    limits = {
+        row: floors(SHAPES[row.split()[0]], row.split()[1], results["tilings"])
+        for row in times
+        if "fused" in times[row]
+    }
+    table = {row: {name: {"ms": ms} for name, ms in each.items()} for row, each in limits.items()}
+    report.print_table("floors, ms", table)
+    draw(options.chart, times, limits)
+
+
+if __name__ == "__main__":
+    main()
