@@ -31,8 +31,8 @@ Plan Build(const Problem& problem) {
   JC_CHECK(cudnnSetLRNDescriptor(plan.window, Narrow(problem.size, "size"), problem.alpha,
                                  problem.beta, problem.k));
   JC_CHECK(cudnnCreateTensorDescriptor(plan.tensor.Receive()));
-  JC_CHECK(cudnnSetTensor4dDescriptor(plan.tensor, CUDNN_TENSOR_NHWC, ToCudnn(problem.dtype),
-                                      1, int(shape[1]), int(shape[0]), 1));
+  JC_CHECK(cudnnSetTensor4dDescriptor(plan.tensor, CUDNN_TENSOR_NHWC, ToCudnn(problem.dtype), 1,
+                                      int(shape[1]), int(shape[0]), 1));
   const auto set_scales = [&](const auto* scales) { plan.one = scales, plan.zero = scales + 1; };
   problem.dtype == DataType::F64 ? set_scales(kDoubles) : set_scales(kFloats);
   return plan;
