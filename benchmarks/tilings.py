@@ -1,4 +1,4 @@
-"""Each tiling of the fused kernels alone, in microseconds a step. `variants.cuh` holds the sums."""
+"""Each tiling of the fused kernels alone, in microseconds a step. Use it to set `variants.cuh`."""
 
 import argparse
 import functools

@@ -46,7 +46,7 @@ struct Variant {
     size_t shared_bytes;
   };
   int hidden, blocks, sequences;
-  float step_microseconds;  // of both passes, on an H100
+  float step_microseconds;  // of both passes on an H100, estimated
   Kernel forward, backward;
 };
 

@@ -1,4 +1,4 @@
-"""Which implementation is fastest at which sizes, as the benchmarks' `sweep` suite finds."""
+"""Which implementation should be fastest at which sizes. The `sweep` benchmark checks it."""
 
 from types import ModuleType
 
