@@ -9,7 +9,7 @@ import jax
 
 import jax_cudnn as jc
 from benchmarks import data, report
-from benchmarks.timing import Entry, TorchStep, jax_step, measure
+from benchmarks.timing import Entry, TorchStep, is_wanted, jax_step, measure
 
 
 class Shape(NamedTuple):
@@ -46,7 +46,7 @@ SHAPES = {
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
-    names = [name for name in SHAPES if not options.only or name in options.only]
+    names = [name for name in SHAPES if is_wanted(name, options)]
     tables = {}
     for mode in options.modes:
         table = tables[mode] = measure(

@@ -12,7 +12,7 @@ import numpy as np
 import jax_cudnn as jc
 from benchmarks import data, report
 from benchmarks.rnn_peers import SHAPES, Shape, experimental_step, torch_step, tuned_scan
-from benchmarks.timing import Entry, jax_step, measure
+from benchmarks.timing import Entry, is_wanted, jax_step, measure
 from jax_cudnn import _extension
 
 DTYPES = ("float32", "bfloat16")
@@ -24,7 +24,7 @@ _rng = np.random.default_rng(0)
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
-    names = [name for name in SHAPES if not options.only or name in options.only]
+    names = [name for name in SHAPES if is_wanted(name, options)]
     tables = {}
     for mode in options.modes:
         table = tables[mode] = measure(

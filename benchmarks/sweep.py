@@ -8,18 +8,17 @@ from typing import Any
 from benchmarks import report
 from benchmarks.rnn import default_implementation, operands, ours
 from benchmarks.rnn_peers import Shape
-from benchmarks.timing import Entry, jax_step, measure
+from benchmarks.timing import Entry, is_wanted, jax_step, measure
 
-HIDDEN, BATCH, STEPS = (16, 128, 256, 512, 1024), (1, 256, 4096), (1, 4, 32)
+HIDDEN, BATCH, STEPS = (16, 128, 256, 512, 1024), (1, 64, 512, 4096), (1, 4, 32)
 DTYPES = {"inference": "float32", "training": "bfloat16"}
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
     shapes = {
-        f"hidden {hidden}, batch {batch}, steps {steps}": Shape(
-            "lstm", steps, batch, hidden, hidden
-        )
+        name: Shape("lstm", steps, batch, hidden, hidden)
         for hidden, batch, steps in itertools.product(HIDDEN, BATCH, STEPS)
+        if is_wanted(name := f"h{hidden}-b{batch}-t{steps}", options)
     }
     tables = {}
     for mode in options.modes:

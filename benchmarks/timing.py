@@ -1,8 +1,10 @@
 """Times steps by the wall clock, each on input buffers of its own."""
 
+import argparse
 import concurrent.futures
 import dataclasses
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
@@ -89,6 +91,10 @@ class Entry:
     times_first_call: bool = False  # then it compiles alone, not in the queue with the others
 
 
+def is_wanted(shape_name: str, options: argparse.Namespace) -> bool:
+    return not options.only or shape_name in options.only
+
+
 def with_gradients(function: Callable[..., jax.Array]) -> Callable[..., Any]:
     """`(weights, dy, x, ...)` to the result of `function(weights, x, ...)` and both gradients."""
 
@@ -138,6 +144,7 @@ def measure(entries: Iterable[Entry]) -> dict[str, dict[str, dict[str, float]]]:
             if entry.times_first_call:
                 cell["first_call_s"] = step.compile_seconds + first
         table.setdefault(entry.row, {})[entry.column] = cell
+        print(f"{entry.row}, {entry.column}: {cell['ms']:.3g} ms", file=sys.stderr)
     return table
 
 

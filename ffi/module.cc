@@ -2,6 +2,8 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
 #include "common/arena.h"
 #include "common/tuning.h"
@@ -74,6 +76,7 @@ NB_MODULE(_native, module) {
   module.def("plans", Plans);
   module.def("cudnn_version", CudnnVersion);
   module.def("driver_version", DriverVersion);
+  module.def("fused_tilings", fused::Tilings);
   module.def("largest_fused_hidden", fused::LargestHidden);
   module.def("set_arena_limit", SetArenaLimit);
   module.def("arena_bytes", ArenaBytes);

@@ -37,6 +37,11 @@ def defaults_to_cpu() -> bool:
     return getattr(device, "platform", device) == "cpu"
 
 
+def scan_unroll() -> int:
+    """Unrolling saves launches on an accelerator. On a CPU it would only slow compilation."""
+    return 1 if defaults_to_cpu() else 8
+
+
 def cuda_devices() -> list[jax.Device]:
     try:
         return jax.devices("cuda")

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import gc
 import os
+import subprocess
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +27,22 @@ WEIGHTS = jax.device_get(jc.init_weights(jax.random.key(0), "lstm", 16, 32, bidi
 STANDARD = jc.Tuning(algorithm="standard")
 
 
+def device_mib() -> float:
+    """This process's own use where the driver tells it, and else the whole GPU's less a constant."""
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    by_process = dict(
+        line.split(", ") for line in subprocess.check_output(query, text=True).splitlines()
+    )
+    own = by_process.get(str(os.getpid()), "")
+    return float(own) if own.isdigit() else -free_device_bytes() / MIB
+
+
 def memory_in_use() -> np.ndarray:
-    """MiB on the host, and on the device less a constant. Run it alone on its GPU."""
+    """MiB on the host and on the device."""
     gc.collect()
     ctypes.CDLL("libc.so.6").malloc_trim(0)
     pages = int(Path("/proc/self/statm").read_text().split()[1])
-    return np.array([pages * os.sysconf("SC_PAGE_SIZE"), -free_device_bytes()]) / MIB
+    return np.array([pages * os.sysconf("SC_PAGE_SIZE") / MIB, device_mib()])
 
 
 def check_level(what: str, earlier: np.ndarray) -> None:

@@ -88,21 +88,30 @@ def _rnn_backward(types, weights, x, h, c, y, reserve, *cotangents, **attributes
     return [dweights[: types[0].size], *rest, reserve, jnp.zeros(types[5].shape)]
 
 
-def _clip(c, clip_low, clip_high, clip_nan, **_):
+def _clip(c, clip, clip_low, clip_high, clip_nan, **_):
     below = (c < clip_low) | (jnp.isnan(c) & clip_nan)
-    return jnp.where(below, clip_low, jnp.where(c > clip_high, clip_high, c))
+    return jnp.where(below, clip_low, jnp.where(c > clip_high, clip_high, c)) if clip else c
+
+
+def _fused_sums(from_input, from_state, mode):
+    """A GRU keeps the two products' shares of its last gate apart."""
+    if mode != "gru":
+        return from_input + from_state
+    n = 2 * from_input.shape[-1] // 3
+    parts = (from_input + from_state)[..., :n], from_input[..., n:], from_state[..., n:]
+    return jnp.concatenate(parts, axis=-1)
 
 
 def _fused_cell(sums, h, c, *, mode, **attributes):
-    gates = jnp.unstack(sums, axis=-1)
+    if mode in ("tanh", "relu"):
+        return (jnp.tanh if mode == "tanh" else jax.nn.relu)(sums), c
+    gates = jnp.split(sums, 4, axis=-1)
     if mode == "lstm":
         i, f, _, o = map(jax.nn.sigmoid, gates)
         c = _clip(f * c + i * jnp.tanh(gates[2]), **attributes)
         return o * jnp.tanh(c), c
-    if mode == "gru":
-        r, z = map(jax.nn.sigmoid, gates[:2])
-        return (1 - z) * jnp.tanh(gates[2] + r * gates[3]) + z * h, c
-    return (jnp.tanh if mode == "tanh" else jax.nn.relu)(gates[0]), c
+    r, z = map(jax.nn.sigmoid, gates[:2])
+    return (1 - z) * jnp.tanh(gates[2] + r * gates[3]) + z * h, c
 
 
 def _fused_scan(step, state, sequences, flags, starts_reversed, backward):
@@ -123,12 +132,13 @@ def _fused_scan(step, state, sequences, flags, starts_reversed, backward):
 
 
 # The sums of the gates stand for their activations.
-def _fused_forward(types, from_input, weights, scale, bias, flags, h, c, **attributes):
-    weights = jnp.float32(weights) * scale[..., None, None, None]
+def _fused_forward(types, from_input, weights, biases, flags, h, c, **attributes):
+    b_ih, b_hh = jnp.unstack(biases[:, :, None], axis=3)
 
     def step(h, c, skip, reset, from_input):
         h, c = jnp.where(reset, 0, h), jnp.where(reset, _clip(jnp.zeros_like(c), **attributes), c)
-        sums = from_input + bias[:, :, None] + jnp.einsum("mdbk,mdhgk->mdbhg", h, weights)
+        from_state = jnp.einsum("mdbh,mdgh->mdbg", h, jnp.float32(weights))
+        sums = _fused_sums(from_input + b_ih, from_state + b_hh, attributes["mode"])
         new_h, new_c = _fused_cell(sums, h, c, **attributes)
         state = jnp.where(skip, h, new_h), jnp.where(skip, c, new_c)
         return state, (jnp.where(skip, 0, new_h), sums, jnp.where(skip, 0, h), c)
@@ -143,27 +153,30 @@ def _fused_forward(types, from_input, weights, scale, bias, flags, h, c, **attri
     ]
 
 
-def _fused_backward(_, kept, previous, weights, scale, flags, dy, dh, dc, **attributes):
-    weights, mode = jnp.float32(weights) * scale[..., None, None, None], attributes["mode"]
+def _fused_backward(types, kept, previous, weights, flags, dy, dh, dc, **attributes):
+    mode = attributes["mode"]
 
     def step(dh, dc, skip, reset, kept, previous, dy):
         if mode in ("tanh", "relu"):  # what is kept is y
             slope = 1 - kept**2 if mode == "tanh" else jnp.float32(kept > 0)
-            dsums, old_dh, old_dc = (dh + dy)[..., None] * slope, jnp.zeros_like(dh), dc
+            dsums, old_dh, old_dc = (dh + dy) * slope, jnp.zeros_like(dh), dc
         else:
             state = previous, previous[..., : dc.shape[-1]]
             _, pullback = jax.vjp(functools.partial(_fused_cell, **attributes), kept, *state)
             dsums, old_dh, old_dc = pullback((dh + dy, dc))
-        dsums = jnp.where(skip[..., None], 0, dsums)
-        old_dh += jnp.einsum("mdbhg,mdkhg->mdbk", dsums, weights)
+        like = dsums[..., : weights.shape[2]]
+        _, separate = jax.vjp(functools.partial(_fused_sums, mode=mode), like, like)
+        dproducts = separate(jnp.where(skip, 0, dsums))
+        old_dh += jnp.einsum("mdbg,mdgh->mdbh", dproducts[1], jnp.float32(weights))
         pairs = (dh, old_dh), (dc, old_dc)
-        return tuple(jnp.where(skip, a, jnp.where(reset, 0, b)) for a, b in pairs), (dsums,)
+        return tuple(jnp.where(skip, a, jnp.where(reset, 0, b)) for a, b in pairs), dproducts
 
     sequences = kept, previous, dy
-    state, (dsums,) = _fused_scan(
+    state, dproducts = _fused_scan(
         step, (dh, dc), sequences, flags, attributes["starts_reversed"], True
     )
-    return [dsums, dsums.sum(axis=1).swapaxes(1, 2), *state]
+    dbiases = jnp.stack(dproducts, axis=4).sum(axis=1).swapaxes(1, 2)
+    return [dproducts[0], dproducts[1][..., : types[1].shape[-1]], dbiases, *state]
 
 
 def _ctc_loss(_, scores, *rest, deterministic):

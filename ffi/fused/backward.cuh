@@ -3,262 +3,224 @@
 // block that owns the unit.
 #pragma once
 
-#include <algorithm>
-
-#include "fused/cells.cuh"
-#include "fused/exchange.cuh"
+#include "fused/channel.cuh"
 #include "fused/product.cuh"
-#include "fused/tiling.cuh"
+#include "fused/sequence.cuh"
+#include "fused/states.cuh"
 
 namespace jax_cudnn::fused {
 
 template <typename T, typename Cell, typename Tiling>
 class BackwardPass {
   static constexpr int kUnits = Tiling::kThreadUnits, kGroups = Tiling::kGroups;
-  static constexpr int kGates = Cell::kGates, kValues = kUnits * kGates;
-  static constexpr bool kHasC = Cell::kNeeds == Needs::kC;
-  // Warps share out tiles of 16 units. If those are too few, they also split the chunks.
-  static constexpr int kTiles = Tiling::kHidden / 16, kBlockTiles = Tiling::kBlockUnits / 16;
-  static constexpr int kWarpTiles = std::max(kTiles / kWarps, 1);
-  static constexpr int kSplits = std::clamp(kWarps / kTiles, 1, kValues);
-  static constexpr int kWarpChunks = kValues / kSplits, kShares = Tiling::kBlocks * kSplits;
+  static constexpr int kGates = Cell::kGates, kSums = Cell::kSums;
+  using Product = fused::Product<T, Tiling, kGates, true>;
+  using Chunk = fused::Chunk<Tiling::kGroupSize>;
+  using Slab = fused::Slab<Tiling::kGroupSize>;
+  static constexpr int kParties = kCellThreads + 32 * Product::kWarps;
+  static constexpr int kBlockSlabs = Tiling::kBlockUnits / 32;
+  static constexpr int kShares = Tiling::kBlocks * Product::kParts;
+  // One more chunk holds each sequence's scale.
+  using GateChannel = Channel<Chunk, Product::kChunks + 1, kGroups, 1, 0, kParties>;
+  using ShareChannel = Channel<Slab, kShares * kBlockSlabs, kGroups, Tiling::kBlocks, 1, kParties>;
 
  public:
   struct Shared {
-    // A tile of shares is float32 [8 pairs of units][8 sequences][2 units].
-    uint4 shares[2][kGroups][kShares][kBlockTiles][32];
-    Chunk gates[2][kGroups][kValues];
-    float4 magnitudes[kGroups][8][kWarps / 4];
-    uint64_t barriers[2];
+    ShareChannel exchange;
+    GateChannel gates;
   };
 
-  __device__ BackwardPass(const Arguments& arguments, Shared& shared)
-      : arguments_(arguments), shared_(shared), at_(arguments, true), exchange_(shared.barriers) {}
+  __device__ static void RunProducts(const Arguments& arguments, Shared& shared) {
+    if (Product::IsIdle()) return;
+    const Product product(arguments);
+    const unsigned share = Tiling::Block() * Product::kParts + Product::Part();
+    typename GateChannel::Port gates(shared.gates, Product::OperandOffset());
+    typename GateChannel::Port scales(shared.gates, ScaleOffset(Product::Sequence()));
+    typename ShareChannel::Port shares(shared.exchange, Product::SumOffset(share * kBlockSlabs + Product::SlabIndex(0) % kBlockSlabs));
+    for (int step = 0; step < arguments.steps; ++step) {
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group) {
+        gates.Wait(group, step, false);
+        product.Multiply(gates, group,
+                         [&](int n) { return kIsScaled<T> ? scales.template Read<float, Product::kLaneSequences>(group)[n] : 1; },
+                         [&](int slab, int n, Pack<float, 4> value) {
+                           shares.Send(group, Product::SlabIndex(slab) / kBlockSlabs, slab % kBlockSlabs, 32 * n, value);
+                         });
+        shares.Finish(group);
+      }
+      gates.Leave(step), scales.Leave(step), shares.Leave(step);
+    }
+  }
 
-  __device__ void Run() {
-    LoadWeights();
+  __device__ BackwardPass(const Arguments& arguments, Shared& shared) : arguments_(arguments), shared_(shared) {}
+
+  __device__ void RunCells() {
+    Inputs inputs[kGroups] = {};
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      LoadStates<kHasC>(arguments_, at_.Offset(at_.state_rows[group]), gradient_[group]);
+      if (at_.IsReal(group)) Load(group, inputs[group]);
     }
-    Inputs next = LoadInputs(0);
     for (int step = 0; step < arguments_.steps; ++step) {
-      const Inputs inputs = next;
-      next = LoadInputs(step + 1 < arguments_.steps ? at_.stride : 0);
-      float gates[kGroups][kUnits][kGates];
+      AdvanceAll(activations_, previous_, dy_, flags_);
 #pragma unroll
-      for (int group = 0; group < kGroups; ++group) Step(group, inputs, gates[group]);
-      Stage(step, inputs, gates);
-      SendShares(step);
-      // This fills the time that the exchange takes.
-#pragma unroll
-      for (int group = 0; group < kGroups; ++group) Save(group, gates[group]);
-      if (step + at_.kPrefetchSteps < arguments_.steps) Prefetch();
-      at_.Advance();
-      exchange_.Wait(step);
-      AddShares(step);
+      for (int group = 0; group < kGroups; ++group) {
+        // Only what lies from `AddShares` to `Publish` holds up the product warps.
+        Record record = Prepare(inputs[group]);
+        if (at_.IsReal(group) && step + 1 < arguments_.steps) Load(group, inputs[group]);
+        if (at_.IsReal(group) && step + 1 + kPrefetchSteps < arguments_.steps) Prefetch(group);
+        if (step > 0) AddShares(group, step - 1);
+        Step(group, record);
+        Publish(group, record);
+        if (at_.IsReal(group)) Save(group, record);
+      }
+      if (step > 0) shares_.Leave(step - 1);
+      gates_.Leave(step), scales_.Leave(step);
+      AdvanceAll(dfrom_input_, dfrom_state_);
     }
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      if (!at_.is_real[group]) continue;
-      const int64_t offset = at_.Offset(at_.state_rows[group]);
-      StoreStates<kHasC>(arguments_, offset, gradient_[group]);
-      Store<kValues>(arguments_.bias + offset * kGates, [&](int i) { return dbias_[group][i]; });
-    }
+    for (int group = 0; group < kGroups; ++group) AddShares(group, arguments_.steps - 1);
+    gradients_.WriteOut(arguments_, at_);
+    WriteOutBiases();
   }
 
  private:
   struct Inputs {
-    Pack<T, kValues> activations[kGroups];
-    Pack<T, kUnits> previous[kGroups], dy[kGroups];
-    Pack<uint8_t, 1> flags[kGroups];
+    Pack<T, kUnits> activations[kSums], previous, dy;
+    Pack<uint8_t, 1> flags = {kSkip};
   };
 
-  __device__ unsigned Split() const { return at_.warp / kTiles; }
-  __device__ bool Multiplies() const { return kTiles * kSplits >= kWarps || Split() < kSplits; }
-  // Each block starts with another peer's tiles, which spreads the traffic.
-  __device__ unsigned Tile(int n) const {
-    return (at_.warp * kWarpTiles + n + at_.block * kBlockTiles) % kTiles;
+  struct Record {
+    typename Cell::Backward cells[kUnits];
+    float dy[kUnits], dsums[kUnits][kSums];
+    bool is_skipped, is_reset;
+  };
+
+  __device__ static unsigned ScaleOffset(unsigned sequence) {
+    return Product::kChunks * sizeof(Chunk) + sequence * sizeof(float);
   }
 
-  __device__ void LoadWeights() {
-    if constexpr (kIsScaled<T>) weight_scale_ = arguments_.weight_scale[at_.network];
-    if (!Multiplies()) return;
-    constexpr int kRowVectors = Tiling::kHidden * kGates / 8;
+  __device__ void Load(int group, Inputs& inputs) const {
 #pragma unroll
-    for (int n = 0; n < kWarpTiles; ++n) {
-      const int64_t row = int64_t{at_.network} * Tiling::kHidden + 16 * Tile(n) + at_.lane / 4 * 2;
-      const uint4* upper = static_cast<const uint4*>(arguments_.weights) + row * kRowVectors +
-                           4 * (at_.block * kValues + Split() * kWarpChunks) + at_.lane % 4;
+    for (int n = 0; n < kSums; ++n) inputs.activations[n] = activations_.Load(group, n);
+    if (Cell::kNeeds != Needs::kNothing) inputs.previous = previous_.Load(group);
+    inputs.dy = dy_.Load(group);
+    inputs.flags = flags_.Load(group);
+  }
+
+  __device__ void Prefetch(int group) const {
+    activations_.Prefetch(group), dy_.Prefetch(group), flags_.Prefetch(group);
+    if (Cell::kNeeds != Needs::kNothing) previous_.Prefetch(group);
+  }
+
+  __device__ Record Prepare(const Inputs& inputs) const {
+    const uint32_t flags = inputs.flags.words[0];
+    Record record = {.is_skipped = bool(flags & kSkip), .is_reset = bool(flags & kReset)};
 #pragma unroll
-      for (int k = 0; k < kWarpChunks; ++k)
-        weights_[n][k] = {upper[4 * k], upper[4 * k + kRowVectors]};
+    for (int u = 0; u < kUnits; ++u) {
+      float activations[kSums];
+#pragma unroll
+      for (int n = 0; n < kSums; ++n) activations[n] = inputs.activations[n][u];
+      record.cells[u] = Cell::Backward::At(activations, inputs.previous[u], arguments_.cell);
+      record.dy[u] = Early(inputs.dy[u]);
     }
+    return record;
   }
 
-  __device__ const T* Activations(int64_t row) const {
-    return static_cast<const T*>(arguments_.activations) + at_.Offset(row) * kGates;
-  }
-  __device__ const T* Previous(int64_t row) const {
-    return static_cast<const T*>(kHasC ? arguments_.previous_c : arguments_.previous_h) +
-           at_.Offset(row);
-  }
-  __device__ const T* Dy(int64_t row) const {
-    return static_cast<const T*>(arguments_.y) + at_.Offset(row);
-  }
-
-  __device__ Inputs LoadInputs(int64_t rows_ahead) const {
-    Inputs inputs = {};
+  __device__ void AddShares(int group, int step) {
+    float shares[kUnits];
+    shares_.Wait(group, step, threadIdx.x == 0);
+    AddUp<kShares>(shares, [&](int n) { return shares_.template Read<float, kUnits>(group, n * kBlockSlabs); });
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      const int64_t row = at_.rows[group] + rows_ahead;
-      inputs.activations[group] = Pack<T, kValues>::Load(Activations(row));
-      if (Cell::kNeeds != Needs::kNothing)
-        inputs.previous[group] = Pack<T, kUnits>::Load(Previous(row));
-      inputs.dy[group] = Pack<T, kUnits>::Load(Dy(row));
-      inputs.flags[group] = Pack<uint8_t, 1>::Load(arguments_.flags + row);
-    }
-    return inputs;
-  }
-
-  __device__ void Prefetch() const {
-#pragma unroll
-    for (int64_t row : at_.rows) {
-      row += at_.kPrefetchSteps * at_.stride;
-      PrefetchToL2(Activations(row));
-      if (Cell::kNeeds != Needs::kNothing) PrefetchToL2(Previous(row));
-      PrefetchToL2(Dy(row));
+    for (int u = 0; u < kUnits; ++u) {
+      float& dh = gradients_[group][u].h;
+      dh = Select(is_cut_off_[group], dh, dh + shares[u]);
     }
   }
 
   // Everything is selected, never multiplied by a mask, so that no NaN crosses a skip or a reset.
-  __device__ void Step(int group, const Inputs& inputs, float (&gates)[kUnits][kGates]) {
-    const uint32_t flags = inputs.flags[group].words[0];
+  __device__ void Step(int group, Record& record) {
 #pragma unroll
     for (int u = 0; u < kUnits; ++u) {
-#pragma unroll
-      for (int gate = 0; gate < kGates; ++gate)
-        gates[u][gate] = inputs.activations[group][u * kGates + gate];
-      State& gradient = gradient_[group][u];
-      State stepped = {gradient.h + inputs.dy[group][u], gradient.c};
-      Cell::Backward(gates[u], inputs.previous[group][u], stepped, arguments_.cell);
-#pragma unroll
-      for (float& gate : gates[u]) gate = Select(flags & kSkip, 0, gate);
-      gradient = Select(flags & kSkip, gradient, Select(flags & kReset, State{0, 0}, stepped));
+      State& gradient = gradients_[group][u];
+      State stepped = {gradient.h + record.dy[u], gradient.c};
+      record.cells[u](stepped, record.dsums[u]);
+      gradient = Select(record.is_skipped, gradient, Select(record.is_reset, State{0, 0}, stepped));
     }
+    is_cut_off_[group] = record.is_skipped | record.is_reset;
   }
 
-  // Puts the gates' gradients where every warp can multiply them.
-  __device__ void Stage(int step, const Inputs& inputs,
-                        const float (&gates)[kGroups][kUnits][kGates]) {
-    if constexpr (kIsScaled<T>) Rescale(gates);
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      const bool is_reset = inputs.flags[group].words[0] & kReset;
-      Store<kValues>(Chunk::At<Operand<T>>(shared_.gates[step & 1][group], at_.sequence,
-                                           at_.block_unit * kGates),
-                     [&](int i) {
-                       return Select(is_reset, 0,
-                                     gates[group][i / kGates][i % kGates] * scales_[group].factor);
-                     });
-    }
-    __syncthreads();
-  }
-
-  // Gradients shrink and grow without bound, so each sequence gets a new scale at every step.
-  __device__ void Rescale(const float (&gates)[kGroups][kUnits][kGates]) {
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
+  // Hands the gates' gradients to the product warps.
+  __device__ void Publish(int group, const Record& record) {
+    const auto value = [&](int gate, int u) { return record.dsums[u][Cell::SumFromState(gate)]; };
+    Scale scale;
+    if constexpr (kIsScaled<T>) {
+      // Gradients shrink and grow without bound, so each sequence gets a new scale at every step.
       float magnitude = 0;
 #pragma unroll
-      for (int i = 0; i < kValues; ++i)
-        magnitude = fmaxf(magnitude, fabsf(gates[group][i / kGates][i % kGates]));
-      magnitude = MaxOverSequence(magnitude);
-      float* by_warp = &shared_.magnitudes[group][at_.sequence][0].x;
-      if (at_.lane / 4 % 4 == 0) by_warp[at_.warp] = magnitude;
-    }
-    __syncthreads();
+      for (int u = 0; u < kUnits; ++u) {
+        float of_unit = fabsf(value(0, u));
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      const auto& [a, b] = shared_.magnitudes[group][at_.sequence];
-      scales_[group] = Scale::For(fmaxf(MaxMagnitude(a), MaxMagnitude(b)));
-    }
-  }
-
-  __device__ void SendShares(int step) {
-    if (Multiplies()) {
-#pragma unroll
-      for (int group = 0; group < kGroups; ++group) {
-        float even = 1, odd = 1;  // the inverse scales of the lane's two sequences
-        if constexpr (kIsScaled<T>) {
-          even = __shfl_sync(~0u, scales_[group].inverse, at_.lane % 16);
-          odd = __shfl_sync(~0u, scales_[group].inverse, at_.lane % 16 + 16);
-        }
-        float sums[kWarpTiles][4];
-        Multiply<Operand<T>>(weights_, shared_.gates[step & 1][group] + Split() * kWarpChunks,
-                             sums);
-        auto& shares = shared_.shares[step & 1][group][at_.block * kSplits + Split()];
-#pragma unroll
-        for (int n = 0; n < kWarpTiles; ++n) {
-          const auto share = [&](int i) {
-            return __float_as_uint(sums[n][i] * weight_scale_ * (i % 2 ? odd : even));
-          };
-          exchange_.Send(step, Tile(n) / kBlockTiles, &shares[Tile(n) % kBlockTiles][at_.lane],
-                         {share(0), share(2), share(1), share(3)});
-        }
+        for (int gate = 1; gate < kGates; ++gate) of_unit = fmaxf(of_unit, fabsf(value(gate, u)));
+        magnitude = u ? fmaxf(magnitude, of_unit) : of_unit;
       }
+      scale = Scale::For(at_.MaxOverSequence(magnitude));
+      if (at_.block_unit == 0) scales_.Write(group, 0, Pack<float, 1>{__float_as_uint(scale.inverse)});
     }
-    exchange_.Expect(step);
+#pragma unroll
+    for (int gate = 0; gate < kGates; ++gate) {
+      gates_.Write(group, gate * kBlockSlabs, Pack<Operand<T>, kUnits>::Of([&](int u) { return value(gate, u) * scale.factor; }));
+    }
+    gates_.Finish(group);
   }
 
-  // Always in one order, so that results repeat bit for bit.
-  __device__ void AddShares(int step) {
-    constexpr int kWidth = kUnits == 1 ? 1 : 2;
-    struct alignas(4 * kWidth) Values {
-      float units[kWidth];
-    };
+  __device__ void Save(int group, const Record& record) {
+    if (record.is_skipped) {
+      dfrom_input_.StoreZeros(group);
+      if constexpr (kSums > kGates) dfrom_state_.StoreZeros(group);
+      return;
+    }
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
+    for (int i = 0; i < kUnits * kSums; ++i) dbiases_[i / kSums][i % kSums] += record.dsums[i / kSums][i % kSums];
 #pragma unroll
-      for (int u = 0; u < kUnits; u += kWidth) {
-        const unsigned unit = at_.block_unit + u,
-                       index = unit / 2 * 16 + at_.sequence * 2 + unit % 2;
-        Values sums[2];
-#pragma unroll
-        for (int n = 0; n < kShares; ++n) {
-          const auto* shares = reinterpret_cast<const Values*>(shared_.shares[step & 1][group][n]);
-          const Values share = shares[index / kWidth];
-#pragma unroll
-          for (int i = 0; i < kWidth; ++i)
-            sums[n % 2].units[i] = n < 2 ? share.units[i] : sums[n % 2].units[i] + share.units[i];
-        }
-#pragma unroll
-        for (int i = 0; i < kWidth; ++i) {
-          gradient_[group][u + i].h +=
-              kShares == 1 ? sums[0].units[i] : sums[0].units[i] + sums[1].units[i];
-        }
+    for (int gate = 0; gate < kGates; ++gate) {
+      dfrom_input_.Store(group, gate, [&](int u) { return record.dsums[u][gate]; });
+      if constexpr (kSums > kGates) {
+        dfrom_state_.Store(group, gate, [&](int u) { return record.dsums[u][Cell::SumFromState(gate)]; });
       }
     }
   }
 
-  __device__ void Save(int group, const float (&gates)[kUnits][kGates]) {
-    const auto value = [&](int i) { return gates[i / kGates][i % kGates]; };
+  // The thread's first sequence stands for all of its own.
+  __device__ void WriteOutBiases() const {
 #pragma unroll
-    for (int i = 0; i < kValues; ++i) dbias_[group][i] += value(i);
-    if (!at_.is_real[group]) return;
-    Store<kValues>(static_cast<T*>(arguments_.from_input) + at_.Offset(at_.rows[group]) * kGates,
-                   value);
+    for (int group = 0; group < kGroups; ++group) {
+      if (!at_.IsReal(group)) continue;
+#pragma unroll
+      for (int plane = 0; plane < 2 * kGates; ++plane) {
+        const int sum = plane < kGates ? plane : Cell::SumFromState(plane - kGates);
+        Store<kUnits>(at_.InStates(arguments_.biases, arguments_.hidden, group, 2 * kGates, plane),
+                      [&](int u) { return group == 0 ? dbiases_[u][sum] : 0; });
+      }
+    }
   }
 
   const Arguments& arguments_;
   Shared& shared_;
-  Place<Tiling> at_;
-  Exchange<Tiling::kBlocks, sizeof(Shared::shares[0])> exchange_;
-  WeightTile weights_[kWarpTiles][kWarpChunks];
-  float weight_scale_ = 1;
-  State gradient_[kGroups][kUnits];
-  float dbias_[kGroups][kValues] = {};
-  Scale scales_[kGroups];
+  const Place<Tiling> at_{arguments_, /*backward=*/true};
+  States<Cell, Tiling> gradients_{arguments_, at_};
+  bool is_cut_off_[kGroups] = {};  // whether the last step's shares are to be dropped
+  float dbiases_[kUnits][kSums] = {};
+
+  typename ShareChannel::Port shares_{shared_.exchange, Slab::Offset(at_.sequence, at_.block_unit)};
+  typename GateChannel::Port gates_{shared_.gates, Chunk::Offset(at_.sequence, at_.block_unit)};
+  typename GateChannel::Port scales_{shared_.gates, ScaleOffset(at_.sequence)};
+
+  Flags<Tiling> flags_{arguments_, at_};
+  Sequence<T, Tiling, kSums> activations_{arguments_.activations, arguments_, at_};
+  Sequence<T, Tiling> previous_{Cell::kNeeds == Needs::kC ? arguments_.previous_c : arguments_.previous_h, arguments_, at_};
+  Sequence<T, Tiling> dy_{arguments_.y, arguments_, at_};
+  Sequence<T, Tiling, kGates> dfrom_input_{arguments_.from_input, arguments_, at_};
+  Sequence<T, Tiling, kGates> dfrom_state_{arguments_.from_state, arguments_, at_};
 };
 
 }  // namespace jax_cudnn::fused

@@ -1,35 +1,21 @@
 // The cells: what one unit does with its gates, forward and backward.
 //
-// `Forward` turns the gates' sums into the activations that `Backward` needs, and steps the state.
-// `Backward` turns the activations into the sums' gradients. It takes the new state's gradient, and
-// leaves the old state's, less the part that passes through the recurrent weights.
+// A cell has `kSums` sums. The input's product for gate n adds to sum n, and the state's to sum
+// `SumFromState(n)`. `Forward` turns the sums into the activations to keep, and steps the state.
+//
+// `Backward` is built from those activations, while the gradient is still on its way. It then takes
+// the new state's gradient, and leaves the sums' and the old state's, less the part that passes
+// through the recurrent weights.
 #pragma once
 
 #include "fused/arguments.h"
+#include "fused/pack.cuh"
 
 namespace jax_cudnn::fused {
 
 struct State {
   float h, c;
 };
-
-template <bool kHasC, int kUnits>
-__device__ void LoadStates(const Arguments& arguments, int64_t offset, State (&states)[kUnits]) {
-#pragma unroll
-  for (int u = 0; u < kUnits; ++u) {
-    states[u] = {arguments.h_in[offset + u], kHasC ? arguments.c_in[offset + u] : 0};
-  }
-}
-
-template <bool kHasC, int kUnits>
-__device__ void StoreStates(const Arguments& arguments, int64_t offset,
-                            const State (&states)[kUnits]) {
-#pragma unroll
-  for (int u = 0; u < kUnits; ++u) {
-    arguments.h_out[offset + u] = states[u].h;
-    if (kHasC) arguments.c_out[offset + u] = states[u].c;
-  }
-}
 
 __device__ inline float Tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
@@ -50,7 +36,9 @@ __device__ inline State Select(bool condition, State a, State b) {
   return {Select(condition, a.h, b.h), Select(condition, a.c, b.c)};
 }
 
-__device__ inline float Clip(float c, const CellOptions& options) {
+template <bool kClips>
+__device__ float Clip(float c, const CellOptions& options) {
+  if (!kClips) return c;
   float raised;
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(raised) : "f"(c), "f"(options.clip_low));
   raised = Select(options.clip_nan, fmaxf(c, options.clip_low), raised);
@@ -61,71 +49,99 @@ __device__ inline float Clip(float c, const CellOptions& options) {
 // Which part of the previous state `Backward` is given.
 enum class Needs { kNothing, kH, kC };
 
+// Clipping costs a tenth of the instructions, so it has kernels of its own.
+template <bool kClips_>
 struct Lstm {
-  static constexpr int kGates = 4;
+  static constexpr bool kClips = kClips_;
+  static constexpr int kGates = 4, kSums = 4;
   static constexpr Needs kNeeds = Needs::kC;
+  __device__ static constexpr int SumFromState(int gate) { return gate; }
 
-  __device__ static void Forward(float (&gates)[4], State& state, const CellOptions& options) {
-    auto& [i, f, g, o] = gates;
+  __device__ static void Forward(float (&sums)[4], State& state, const CellOptions& options) {
+    auto& [i, f, g, o] = sums;
     i = Sigmoid(i), f = Sigmoid(f), g = Tanh(g), o = Sigmoid(o);
-    state.c = Clip(fmaf(f, state.c, i * g), options);
+    state.c = Clip<kClips>(fmaf(f, state.c, i * g), options);
     state.h = o * Tanh(state.c);
   }
 
-  __device__ static void Backward(float (&gates)[4], float previous_c, State& gradient,
-                                  const CellOptions& options) {
-    const float i = gates[0], f = gates[1], g = gates[2], o = gates[3];
-    const float c = fmaf(f, previous_c, i * g), clipped = Clip(c, options),
-                squashed = Tanh(clipped);
-    const bool is_clipped = (clipped != c) & !isnan(clipped);
-    const float dc =
-        Select(is_clipped, 0, gradient.c + gradient.h * (o * (1 - squashed * squashed)));
-    gates[0] = dc * (g * i * (1 - i));
-    gates[1] = dc * (previous_c * f * (1 - f));
-    gates[2] = dc * (i * (1 - g * g));
-    gates[3] = gradient.h * (squashed * o * (1 - o));
-    gradient = {0, dc * f};
-  }
+  struct Backward {
+    float c_by_i, c_by_f, c_by_g, c_by_previous, h_by_o, h_by_c;
+    bool is_clipped;
+
+    __device__ static Backward At(const float (&activations)[4], float previous_c, const CellOptions& options) {
+      const auto [i, f, g, o] = activations;
+      const float c = fmaf(f, previous_c, i * g), clipped = Clip<kClips>(c, options), squashed = Tanh(clipped);
+      return {.c_by_i = Early(g * i * (1 - i)),
+              .c_by_f = Early(previous_c * f * (1 - f)),
+              .c_by_g = Early(i * (1 - g * g)),
+              .c_by_previous = Early(f),
+              .h_by_o = Early(squashed * o * (1 - o)),
+              .h_by_c = Early(o * (1 - squashed * squashed)),
+              .is_clipped = bool(kClips & (clipped != c) & !isnan(clipped))};
+    }
+
+    __device__ void operator()(State& gradient, float (&sums)[4]) const {
+      const float dc = kClips && is_clipped ? 0 : gradient.c + gradient.h * h_by_c;
+      sums[0] = dc * c_by_i, sums[1] = dc * c_by_f, sums[2] = dc * c_by_g, sums[3] = gradient.h * h_by_o;
+      gradient = {0, dc * c_by_previous};
+    }
+  };
 };
 
-// The reset gate scales only the state's share of `n`, so the input's and the state's shares each
-// have a gate of their own, with zero weights on the other side.
+// The reset gate scales only the state's share of `n`, so that share has a sum of its own.
 struct Gru {
-  static constexpr int kGates = 4;
+  static constexpr bool kClips = false;
+  static constexpr int kGates = 3, kSums = 4;
   static constexpr Needs kNeeds = Needs::kH;
+  __device__ static constexpr int SumFromState(int gate) { return gate == 2 ? 3 : gate; }
 
-  __device__ static void Forward(float (&gates)[4], State& state, const CellOptions&) {
-    auto& [r, z, n, from_state] = gates;
+  __device__ static void Forward(float (&sums)[4], State& state, const CellOptions&) {
+    auto& [r, z, n, from_state] = sums;
     r = Sigmoid(r), z = Sigmoid(z), n = Tanh(n + r * from_state);
     state.h = n + z * (state.h - n);
   }
 
-  __device__ static void Backward(float (&gates)[4], float previous_h, State& gradient,
-                                  const CellOptions&) {
-    const float r = gates[0], z = gates[1], n = gates[2], from_state = gates[3];
-    const float dn = gradient.h * ((1 - z) * (1 - n * n));
-    gates[0] = dn * (from_state * r * (1 - r));
-    gates[1] = gradient.h * ((previous_h - n) * z * (1 - z));
-    gates[2] = dn;
-    gates[3] = dn * r;
-    gradient.h *= z;
-  }
+  struct Backward {
+    float h_by_sum[4], h_by_previous;
+
+    __device__ static Backward At(const float (&activations)[4], float previous_h, const CellOptions&) {
+      const auto [r, z, n, from_state] = activations;
+      const float by_n = (1 - z) * (1 - n * n);
+      return {{Early(by_n * from_state * r * (1 - r)), Early((previous_h - n) * z * (1 - z)), Early(by_n), Early(by_n * r)}, Early(z)};
+    }
+
+    __device__ void operator()(State& gradient, float (&sums)[4]) const {
+#pragma unroll
+      for (int n = 0; n < 4; ++n) sums[n] = gradient.h * h_by_sum[n];
+      gradient.h *= h_by_previous;
+    }
+  };
 };
 
 struct Plain {
-  static constexpr int kGates = 1;
+  static constexpr bool kClips = false;
+  static constexpr int kGates = 1, kSums = 1;
   static constexpr Needs kNeeds = Needs::kNothing;
+  __device__ static constexpr int SumFromState(int gate) { return gate; }
 
-  __device__ static void Forward(float (&gates)[1], State& state, const CellOptions& options) {
-    state.h = gates[0] = Select(options.relu, Select(gates[0] < 0, 0, gates[0]), Tanh(gates[0]));
+  __device__ static void Forward(float (&sums)[1], State& state, const CellOptions& options) {
+    state.h = sums[0] = Select(options.relu, Select(sums[0] < 0, 0, sums[0]), Tanh(sums[0]));
   }
 
-  __device__ static void Backward(float (&gates)[1], float, State& gradient,
-                                  const CellOptions& options) {
-    const float h = gates[0];
-    gates[0] = Select(options.relu, Select(h > 0, gradient.h, 0), gradient.h * (1 - h * h));
-    gradient.h = 0;
-  }
+  struct Backward {
+    float slope;
+    bool is_off;  // not a slope of 0, which would pass on a NaN
+
+    __device__ static Backward At(const float (&activations)[1], float, const CellOptions& options) {
+      const float h = activations[0];
+      return {Early(Select(options.relu, 1, 1 - h * h)), options.relu && !(h > 0)};
+    }
+
+    __device__ void operator()(State& gradient, float (&sums)[1]) const {
+      sums[0] = Select(is_off, 0, gradient.h * slope);
+      gradient.h = 0;
+    }
+  };
 };
 
 }  // namespace jax_cudnn::fused

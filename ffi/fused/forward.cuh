@@ -2,215 +2,231 @@
 // units, and sends their new h to every block.
 #pragma once
 
-#include "fused/cells.cuh"
-#include "fused/exchange.cuh"
+#include "fused/channel.cuh"
 #include "fused/product.cuh"
-#include "fused/tiling.cuh"
+#include "fused/sequence.cuh"
+#include "fused/states.cuh"
 
 namespace jax_cudnn::fused {
 
 template <typename T, typename Cell, typename Tiling>
 class ForwardPass {
   static constexpr int kUnits = Tiling::kThreadUnits, kGroups = Tiling::kGroups;
-  static constexpr int kGates = Cell::kGates, kChunks = Tiling::kHidden / 32;
-  static constexpr bool kHasC = Cell::kNeeds == Needs::kC;
+  static constexpr int kGates = Cell::kGates, kSums = Cell::kSums;
+  using Product = fused::Product<T, Tiling, kGates, false>;
+  using Chunk = fused::Chunk<Tiling::kGroupSize>;
+  using Slab = fused::Slab<Tiling::kGroupSize>;
+  static constexpr int kParties = kCellThreads + 32 * Product::kWarps;
+  using HChannel = Channel<Chunk, Product::kChunks, kGroups, Tiling::kBlocks, 0, kParties>;
+  using SumChannel = Channel<Slab, Product::kParts * Product::kSlabs, kGroups, 1, 1, kParties>;
 
  public:
   struct Shared {
-    Chunk h[2][kGroups][kChunks];
-    Chunk outbox[2][kGroups][kUnits];
-    uint64_t barriers[2];
+    HChannel exchange;
+    SumChannel sums;
+    alignas(16) Operand<T> outbox[kCellThreads * kUnits];
   };
 
-  __device__ ForwardPass(const Arguments& arguments, Shared& shared)
-      : arguments_(arguments), shared_(shared), at_(arguments, false), exchange_(shared.barriers) {}
-
-  __device__ void Run() {
-    LoadWeights();
-    LoadState();
-    Inputs next = LoadInputs(0);
-    Publish(0);
-    exchange_.Wait(0);
-    for (int step = 0; step < arguments_.steps; ++step) {
-      const Inputs inputs = next;
-      next = LoadInputs(step + 1 < arguments_.steps ? at_.stride : 0);
-      if (step + at_.kPrefetchSteps < arguments_.steps) Prefetch();
-      Record records[kGroups];
+  __device__ static void RunProducts(const Arguments& arguments, Shared& shared) {
+    if (Product::IsIdle()) return;
+    const Product product(arguments);
+    typename HChannel::Port h(shared.exchange, Product::OperandOffset());
+    typename SumChannel::Port sums(shared.sums, Product::SumOffset(Product::Part() * Product::kSlabs + Product::SlabIndex(0)));
+    for (int step = 0; step < arguments.steps; ++step) {
 #pragma unroll
-      for (int group = 0; group < kGroups; ++group) records[group] = Step(step, group, inputs);
-      Publish(step + 1);
-      // These stores fill the time that the exchange takes.
-#pragma unroll
-      for (int group = 0; group < kGroups; ++group) Save(group, records[group]);
-      at_.Advance();
-      exchange_.Wait(step + 1);
+      for (int group = 0; group < kGroups; ++group) {
+        h.Wait(group, step, Product::IsLeader());
+        product.Multiply(h, group, [](int) { return 1.f; },
+                         [&](int slab, int n, Pack<float, 4> value) { sums.Send(group, 0, slab, 32 * n, value); });
+        sums.Finish(group);
+      }
+      h.Leave(step), sums.Leave(step);
     }
-    StoreState();
+  }
+
+  __device__ ForwardPass(const Arguments& arguments, Shared& shared) : arguments_(arguments), shared_(shared) {}
+
+  __device__ void RunCells() {
+    LoadBiases();
+    Inputs inputs[kGroups] = {};
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      if (at_.IsReal(group)) Load(group, inputs[group]);
+      if constexpr (kIsScaled<T>) scales_[group] = ScaleOfH(group);
+      Publish(group);
+    }
+    for (int step = 0; step < arguments_.steps; ++step) {
+      AdvanceAll(from_input_, flags_);
+      h_.Leave(step);
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group) {
+        // Only `Step` and `Publish` hold up the product warps.
+        Record record = Prepare(group, inputs[group]);
+        if (at_.IsReal(group) && step + 1 < arguments_.steps) Load(group, inputs[group]);
+        if (at_.IsReal(group) && step + 1 + kPrefetchSteps < arguments_.steps) from_input_.Prefetch(group), flags_.Prefetch(group);
+        Step(group, step, record);
+        if (step + 1 < arguments_.steps) Publish(group);
+        if (at_.IsReal(group)) Save(group, record);
+      }
+      sums_.Leave(step);
+      AdvanceAll(y_, previous_h_, previous_c_, activations_);
+    }
+    states_.WriteOut(arguments_, at_);
   }
 
  private:
   struct Inputs {
-    Pack<T, kUnits * kGates> from_input[kGroups];
-    Pack<uint8_t, 1> flags[kGroups];
+    Pack<T, kUnits> from_input[kGates];
+    Pack<uint8_t, 1> flags = {kSkip};
   };
 
   struct Record {
-    float activations[kUnits][kGates];
+    float sums[kUnits][kSums];  // after the step, the activations
     State previous[kUnits];
-    bool is_skipped;
+    bool is_skipped, is_reset;
   };
 
-  // A tile's rows are 4 gates of 4 units. A lane holds gates 0 and 2, or 1 and 3, of its own unit.
-  __device__ void LoadWeights() {
+  __device__ void LoadBiases() {
+    if (!at_.IsReal(0)) return;
+#pragma unroll
+    for (int plane = 0; plane < 2 * kGates; ++plane) {
+      const int64_t row = Tiling::Network(arguments_) * 2 * kGates + plane;
+      const float* bias = arguments_.biases + row * arguments_.hidden + at_.unit;
+      const int sum = plane < kGates ? plane : Cell::SumFromState(plane - kGates);
+#pragma unroll
+      for (int u = 0; u < kUnits; ++u) biases_[u][sum] += bias[u];
+    }
+  }
+
+  // No h ever exceeds both 1 and the initial h.
+  __device__ Scale ScaleOfH(int group) const {
+    const float* h = at_.InStates(arguments_.h_in, arguments_.hidden, group) - at_.unit;
+    float bound = 1;
+#pragma unroll
+    for (int block = 0; block < Tiling::kBlocks; ++block) {
+      const int unit = block * Tiling::kBlockUnits + at_.block_unit;
+      if (!at_.HasSequence(group) || unit >= arguments_.hidden) continue;
+      bound = MaxFiniteMagnitude(bound, *reinterpret_cast<const Pack<float, kUnits>*>(h + unit));
+    }
+    return Scale::For(at_.MaxOverSequence(bound));
+  }
+
+  __device__ void Load(int group, Inputs& inputs) const {
+#pragma unroll
+    for (int gate = 0; gate < kGates; ++gate) inputs.from_input[gate] = from_input_.Load(group, gate);
+    inputs.flags = flags_.Load(group);
+  }
+
+  __device__ Record Prepare(int group, const Inputs& inputs) {
+    const uint32_t flags = inputs.flags.words[0];
+    Record record = {.is_skipped = bool(flags & kSkip), .is_reset = bool(flags & kReset)};
 #pragma unroll
     for (int u = 0; u < kUnits; ++u) {
-      const int64_t first_gate = (at_.Offset(at_.network) + u) * kGates;
-      const auto load = [&](int gate, int chunk) {
-        const auto* weights = static_cast<const uint4*>(arguments_.weights);
-        return gate < kGates ? weights[((first_gate + gate) * kChunks + chunk) * 4 + at_.lane % 4]
-                             : uint4{};
-      };
+      record.previous[u] = Select(record.is_reset, State{0, Clip<Cell::kClips>(0, arguments_.cell)}, states_[group][u]);
 #pragma unroll
-      for (int k = 0; k < kChunks; ++k)
-        weights_[u][k] = {load(at_.is_odd, k), load(at_.is_odd + 2, k)};
-#pragma unroll
-      for (int gate = 0; gate < kGates; ++gate) bias_[u][gate] = arguments_.bias[first_gate + gate];
-    }
-  }
-
-  __device__ void LoadState() {
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      const int64_t offset = at_.Offset(at_.state_rows[group]);
-      LoadStates<kHasC>(arguments_, offset, state_[group]);
-      if constexpr (kIsScaled<T>) {
-        // No h ever exceeds both 1 and the initial h. Four lanes share each sequence.
-        const auto* h = reinterpret_cast<const float4*>(arguments_.h_in + offset - at_.unit);
-        float bound = 1;
-#pragma unroll 8
-        for (int i = at_.lane / 4 % 4; i < Tiling::kHidden / 4; i += 4) {
-          bound = fmaxf(bound, MaxMagnitude(h[i]));
-        }
-        // An infinite h spoils only its own episode, so it must not set the scale.
-        scales_[group] = Scale::For(MaxOverSequence(isinf(bound) ? 1 : bound));
-        scales_[group].inverse *= arguments_.weight_scale[at_.network];
+      for (int n = 0; n < kSums; ++n) {
+        record.sums[u][n] = n < kGates ? Early(inputs.from_input[n][u] + biases_[u][n]) : biases_[u][n];
       }
-    }
-  }
-
-  __device__ const T* FromInput(int64_t row) const {
-    return static_cast<const T*>(arguments_.from_input) + at_.Offset(row) * kGates;
-  }
-
-  __device__ Inputs LoadInputs(int64_t rows_ahead) const {
-    Inputs inputs;
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      const int64_t row = at_.rows[group] + rows_ahead;
-      inputs.from_input[group] = Pack<T, kUnits * kGates>::Load(FromInput(row));
-      inputs.flags[group] = Pack<uint8_t, 1>::Load(arguments_.flags + row);
-    }
-    return inputs;
-  }
-
-  __device__ void Prefetch() const {
-#pragma unroll
-    for (int64_t row : at_.rows) PrefetchToL2(FromInput(row + at_.kPrefetchSteps * at_.stride));
-  }
-
-  __device__ Record Step(int step, int group, const Inputs& inputs) {
-    float sums[kUnits][4];
-    Multiply<Operand<T>>(weights_, shared_.h[step & 1][group], sums);
-    const uint32_t flags = inputs.flags[group].words[0];
-    Record record;
-    record.is_skipped = flags & kSkip;
-#pragma unroll
-    for (int u = 0; u < kUnits; ++u) {
-      State& state = state_[group][u];
-      state = Select(flags & kReset, State{0, Clip(0, arguments_.cell)}, state);
-      float (&gates)[kGates] = record.activations[u];
-#pragma unroll
-      for (int pair = 0; pair < kGates; pair += 2) {
-        const float kept = at_.is_odd ? sums[u][pair + 1] : sums[u][pair];
-        const float traded =
-            __shfl_xor_sync(~0u, at_.is_odd ? sums[u][pair] : sums[u][pair + 1], 16);
-        gates[pair] = at_.is_odd ? traded : kept;
-        if constexpr (kGates > 1) gates[pair + 1] = at_.is_odd ? kept : traded;
-      }
-#pragma unroll
-      for (int gate = 0; gate < kGates; ++gate) {
-        const float from_input = inputs.from_input[group][u * kGates + gate] + bias_[u][gate];
-        const float sum = from_input + gates[gate] * scales_[group].inverse;
-        gates[gate] = Select(flags & kReset, from_input, sum);
-      }
-      State stepped = record.previous[u] = state;
-      Cell::Forward(gates, stepped, arguments_.cell);
-      state = Select(record.is_skipped, state, stepped);
     }
     return record;
   }
 
-  // Sends h to all blocks. A lone block writes it straight to where it is read.
-  __device__ void Publish(int round) {
-    auto& h = shared_.h[round & 1];
-    auto& outbox = shared_.outbox[round & 1];
+  __device__ void Step(int group, int step, Record& record) {
+    sums_.Wait(group, step, false);
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      Chunk* chunks = Tiling::kBlocks == 1 ? h[group] : outbox[group];
-      Store<kUnits>(Chunk::At<Operand<T>>(chunks, at_.sequence, at_.block_unit),
-                    [&](int u) { return state_[group][u].h * scales_[group].factor; });
-    }
-    if constexpr (Tiling::kBlocks > 1) {
-      __syncthreads();
-      constexpr int kJobs = kGroups * kUnits * Tiling::kBlocks;
+    for (int gate = 0; gate < kGates; ++gate) {
+      float from_state[kUnits];
+      AddUp<Product::kParts>(from_state, [&](int part) {
+        return sums_.template Read<float, kUnits>(group, (part * kGates + gate) * Tiling::kBlockUnits / 32);
+      });
 #pragma unroll
-      for (int first = 0; first < kJobs; first += kWarps) {
-        const unsigned job = first + at_.warp, chunk = job / Tiling::kBlocks;
-        if (kJobs % kWarps && job >= kJobs) break;
-        const unsigned group = chunk / kUnits, k = chunk % kUnits;
-        // Each block starts with another peer, which spreads the traffic.
-        exchange_.Send(round, (job + at_.block) % Tiling::kBlocks,
-                       &h[group][at_.block * kUnits + k].lanes[at_.lane],
-                       outbox[group][k].lanes[at_.lane]);
+      for (int u = 0; u < kUnits; ++u) {
+        float& sum = record.sums[u][Cell::SumFromState(gate)];
+        sum = Select(record.is_reset, sum, sum + from_state[u] * scales_[group].inverse);
       }
-      exchange_.Expect(round);
     }
-  }
-
-  __device__ void Save(int group, const Record& record) const {
-    if (!at_.is_real[group]) return;
-    const int64_t offset = at_.Offset(at_.rows[group]);
-    Store<kUnits>(static_cast<T*>(arguments_.y) + offset,
-                  [&](int u) { return record.is_skipped ? 0 : state_[group][u].h; });
-    if (!arguments_.previous_h) return;
-    Store<kUnits>(static_cast<T*>(arguments_.previous_h) + offset,
-                  [&](int u) { return record.is_skipped ? 0 : record.previous[u].h; });
-    if constexpr (kHasC) {
-      Store<kUnits>(static_cast<T*>(arguments_.previous_c) + offset,
-                    [&](int u) { return record.previous[u].c; });
-    }
-    if constexpr (kGates > 1) {  // a lone activation is y
-      Store<kUnits * kGates>(static_cast<T*>(arguments_.activations) + offset * kGates,
-                             [&](int i) { return record.activations[i / kGates][i % kGates]; });
-    }
-  }
-
-  __device__ void StoreState() const {
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      if (at_.is_real[group])
-        StoreStates<kHasC>(arguments_, at_.Offset(at_.state_rows[group]), state_[group]);
+    for (int u = 0; u < kUnits; ++u) {
+      State stepped = record.previous[u];
+      Cell::Forward(record.sums[u], stepped, arguments_.cell);
+      states_[group][u] = Select(record.is_skipped, record.previous[u], stepped);
     }
+  }
+
+  // A lone block's threads write h straight to where it is read. In a cluster, a warp first gathers
+  // its h into vectors of 16 bytes. Each lane sends one, so an instruction serves several peers.
+  static constexpr unsigned kWarpVectors = 4 * kUnits, kPeersAtOnce = 32 / kWarpVectors;
+
+  __device__ static unsigned FirstSent() {
+#ifdef DIRECT
+    if (kUnits > 1) return threadIdx.x * kUnits;
+#endif
+    return Tiling::kBlocks == 1 ? threadIdx.x * kUnits : 8 * (threadIdx.x / 32 * kWarpVectors + threadIdx.x % kWarpVectors);
+  }
+
+  __device__ void Publish(int group) {
+    const auto value = [&](int u) { return states_[group][u].h * scales_[group].factor; };
+    if constexpr (Tiling::kBlocks == 1) {
+      h_.Write(group, 0, Pack<Operand<T>, kUnits>::Of(value));
+      h_.Finish(group);
+#ifdef DIRECT
+    } else if constexpr (kUnits > 1) {
+      const auto pack = Pack<Operand<T>, kUnits>::Of(value);
+#pragma unroll
+      for (int n = 0; n < Tiling::kBlocks; ++n) {
+        const int peer = (n + 1 + Tiling::Block()) % Tiling::kBlocks;
+        if constexpr (kUnits == 2) h_.Send(group, peer, pack.words[0]);
+        else h_.Send(group, peer, pack.words[0], pack.words[1]);
+      }
+#endif
+    } else {
+      Store<kUnits>(shared_.outbox + threadIdx.x * kUnits, value);
+      __syncwarp();
+      const auto vector = *reinterpret_cast<Pack<Operand<T>, 8>*>(shared_.outbox + FirstSent());
+#pragma unroll
+      for (unsigned first = 0; first < Tiling::kBlocks; first += kPeersAtOnce) {
+        const unsigned n = first + threadIdx.x % 32 / kWarpVectors;
+        if (Tiling::kBlocks % kPeersAtOnce && n >= Tiling::kBlocks) break;
+        // Each block starts with another peer, which spreads the traffic.
+        h_.Send(group, (n + Tiling::Block()) % Tiling::kBlocks, 0, 0, vector);
+      }
+      __syncwarp();
+    }
+  }
+
+  __device__ void Save(int group, const Record& record) {
+    // A lone activation is y.
+    constexpr bool kKeepsC = Cell::kNeeds == Needs::kC, kKeepsActivations = kSums > 1;
+    y_.Store(group, 0, [&](int u) { return record.is_skipped ? 0 : states_[group][u].h; });
+    if (!arguments_.previous_h) return;
+    if (record.is_skipped) {
+      previous_h_.StoreZeros(group);
+      if (kKeepsC) previous_c_.StoreZeros(group);
+      if (kKeepsActivations) activations_.StoreZeros(group);
+      return;
+    }
+    previous_h_.Store(group, 0, [&](int u) { return record.previous[u].h; });
+    if (kKeepsC) previous_c_.Store(group, 0, [&](int u) { return record.previous[u].c; });
+#pragma unroll
+    for (int n = 0; n < kSums * kKeepsActivations; ++n) activations_.Store(group, n, [&](int u) { return record.sums[u][n]; });
   }
 
   const Arguments& arguments_;
   Shared& shared_;
-  Place<Tiling> at_;
-  Exchange<Tiling::kBlocks, sizeof(Shared::h[0])> exchange_;
-  WeightTile weights_[kUnits][kChunks];
-  float bias_[kUnits][kGates];
-  State state_[kGroups][kUnits];
+  const Place<Tiling> at_{arguments_, /*backward=*/false};
+  States<Cell, Tiling> states_{arguments_, at_};
+  float biases_[kUnits][kSums] = {};
   Scale scales_[kGroups];
+
+  typename HChannel::Port h_{shared_.exchange, Chunk::Offset(FirstSent() / Tiling::kBlockUnits, Tiling::Block() * Tiling::kBlockUnits + FirstSent() % Tiling::kBlockUnits)};
+  typename SumChannel::Port sums_{shared_.sums, Slab::Offset(at_.sequence, at_.block_unit)};
+
+  Flags<Tiling> flags_{arguments_, at_};
+  Sequence<T, Tiling, kGates> from_input_{arguments_.from_input, arguments_, at_};
+  Sequence<T, Tiling, kSums> activations_{arguments_.activations, arguments_, at_};
+  Sequence<T, Tiling> y_{arguments_.y, arguments_, at_};
+  Sequence<T, Tiling> previous_h_{arguments_.previous_h, arguments_, at_};
+  Sequence<T, Tiling> previous_c_{arguments_.previous_c, arguments_, at_};
 };
 
 }  // namespace jax_cudnn::fused

@@ -16,10 +16,13 @@ class Pass {
                 .batch = Narrow(y_[2], "the batch size"),
                 .directions = y_[3],
                 .hidden = y_[4],
+                .clips = call.Attribute<bool>("clip"),
                 .backward = backward,
                 .tiling = std::string(call.Attribute<std::string_view>("tiling"))};
     call.describe = [problem = problem_] { return problem.ToString(); };
     Require(problem_.directions <= 2, "there are at most 2 directions");
+    Require(problem_.hidden % kUnitAlignment == 0, "the hidden size must be a multiple of ", kUnitAlignment);
+    arguments.hidden = Narrow(problem_.hidden, "the hidden size");
     arguments.steps = Narrow(y_[1] + 8, "the number of steps") - 8;  // the kernels look ahead
     arguments.batch = int(problem_.batch);
     arguments.directions = int(problem_.directions);
@@ -30,15 +33,13 @@ class Pass {
   }
 
   bool IsLstm() const { return problem_.mode == "lstm"; }
-  int64_t Gates() const { return IsLstm() || problem_.mode == "gru" ? 4 : 1; }
+  bool IsGru() const { return problem_.mode == "gru"; }
+  int64_t Gates() const { return IsLstm() ? 4 : IsGru() ? 3 : 1; }
 
-  void SetCommon(const Buffer& weights, const Buffer& weight_scale, const Buffer& flags) {
+  void SetCommon(const Buffer& weights, const Buffer& biases, const Buffer& flags) {
     const auto [m, t, b, d, h] = Sizes();
-    const DataType dtype = problem_.dtype == DataType::F32 ? DataType::F16 : problem_.dtype;
-    arguments.weights =
-        Checked(weights, "weights", dtype,
-                problem_.backward ? Shape{m, d, h, h, Gates()} : Shape{m, d, h, Gates(), h});
-    arguments.weight_scale = Floats(weight_scale, "weight_scale", {m, d});
+    arguments.weights = Checked(weights, "weights", problem_.dtype, {m, d, Gates() * h, h});
+    arguments.biases = Floats(biases, "biases", problem_.backward ? Shape{m, d, b, 2, Gates() * h} : Shape{m, d, 2, Gates() * h});
     arguments.flags = static_cast<uint8_t*>(Checked(flags, "flags", DataType::U8, {m, t, b, d}));
   }
 
@@ -49,19 +50,9 @@ class Pass {
     arguments.c_in = Floats(c_in, "c", c_shape), arguments.c_out = Floats(c_out, "c", c_shape);
   }
 
-  void SetBias(const Buffer& bias) {
+  void* Sequence(const Buffer& buffer, const char* name, int64_t planes = 1) const {
     const auto [m, t, b, d, h] = Sizes();
-    arguments.bias = Floats(
-        bias, "bias", problem_.backward ? Shape{m, d, b, h, Gates()} : Shape{m, d, h, Gates()});
-  }
-
-  void* PerUnit(const Buffer& buffer, const char* name) const {
-    return Checked(buffer, name, problem_.dtype, y_);
-  }
-
-  void* PerGate(const Buffer& buffer, const char* name) const {
-    const auto [m, t, b, d, h] = Sizes();
-    return Checked(buffer, name, problem_.dtype, {m, t, b, d, h, Gates()});
+    return Checked(buffer, name, problem_.dtype, {m, t, b, d, planes * h});
   }
 
   void Run() const {
@@ -77,9 +68,9 @@ class Pass {
 
   static void* Checked(const Buffer& buffer, const char* name, DataType dtype, const Shape& shape) {
     RequireType(buffer, name, dtype, shape);
-    const bool needs_alignment = buffer.size_bytes() % 16 == 0;  // the others are read by element
-    Require(!needs_alignment || reinterpret_cast<uintptr_t>(buffer.untyped_data()) % 16 == 0, name,
-            " must be aligned to 16 bytes");
+    const size_t alignment = dtype == DataType::U8 ? 1 : kUnitAlignment * xla::ffi::ByteWidth(dtype);
+    Require(buffer.size_bytes() == 0 || reinterpret_cast<uintptr_t>(buffer.untyped_data()) % alignment == 0, name,
+            " must be aligned to ", alignment, " bytes");
     return buffer.untyped_data();
   }
 
@@ -96,33 +87,32 @@ class Pass {
 
 // Inference passes an empty `previous_h`, and then nothing is kept.
 void Forward(Call& call) {
-  const auto [from_input, weights, weight_scale, bias, flags, h, c] = call.Operands<7>();
+  const auto [from_input, weights, biases, flags, h, c] = call.Operands<6>();
   const auto [y, final_h, final_c, activations, previous_h, previous_c] = call.Results<6>();
   Pass pass(call, y, /*backward=*/false);
-  pass.SetCommon(weights, weight_scale, flags);
+  pass.SetCommon(weights, biases, flags);
   pass.SetStates(h, c, final_h, final_c);
-  pass.SetBias(bias);
-  pass.arguments.from_input = pass.PerGate(from_input, "from_input");
+  pass.arguments.from_input = pass.Sequence(from_input, "from_input", pass.Gates());
   if (previous_h.element_count()) {
-    pass.arguments.previous_h = pass.PerUnit(previous_h, "previous_h");
-    if (pass.IsLstm()) pass.arguments.previous_c = pass.PerUnit(previous_c, "previous_c");
-    if (pass.Gates() > 1) pass.arguments.activations = pass.PerGate(activations, "activations");
+    pass.arguments.previous_h = pass.Sequence(previous_h, "previous_h");
+    if (pass.IsLstm()) pass.arguments.previous_c = pass.Sequence(previous_c, "previous_c");
+    if (pass.Gates() > 1) pass.arguments.activations = pass.Sequence(activations, "activations", 4);
   }
   pass.Run();
 }
 
-// `previous` is the LSTM's previous c, and any other cell's previous h.
+// `previous` is the LSTM's previous c, and any other cell's previous h. Only a GRU has a
+// `dfrom_state` that differs from `dfrom_input`.
 void Backward(Call& call) {
-  const auto [activations, previous, weights, weight_scale, flags, dy, dfinal_h, dfinal_c] =
-      call.Operands<8>();
-  const auto [dfrom_input, dbias, dh, dc] = call.Results<4>();
+  const auto [activations, previous, weights, flags, dy, dfinal_h, dfinal_c] = call.Operands<7>();
+  const auto [dfrom_input, dfrom_state, dbiases, dh, dc] = call.Results<5>();
   Pass pass(call, dy, /*backward=*/true);
-  pass.SetCommon(weights, weight_scale, flags);
+  pass.SetCommon(weights, dbiases, flags);
   pass.SetStates(dfinal_h, dfinal_c, dh, dc);
-  pass.SetBias(dbias);
-  pass.arguments.from_input = pass.PerGate(dfrom_input, "dfrom_input");
-  pass.arguments.activations = pass.PerGate(activations, "activations");
-  pass.arguments.previous_h = pass.arguments.previous_c = pass.PerUnit(previous, "previous");
+  pass.arguments.from_input = pass.Sequence(dfrom_input, "dfrom_input", pass.Gates());
+  if (pass.IsGru()) pass.arguments.from_state = pass.Sequence(dfrom_state, "dfrom_state", pass.Gates());
+  pass.arguments.activations = pass.Sequence(activations, "activations", pass.Gates() > 1 ? 4 : 1);
+  pass.arguments.previous_h = pass.arguments.previous_c = pass.Sequence(previous, "previous");
   pass.Run();
 }
 

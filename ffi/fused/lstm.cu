@@ -2,6 +2,6 @@
 
 namespace jax_cudnn::fused {
 
-std::vector<Variant> LstmVariants(cudnnDataType_t dtype) { return VariantsOf<Lstm>(dtype); }
+std::vector<Variant> LstmVariants(cudnnDataType_t dtype) { return VariantsOf<Lstm<false>>(dtype); }
 
 }  // namespace jax_cudnn::fused

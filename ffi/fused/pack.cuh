@@ -9,9 +9,10 @@
 
 namespace jax_cudnn::fused {
 
-// N values of type T, held as raw words. Unpacking waits for the load, so it is left until use.
+// N values of type T in up to 16 bytes, held as raw words. Unpacking waits for the load, so it is
+// left until use.
 template <typename T, int N>
-struct Pack {
+struct alignas(N * sizeof(T) < 4 ? 4 : N * sizeof(T)) Pack {
   static constexpr int kBytes = N * sizeof(T), kWords = (kBytes + 3) / 4;
   uint32_t words[kWords];
 
@@ -28,12 +29,9 @@ struct Pack {
     } else if constexpr (kBytes == 8) {
       asm volatile("ld.global.nc.v2.u32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from));
     } else {
-#pragma unroll
-      for (int i = 0; i < kWords; i += 4) {
-        asm volatile("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(w[i]), "=r"(w[i + 1]), "=r"(w[i + 2]), "=r"(w[i + 3])
-                     : "l"(reinterpret_cast<const uint32_t*>(from) + i));
-      }
+      asm volatile("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                   : "l"(from));
     }
     return pack;
   }
@@ -61,15 +59,35 @@ struct Pack {
   __device__ void Store(T* to) const {
     if constexpr (kBytes == 2) {
       *reinterpret_cast<uint16_t*>(to) = words[0];
-    } else if constexpr (kBytes == 4) {
-      *reinterpret_cast<uint32_t*>(to) = words[0];
-    } else if constexpr (kBytes == 8) {
-      *reinterpret_cast<uint2*>(to) = {words[0], words[1]};
     } else {
-#pragma unroll
-      for (int i = 0; i < kWords; i += 4) {
-        reinterpret_cast<uint4*>(to)[i / 4] = {words[i], words[i + 1], words[i + 2], words[i + 3]};
-      }
+      *reinterpret_cast<Pack*>(to) = *this;
+    }
+  }
+
+  // By address, since nvcc 13.0 can hang on a pointer into shared memory that a loop carries.
+  __device__ static Pack LoadShared(uint32_t from) {
+    Pack pack;
+    uint32_t* w = pack.words;
+    if constexpr (kBytes == 4) {
+      asm volatile("ld.shared.b32 %0, [%1];" : "=r"(w[0]) : "r"(from));
+    } else if constexpr (kBytes == 8) {
+      asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "r"(from));
+    } else {
+      asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "r"(from));
+    }
+    return pack;
+  }
+
+  __device__ void StoreShared(uint32_t to) const {
+    const uint32_t* w = words;
+    if constexpr (kBytes == 2) {
+      asm volatile("st.shared.b16 [%0], %1;" ::"r"(to), "r"(w[0]));
+    } else if constexpr (kBytes == 4) {
+      asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(w[0]));
+    } else if constexpr (kBytes == 8) {
+      asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(to), "r"(w[0]), "r"(w[1]));
+    } else {
+      asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
     }
   }
 
@@ -90,8 +108,10 @@ __device__ void Store(T* to, Function value) {
   Pack<T, N>::Of(value).Store(to);
 }
 
-__device__ inline void PrefetchToL2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+// Makes the compiler compute a value here, while the warp would wait anyway, and not at its use.
+__device__ inline float Early(float value) {
+  asm volatile("" : "+f"(value));
+  return value;
 }
 
 }  // namespace jax_cudnn::fused

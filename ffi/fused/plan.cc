@@ -29,7 +29,7 @@ int ResidentClusters(const Variant::Kernel& kernel, int blocks) {
   JC_CHECK(cudaGetDevice(&ordinal));
   JC_CHECK(
       cudaDeviceGetAttribute(&most_shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal));
-  const LaunchConfig config({kernel.function, size_t(most_shared_bytes)}, blocks, 1, nullptr);
+  const LaunchConfig config({kernel.function, size_t(most_shared_bytes), 0}, blocks, 1, nullptr);
   const auto allow = [&](cudaFuncAttribute attribute, int value) {
     return cudaFuncSetAttribute(kernel.function, attribute, value) == cudaSuccess;
   };
@@ -45,10 +45,14 @@ int ResidentClusters(const Variant::Kernel& kernel, int blocks) {
 std::vector<Variant> VariantsFor(const Problem& problem) {
   Require(problem.dtype != DataType::F64, "the fused kernels have no float64 form");
   const cudnnDataType_t dtype = ToCudnn(problem.dtype);
-  if (problem.mode == "lstm") return LstmVariants(dtype);
+  if (problem.mode == "lstm") return problem.clips ? ClippedLstmVariants(dtype) : LstmVariants(dtype);
   if (problem.mode == "gru") return GruVariants(dtype);
   Require(problem.mode == "tanh" || problem.mode == "relu", "unknown mode ", problem.mode);
   return PlainVariants(dtype);
+}
+
+std::string NameOf(const Variant& variant) {
+  return Concat("cluster_", variant.blocks, "x", variant.hidden / variant.blocks, "x", variant.sequences);
 }
 
 }  // namespace
@@ -63,15 +67,15 @@ Plan::Plan(Device& device, const Problem& problem) {
   float best = std::numeric_limits<float>::infinity();
   std::string best_name;
   for (const Variant& variant : VariantsFor(problem)) {
-    const auto name = Concat("cluster_", variant.blocks, "x", variant.sequences);
-    if (variant.hidden != problem.hidden) continue;
+    const auto name = NameOf(variant);
+    if (variant.hidden < problem.hidden) continue;
     if (!problem.tiling.empty() && problem.tiling != name) continue;
     const Variant::Kernel& kernel = problem.backward ? variant.backward : variant.forward;
     const int resident = ResidentClusters(kernel, variant.blocks);
     if (resident == 0) continue;
     const int64_t clusters =
         problem.members * problem.directions * ((problem.batch - 1) / variant.sequences + 1);
-    const float estimate = variant.step_microseconds * ((clusters - 1) / resident + 1);
+    const float estimate = kernel.step_microseconds * ((clusters - 1) / resident + 1);
     if (estimate >= best) continue;
     Narrow(clusters * variant.blocks, "the number of blocks");
     best = estimate, best_name = name;
@@ -85,6 +89,14 @@ void Plan::Launch(const Arguments& arguments, cudaStream_t stream) const {
   const LaunchConfig config(kernel_, blocks_, clusters_, stream);
   void* pointers[] = {const_cast<Arguments*>(&arguments)};
   JC_CHECK(cudaLaunchKernelExC(&config, kernel_.function, pointers));
+}
+
+std::vector<std::tuple<std::string, int, int, int>> Tilings() {
+  std::vector<std::tuple<std::string, int, int, int>> tilings;
+  for (const Variant& variant : PlainVariants(CUDNN_DATA_FLOAT)) {
+    tilings.emplace_back(NameOf(variant), variant.hidden, variant.blocks, variant.sequences);
+  }
+  return tilings;
 }
 
 int LargestHidden(int ordinal) {

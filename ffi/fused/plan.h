@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <tuple>
 
 #include "common/call.h"
 #include "fused/arguments.h"
@@ -12,7 +13,7 @@ struct Problem {
   std::string mode;
   DataType dtype;
   int64_t members, batch, directions, hidden;
-  bool backward;
+  bool clips, backward;
   std::string tiling;  // empty for the best
 
   auto operator<=>(const Problem&) const = default;
@@ -32,6 +33,9 @@ class Plan {
   Variant::Kernel kernel_{};
   int blocks_ = 0, clusters_ = 0;
 };
+
+// The name, largest hidden size, blocks and sequences of each tiling that is compiled.
+std::vector<std::tuple<std::string, int, int, int>> Tilings();
 
 // The largest hidden size for which a device can hold a cluster; 0 if it has no clusters.
 int LargestHidden(int ordinal);

@@ -2,74 +2,75 @@
 #pragma once
 
 #include "fused/arguments.h"
+#include "fused/scale.cuh"
 
 namespace jax_cudnn::fused {
 
-constexpr int kWarps = kThreads / 32;
-
-// A cluster serves groups of 8 sequences, for one direction of one set of weights. Its blocks
-// share out the units. A thread owns a few neighbouring units, of one sequence in each group.
-template <int kBlocks_, int kThreadUnits_, int kGroups_>
+// A cluster serves a few groups of 4 or 8 sequences, for one direction of one set of weights. Its
+// blocks share out the units. The groups take turns: while one is multiplied, another is stepped or
+// on its way. A cell thread owns a few neighbouring units, of one sequence in each group.
+template <int kBlocks_, int kBlockUnits_, int kGroups_, int kGroupSize_>
 struct Tiling {
-  static constexpr int kBlocks = kBlocks_, kThreadUnits = kThreadUnits_, kGroups = kGroups_;
-  static constexpr int kBlockUnits = 32 * kThreadUnits, kHidden = kBlocks * kBlockUnits;
-  static constexpr int kSequences = 8 * kGroups;
+  static constexpr int kBlocks = kBlocks_, kBlockUnits = kBlockUnits_;
+  static constexpr int kGroups = kGroups_, kGroupSize = kGroupSize_;
+  static constexpr int kHidden = kBlocks * kBlockUnits, kSequences = kGroups * kGroupSize;
+  static constexpr int kSequenceLanes = kCellThreads / kGroupSize;
+  static constexpr int kThreadUnits = kBlockUnits / kSequenceLanes;
+  static_assert(kUnitAlignment % kThreadUnits == 0);
+
+  __device__ static unsigned Block() { return blockIdx.x % kBlocks; }
+  __device__ static int Cluster() { return blockIdx.x / kBlocks; }
+  __device__ static int ClustersEach(const Arguments& arguments) {
+    return (arguments.batch - 1) / kSequences + 1;
+  }
+  // This cluster's index in [M, D].
+  __device__ static int64_t Network(const Arguments& arguments) {
+    return Cluster() / ClustersEach(arguments);
+  }
 };
 
-// One thread's place in the work, and in the arrays of `Arguments`.
+// A cell thread's place in the work. One past the last unit or sequence skips every step, and
+// neither loads nor stores.
 template <typename Tiling>
 struct Place {
-  // How many steps ahead memory is asked into L2. From there it is loaded one step ahead.
-  static constexpr int kPrefetchSteps = 4;
-
   // `backward` walks the steps from last to first.
   __device__ Place(const Arguments& arguments, bool backward) {
-    const int clusters = (arguments.batch - 1) / Tiling::kSequences + 1;
-    const int cluster = blockIdx.x / Tiling::kBlocks;
-    network = cluster / clusters;
-    const int64_t member = network / arguments.directions, batch = arguments.batch;
+    const int64_t network = Tiling::Network(arguments), batch = arguments.batch;
+    const int64_t member = network / arguments.directions;
     const int direction = network % arguments.directions;
     const bool descends = (direction == 1 || arguments.starts_reversed) != backward;
     const int64_t time = member * arguments.steps + (descends ? arguments.steps - 1 : 0);
-    stride = (descends ? -batch : batch) * arguments.directions;
-#pragma unroll
-    for (int group = 0; group < Tiling::kGroups; ++group) {
-      // A thread past the end of the batch repeats the last sequence, and stores nothing.
-      const int wanted = cluster % clusters * Tiling::kSequences + 8 * group + sequence;
-      const int actual = min(wanted, arguments.batch - 1);
-      is_real[group] = wanted == actual;
-      rows[group] = (time * batch + actual) * arguments.directions + direction;
-      state_rows[group] = network * batch + actual;
-    }
+    const int64_t first = int64_t{Tiling::Cluster() % Tiling::ClustersEach(arguments)} * Tiling::kSequences + sequence;
+    first_row = (time * batch + first) * arguments.directions + direction;
+    step_rows = (descends ? -batch : batch) * arguments.directions;
+    state_row = network * batch + first;
+    sequences_left = batch - first;
+    real_sequences_left = unit < arguments.hidden ? sequences_left : 0;
   }
 
-  // The offset of this thread's first unit in a row.
-  __device__ int64_t Offset(int64_t row) const { return row * Tiling::kHidden + unit; }
+  __device__ bool HasSequence(int group) const { return group * Tiling::kGroupSize < sequences_left; }
+  __device__ bool IsReal(int group) const { return group * Tiling::kGroupSize < real_sequences_left; }
 
-  __device__ void Advance() {
-#pragma unroll
-    for (int64_t& row : rows) row += stride;
+  // This thread's units in one plane of an array shaped [M, D, B, planes, H].
+  template <typename T>
+  __device__ T* InStates(T* array, int hidden, int group, int planes = 1, int plane = 0) const {
+    return array + ((state_row + group * Tiling::kGroupSize) * planes + plane) * hidden + unit;
   }
 
-  const unsigned lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const unsigned block = blockIdx.x % Tiling::kBlocks;
-  // An `mma` leaves a lane with two sequences. Lanes 16 apart trade, and keep one each.
-  const bool is_odd = lane >= 16;
-  const unsigned sequence = 2 * (lane % 4) + is_odd;
-  const unsigned block_unit = (4 * warp + lane / 4 % 4) * Tiling::kThreadUnits;
-  const unsigned unit = block * Tiling::kBlockUnits + block_unit;
+  // The largest of the non-negative values of the lanes that share a sequence.
+  __device__ float MaxOverSequence(float value) const {
+    if constexpr (Tiling::kSequenceLanes == 32) return MaxOverWarp(value);
+    const bool is_odd = sequence % 2;
+    const float even = MaxOverWarp(is_odd ? 0 : value), odd = MaxOverWarp(is_odd ? value : 0);
+    return is_odd ? odd : even;
+  }
 
-  int network;                          // in [M, D]
-  int64_t rows[Tiling::kGroups];        // in [M, T, B, D], at the current step
-  int64_t stride;                       // from one step's row to the next's
-  int64_t state_rows[Tiling::kGroups];  // in [M, D, B]
-  bool is_real[Tiling::kGroups];
+  const unsigned sequence = threadIdx.x / Tiling::kSequenceLanes;  // in its group
+  const unsigned block_unit = threadIdx.x % Tiling::kSequenceLanes * Tiling::kThreadUnits;
+  const int unit = Tiling::Block() * Tiling::kBlockUnits + block_unit;
+  int64_t first_row, step_rows;  // in [M, T, B, D], for the first group
+  int64_t state_row;             // in [M, D, B]
+  int sequences_left, real_sequences_left;
 };
-
-// The largest `value` among the four lanes of a warp that share a sequence.
-__device__ inline float MaxOverSequence(float value) {
-  value = fmaxf(value, __shfl_xor_sync(~0u, value, 4));
-  return fmaxf(value, __shfl_xor_sync(~0u, value, 8));
-}
 
 }  // namespace jax_cudnn::fused

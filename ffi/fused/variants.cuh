@@ -6,42 +6,49 @@
 
 namespace jax_cudnn::fused {
 
-template <typename Pass>
+template <typename Pass, typename Tiling>
 __global__ void __launch_bounds__(kThreads, 1)
     PassKernel(const __grid_constant__ Arguments arguments) {
-  extern __shared__ uint4 shared[];
-  Pass(arguments, *reinterpret_cast<typename Pass::Shared*>(shared)).Run();
+  extern __shared__ __align__(128) uint4 memory[];
+  auto& shared = *reinterpret_cast<typename Pass::Shared*>(memory);
+  shared.exchange.Open();
+  if (Tiling::kBlocks > 1) SyncCluster();
+  if (threadIdx.x < kCellThreads) {
+    Pass(arguments, shared).RunCells();
+  } else {
+    Pass::RunProducts(arguments, shared);
+  }
+  if (Tiling::kBlocks > 1) SyncCluster();  // a block's shared memory must outlive every send
 }
 
-template <typename Pass>
-Variant::Kernel KernelOf() {
-  return {reinterpret_cast<const void*>(PassKernel<Pass>), sizeof(typename Pass::Shared)};
+template <typename Pass, typename Tiling>
+Variant::Kernel KernelOf(float step_microseconds) {
+  return {reinterpret_cast<const void*>(PassKernel<Pass, Tiling>), sizeof(typename Pass::Shared), step_microseconds};
 }
 
-template <typename T, typename Cell, int kBlocks, int kThreadUnits, int kGroups>
-Variant Tiled(float step_microseconds) {
-  using Tiles = Tiling<kBlocks, kThreadUnits, kGroups>;
-  return {Tiles::kHidden,
-          kBlocks,
-          Tiles::kSequences,
-          step_microseconds,
-          KernelOf<ForwardPass<T, Cell, Tiles>>(),
-          KernelOf<BackwardPass<T, Cell, Tiles>>()};
+template <typename T, typename Cell, typename Tiling>
+Variant VariantOf(float forward_microseconds, float backward_microseconds) {
+  return {Tiling::kHidden, Tiling::kBlocks, Tiling::kSequences,
+          KernelOf<ForwardPass<T, Cell, Tiling>, Tiling>(forward_microseconds),
+          KernelOf<BackwardPass<T, Cell, Tiling>, Tiling>(backward_microseconds)};
 }
 
-// More blocks make a step quicker, and fewer let more sequences run at once.
+// More blocks and fewer sequences make a step quicker. The opposite lets more sequences run at once.
 template <typename T, typename Cell>
 std::vector<Variant> VariantsOf() {
   return {
-      Tiled<T, Cell, 1, 1, 1>(0.70f),   // hidden 32
-      Tiled<T, Cell, 1, 2, 1>(0.85f),   // 64
-      Tiled<T, Cell, 4, 1, 1>(1.15f),   // 128
-      Tiled<T, Cell, 1, 4, 1>(2.00f),   //
-      Tiled<T, Cell, 8, 1, 1>(1.35f),   // 256
-      Tiled<T, Cell, 4, 2, 1>(1.80f),   //
-      Tiled<T, Cell, 4, 2, 2>(3.10f),   //
-      Tiled<T, Cell, 16, 1, 1>(2.40f),  // 512
-      Tiled<T, Cell, 16, 1, 2>(3.80f),  //
+      VariantOf<T, Cell, Tiling<1, 32, 1, 4>>(0.22f, 0.22f),
+      VariantOf<T, Cell, Tiling<1, 32, 2, 8>>(0.40f, 0.40f),
+      VariantOf<T, Cell, Tiling<1, 64, 1, 4>>(0.28f, 0.28f),
+      VariantOf<T, Cell, Tiling<1, 64, 2, 8>>(0.55f, 0.55f),
+      VariantOf<T, Cell, Tiling<4, 32, 1, 4>>(0.40f, 0.40f),
+      VariantOf<T, Cell, Tiling<1, 128, 2, 4>>(0.60f, 0.60f),
+      VariantOf<T, Cell, Tiling<8, 32, 1, 8>>(0.55f, 0.65f),
+      VariantOf<T, Cell, Tiling<4, 64, 1, 8>>(0.70f, 0.75f),
+      VariantOf<T, Cell, Tiling<4, 64, 2, 8>>(0.80f, 0.90f),
+      VariantOf<T, Cell, Tiling<16, 32, 1, 4>>(0.70f, 0.90f),
+      VariantOf<T, Cell, Tiling<16, 32, 3, 4>>(0.90f, 1.40f),
+      VariantOf<T, Cell, Tiling<16, 32, 2, 8>>(1.00f, 1.70f),
   };
 }
 

@@ -11,6 +11,7 @@ namespace {
 
 // A persistent algorithm can win by 10 times or lose by 20, so it is tried on a short prefix.
 constexpr int64_t kTrialSteps = 64;
+constexpr size_t kMaxRankings = 16384;
 
 struct Trial {
   cudnnRNNAlgo_t algorithm;
@@ -89,9 +90,12 @@ std::vector<Trial> Candidates(Call& call, const Problem& problem, const Tuning& 
   }
   Problem prefix = problem;
   prefix.steps = std::min(problem.steps, kTrialSteps);
-  auto& ranking = call.device.Own<Rankings>()[{prefix, tuning.timed}];
-  if (ranking.empty()) ranking = Rank(call, prefix, tuning.timed);
-  return ranking;
+  auto& rankings = call.device.Own<Rankings>();
+  const std::pair key(prefix, tuning.timed);
+  if (const auto found = rankings.find(key); found != rankings.end()) return found->second;
+  // An untimed ranking comes out the same each time, so it need not be kept.
+  if (rankings.size() >= kMaxRankings) return Rank(call, prefix, /*timed=*/false);
+  return rankings[key] = Rank(call, prefix, tuning.timed);
 }
 
 }  // namespace

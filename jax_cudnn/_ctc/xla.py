@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_cudnn._ctc.problem import LOG_ZERO, Inputs, Problem
+from jax_cudnn._dispatch import scan_unroll
 
 
 def refusals(problem: Problem) -> Iterator[str]:
@@ -38,7 +39,7 @@ def _sequence_loss(
     emissions = scores[:, classes]
     start = jnp.where(states == 0, jnp.zeros_like(emissions[0]), LOG_ZERO)
     is_valid = jnp.arange(len(scores), dtype=frame_count.dtype) < frame_count
-    paths, offsets = jax.lax.scan(step, start, (emissions, is_valid))
+    paths, offsets = jax.lax.scan(step, start, (emissions, is_valid), unroll=scan_unroll())
     return (
         -jax.nn.logsumexp(jnp.where(states >= 2 * label_count - 1, paths, LOG_ZERO)) - offsets.sum()
     )

@@ -17,7 +17,8 @@ from jax_cudnn._rnn.weights import BIASES, Layer
 from jax_cudnn._rnn.widening import run_widened
 from jax_cudnn._transforms import apply
 
-HIDDEN_SIZES = (32, 64, 128, 256, 512)  # the ones that are compiled
+_LARGEST_HIDDEN = 512
+_UNIT_ALIGNMENT = 4  # the kernels move up to this many units at once
 
 
 def refusals(problem: Problem) -> Iterator[str]:
@@ -41,7 +42,8 @@ def refusals(problem: Problem) -> Iterator[str]:
 
 
 def run(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Outputs:
-    hidden = min(size for size in HIDDEN_SIZES if size >= problem.architecture.hidden_size)
+    hidden = problem.architecture.hidden_size
+    hidden += -hidden % _UNIT_ALIGNMENT
 
     def run_layer(problem: Problem, layer: Layer, inputs: Inputs) -> Outputs:
         problem = dataclasses.replace(problem, dropout=0.0)
@@ -74,7 +76,7 @@ def _run_layer(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Out
 def _largest_hidden() -> int:
     """What all the process's GPUs can hold. With none, lowering has the last word."""
     if not cuda_devices() or _extension.why_unavailable() is not None:
-        return HIDDEN_SIZES[-1]
+        return _LARGEST_HIDDEN
     # One of each kind is enough, and spares the others a context.
     kinds = {each.device_kind: each for each in jax.local_devices(backend="cuda")}
     return min(_extension.load().largest_fused_hidden(d.local_hardware_id) for d in kinds.values())

@@ -1,7 +1,7 @@
 """One layer on the fused kernels, with the large matrix products around them left to XLA.
 
 Every array starts with an axis of members, each with weights of its own. The axes are m members,
-t steps, b sequences, d directions, i inputs, h and k units, and g gates.
+t steps, b sequences, d directions, i inputs, h units, and g the units of all gates.
 """
 
 import dataclasses
@@ -17,12 +17,12 @@ from jax_cudnn import _extension
 from jax_cudnn._rnn import xla
 from jax_cudnn._rnn.kernels import h_and_c
 from jax_cudnn._rnn.problem import Inputs, Problem
-from jax_cudnn._rnn.weights import GATES
 from jax_cudnn._transforms import DifferentiableKernel, Kernel, apply
 from jax_cudnn._transforms.kernel import Arrays, BatchAxes
-from jax_cudnn._transforms.sharding import vary_alike
 
 _SKIP, _RESET = 1, 2
+_ACTIVATIONS = {"lstm": 4, "gru": 4, "rnn": 0}  # kept for each unit; a plain cell's one is y
+_WIDEST_FREE_PRODUCT = 64
 _NAMES = ("w_ih", "w_hh", "b_ih", "b_hh")
 
 
@@ -44,30 +44,28 @@ class _FusedKernel(Kernel):
         return (None,) * 4 + (2,) * (2 + self._data_count)
 
     def _forward(self, operands: Arrays, training: bool) -> Arrays:
-        valid, resets, x, *state = operands[4:]
-        w_input, w_state, bias = _interleave_gates(self.problem, *operands[:4])
-        from_input = self._product("mtbi,mdhgi->mtbdhg", x, w_input)
-        y_type, (h, c) = jax.ShapeDtypeStruct(from_input.shape[:-1], x.dtype), h_and_c(state)
+        w_ih, w_hh, b_ih, b_hh, valid, resets, x, *state = operands
+        # A narrow product is bound by memory, so all of float32's digits are free. cuDNN has them.
+        is_narrow = x.dtype == jnp.float32 and w_ih.shape[2] <= _WIDEST_FREE_PRODUCT
+        precision = jax.lax.Precision.HIGHEST if is_narrow else self.problem.precision
+        from_input = jnp.einsum("mtbi,mdgi->mtbdg", x, w_ih, precision=precision)
+        y_type = jax.ShapeDtypeStruct((*from_input.shape[:-1], w_hh.shape[-1]), x.dtype)
+        h, c = h_and_c(state)
         y, *rest = self._call(
             "fused_forward",
             (y_type, h, c, *self._kept_types(x, training)),
-            *(from_input, *_in_16_bits(w_state), bias, self._flags(valid, resets), h, c),
+            *(from_input, w_hh, jnp.stack((b_ih, b_hh), axis=2), self._flags(valid, resets), h, c),
         )
         return jax.lax.collapse(y, 3), *(each for each in rest if each.size)
-
-    def _product(self, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
-        return jnp.einsum(subscripts, a, b, precision=self.problem.precision)
 
     def _kept_types(self, x: jax.Array, training: bool) -> list[jax.ShapeDtypeStruct]:
         """The activations, and the previous h and c. One that isn't needed has no units."""
         sizes = self.problem.architecture
-        needed = (sizes.cell != "rnn", True, sizes.cell == "lstm")
-        shapes = [
-            (*x.shape[:3], len(sizes.directions), sizes.hidden_size * (training and each))
-            for each in needed
+        leading = (*x.shape[:3], len(sizes.directions))
+        return [
+            jax.ShapeDtypeStruct((*leading, training * planes * sizes.hidden_size), x.dtype)
+            for planes in (_ACTIVATIONS[sizes.cell], 1, sizes.cell == "lstm")
         ]
-        shapes[0] += (4,)
-        return [jax.ShapeDtypeStruct(shape, x.dtype) for shape in shapes]
 
     def _flags(self, valid: jax.Array, resets: jax.Array) -> jax.Array:
         def flags(direction: str) -> jax.Array:
@@ -80,13 +78,14 @@ class _FusedKernel(Kernel):
 
     def _call(self, handler: str, results: Sequence[Any], *operands: jax.Array) -> Arrays:
         problem = self.problem
-        low, high = problem.cell_clip or (-np.inf, np.inf)
+        low, high = problem.cell_clip or (0.0, 0.0)
         return _extension.call(
             handler,
             results,
             *operands,
             mode=problem.mode,
             starts_reversed=problem.architecture.directions[0] == "reverse",
+            clip=problem.cell_clip is not None,
             clip_low=np.float32(low),
             clip_high=np.float32(high),
             clip_nan=problem.clip_nan,
@@ -123,8 +122,8 @@ class Recurrence(_FusedKernel, DifferentiableKernel):
     def forward(self, *operands: jax.Array) -> tuple[Arrays, Any]:
         outputs = apply(_Forward(self.problem), *operands)
         results, kept = outputs[: self._data_count], outputs[self._data_count :]
-        if self.problem.architecture.cell == "rnn":  # its one activation is y
-            kept = (results[0].reshape(*kept[0].shape, 1), *kept)
+        if self.problem.architecture.cell == "rnn":
+            kept = (results[0].reshape(kept[0].shape), *kept)
         return results, (*operands, *kept)
 
     def backward(
@@ -166,24 +165,29 @@ class _Backward(_FusedKernel):
         return (None,) * 4 + (2,) * self._data_count
 
     def launch(self, *operands: jax.Array) -> Arrays:
-        count, (valid, resets, x) = self._data_count, operands[4:7]
+        count, (w_ih, w_hh, _, _, valid, resets, x) = self._data_count, operands[:7]
         (activations, *previous), (dy, *dstate) = operands[-2 * count : -count], operands[-count:]
-        interleave = functools.partial(_interleave_gates, self.problem)
-        (w_input, w_state, bias), separate_gates = jax.vjp(interleave, *operands[:4])
-        dh, dc = h_and_c(dstate)
-        dgates, dbias, *dstate = self._call(
+        (dh, dc), gates = h_and_c(dstate), w_hh.shape[2]
+        # Only in a GRU do the two products have different gradients.
+        is_gru = self.problem.architecture.cell == "gru"
+        gate_types = [
+            jax.ShapeDtypeStruct((*activations.shape[:-1], n), x.dtype)
+            for n in (gates, gates * is_gru)
+        ]
+        dfrom_input, dfrom_state, dbiases, *dstate = self._call(
             "fused_backward",
-            (activations, jax.ShapeDtypeStruct((*dh.shape, bias.shape[-1]), bias.dtype), dh, dc),
-            *(activations, previous[-1], *_in_16_bits(jnp.moveaxis(w_state, -1, 2))),
-            *(self._flags(valid, resets), dy.reshape(previous[0].shape), dh, dc),
+            (*gate_types, jax.ShapeDtypeStruct((*dh.shape[:-1], 2, gates), dh.dtype), dh, dc),
+            *(activations, previous[-1], w_hh, self._flags(valid, resets)),
+            *(dy.reshape(previous[0].shape), dh, dc),
         )
-        dparameters = (
-            self._product("mtbdhg,mtbi->mdhgi", dgates, x),
-            self._product("mtbdhg,mtbdk->mdhgk", dgates, previous[0]),
-            dbias.sum(axis=2),
+        product = functools.partial(jnp.einsum, precision=self.problem.precision)
+        return (
+            product("mtbdg,mtbi->mdgi", dfrom_input, x),
+            product("mtbdg,mtbdh->mdgh", dfrom_state if is_gru else dfrom_input, previous[0]),
+            *jnp.unstack(dbiases.sum(axis=2), axis=2),
+            product("mtbdg,mdgi->mtbi", dfrom_input, w_ih),
+            *dstate[: count - 1],
         )
-        dx = self._product("mtbdhg,mdhgi->mtbi", dgates, w_input)
-        return (*separate_gates(vary_alike((*dparameters, x))[:3]), dx, *dstate[: count - 1])
 
     def reference(self, *operands: jax.Array) -> Arrays:
         def scan(*floating: jax.Array) -> Arrays:
@@ -191,28 +195,3 @@ class _Backward(_FusedKernel):
 
         _, pullback = jax.vjp(scan, *operands[:4], *operands[6 : 6 + self._data_count])
         return pullback(operands[-self._data_count :])
-
-
-def _interleave_gates(
-    problem: Problem, w_ih: jax.Array, w_hh: jax.Array, b_ih: jax.Array, b_hh: jax.Array
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Puts each unit's gates side by side, as `[m, d, h, g, ...]`, and sums the biases."""
-    cell = problem.architecture.cell
-
-    def interleave(array: jax.Array, idle_gate: int) -> jax.Array:
-        gates = jnp.split(array, GATES[cell], axis=2)
-        if cell == "gru":  # the input's and the state's shares of n stay apart
-            gates.insert(idle_gate, jnp.zeros_like(gates[0]))
-        return jnp.stack(gates, axis=3)
-
-    return interleave(w_ih, 3), interleave(w_hh, 2), interleave(b_ih, 3) + interleave(b_hh, 2)
-
-
-def _in_16_bits(weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The recurrent weights as the kernels hold them, and the `[m, d]` scale that undoes that."""
-    if weights.dtype != jnp.float32:
-        return weights, jnp.ones(weights.shape[:2], jnp.float32)
-    # A power of two, built from its bits, that brings the largest weight below 2^15.
-    _, exponent = jnp.frexp(jnp.abs(weights).max(axis=(2, 3, 4)))
-    scale = jax.lax.bitcast_convert_type((jnp.maximum(exponent, -60) - 15 + 127) << 23, jnp.float32)
-    return (weights / scale[..., None, None, None]).astype(jnp.float16), scale

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_cudnn._arguments import accumulator_dtype
-from jax_cudnn._dispatch import defaults_to_cpu
+from jax_cudnn._dispatch import scan_unroll
 from jax_cudnn._rnn.problem import (
     Inputs,
     Outputs,
@@ -17,9 +17,6 @@ from jax_cudnn._rnn.problem import (
     layer_by_layer,
 )
 from jax_cudnn._rnn.weights import Layer, Parameters
-
-# Unrolling saves launches on an accelerator. On a CPU it would only slow compilation.
-_ACCELERATOR_UNROLL = 8
 
 
 def refusals(problem: Problem) -> Iterator[str]:
@@ -63,7 +60,7 @@ def _scan(problem: Problem, parameters: Parameters, inputs: Inputs, reverse: boo
         tuple(each[0].astype(wide) for each in inputs.state),
         (from_inputs, inputs.valid, resets),
         reverse=reverse,
-        unroll=1 if defaults_to_cpu() else _ACCELERATOR_UNROLL,
+        unroll=scan_unroll(),
     )
     return Outputs(y, tuple(each[None] for each in state))
 

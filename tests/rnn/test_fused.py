@@ -7,23 +7,21 @@ import numpy as np
 import pytest
 
 import jax_cudnn as jc
+from jax_cudnn import _extension
 from jax_cudnn._rnn.kernels import reserve_words
 from jax_cudnn._rnn.problem import Problem
-from tests.checks import assert_close, assert_identical, reference, with_gradients
+from tests.checks import (
+    assert_close,
+    assert_identical,
+    check_against_reference,
+    reference,
+    with_gradients,
+)
 from tests.rnn.cases import BOTH, MODES, Case, on_fused, random_case
 
 DTYPES = ("float32", "bfloat16", "float16")
-TILINGS = [
-    (32, "cluster_1x8"),
-    (64, "cluster_1x8"),
-    (128, "cluster_4x8"),
-    (128, "cluster_1x8"),
-    (256, "cluster_8x8"),
-    (256, "cluster_4x8"),
-    (256, "cluster_4x16"),
-    (512, "cluster_16x8"),
-    (512, "cluster_16x16"),
-]
+_ALL_TILINGS = [] if _extension.why_unavailable() else _extension.load().fused_tilings()
+TILINGS = [(hidden, name) for name, hidden, *_ in _ALL_TILINGS]
 
 
 def with_resets(case):
@@ -51,9 +49,23 @@ def random_fused_case(seed):
 @pytest.mark.parametrize("mode", MODES[:3])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_kernel(dtype, mode, hidden, tiling):
+    # Each tiling meets its full size, a last block that is not full, and blocks with no units.
+    hidden -= (0, 4, hidden // 3)[(DTYPES.index(dtype) + MODES.index(mode)) % 3]
     options = {"tuning": jc.Tuning(algorithm=tiling), "lengths": np.arange(19) % 8}
     case = Case(mode, 7, (19,), 8, hidden, directions=BOTH, dtype=dtype, options=options)
     with_resets(case).check("fused")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("n", "hidden", "tiling"), [(n, *each) for n, each in enumerate(TILINGS)])
+def test_every_tiling_clips(n, hidden, tiling):
+    # Every c is far inside or outside the bounds, so that rounding moves none across.
+    options = {"tuning": jc.Tuning(algorithm=tiling), "cell_clip": (-9.0, 0.5)}
+    case = Case("lstm", 5, (19,), 8, hidden, dtype=DTYPES[n % 3], has_state=False, options=options)
+    weights, x, _ = case.operands()
+    i, _, g, _ = weights["layer_0"]["forward"]["b_ih"].reshape(4, hidden)
+    i[:], g[::2], g[1::2] = 6, 6, -6
+    check_against_reference(case.run, (weights, x), "fused", case.tolerance("fused"))
 
 
 def errors(case, implementation, expected, scale):
@@ -133,17 +145,18 @@ def test_long_and_wide(steps, batch):
     Case(steps=steps, batch=(batch,), inputs=4, hidden=32, directions=BOTH).check("fused")
 
 
-@pytest.mark.parametrize("mode", ["lstm", "gru"])
-@pytest.mark.parametrize("layers", [1, 3])
-def test_what_is_kept_is_within_a_fifth_of_cudnn_s_reserve(mode, layers):
-    case = Case(mode, steps=500, batch=(64,), hidden=128, layers=layers, has_state=False)
+@pytest.mark.parametrize("mode", MODES[:3])
+@pytest.mark.parametrize("hidden", [100, 128, 300])
+def test_what_is_kept_is_within_a_fifth_of_cudnn_s_reserve(mode, hidden):
+    case = Case(mode, steps=500, batch=(64,), hidden=hidden, has_state=False)
     weights, x, _ = case.operands()
-    pullback = jax.eval_shape(
-        lambda *a: jax.vjp(lambda *b: case.run("fused", *b), *a)[1], weights, x
+    y, pullback = jax.eval_shape(
+        lambda *a: jax.vjp(lambda *b: case.run("fused", *b)[0], *a), weights, x
     )
-    per_step = [a for a in jax.tree.leaves(pullback) if a.size >= 500 * 64 * 128]
+    kept = sum(a.size for a in jax.tree.leaves(pullback) if a.size >= y.size)
+    kept -= y.size * (mode == "tanh")  # cuDNN too needs y, beside its reserve
     problem = Problem(case.sizes, mode, x.dtype, None, None, True, None, False, 0.0, False)
-    assert 0 < sum(a.size for a in per_step) <= 1.2 * 64 * reserve_words(problem, 500)
+    assert 0 < kept <= 1.2 * 64 * reserve_words(problem, 500)
 
 
 @pytest.mark.parametrize(
