@@ -104,7 +104,7 @@ def _entries(name: str, dtype: str, training: bool, peers: bool) -> Iterator[Ent
         if training and name in WITH_LENGTHS:
             step = jax_step(ours(shape.cell, implementation, "lengths"), *arrays, draw_lengths)
             yield Entry(row, f"{implementation} lengths", step)
-    if default_implementation(shape, dtype) == "xla":
+    if default_implementation(shape, dtype) != "fused":
         yield Entry(row, "xla", jax_step(ours(shape.cell, "xla"), *arrays))
     if training and name == "tagger":
         mapped = jax.vmap(ours(shape.cell, None), in_axes=(None, 1), out_axes=1)

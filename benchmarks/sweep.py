@@ -10,8 +10,9 @@ from benchmarks.rnn import default_implementation, operands, ours
 from benchmarks.rnn_peers import Shape
 from benchmarks.timing import Entry, is_wanted, jax_step, measure
 
-HIDDEN, BATCH, STEPS = (16, 128, 256, 512, 1024), (1, 64, 512, 4096), (1, 4, 32)
+HIDDEN, BATCH, STEPS = (16, 256, 512, 1024), (1, 64, 512, 4096), (1, 4, 32)
 DTYPES = {"inference": "float32", "training": "bfloat16"}
+ROUNDS = 11  # most of these steps are bound by the host, whose speed varies
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
@@ -23,9 +24,8 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     tables = {}
     for mode in options.modes:
         dtype = DTYPES[mode]
-        table = tables[mode] = measure(
-            entry for name, shape in shapes.items() for entry in _entries(name, shape, dtype, mode)
-        )
+        entries = [_entries(name, shape, dtype, mode) for name, shape in shapes.items()]
+        table = tables[mode] = measure(itertools.chain(*entries), ROUNDS)
         for name, row in table.items():
             row["None"] = row[default_implementation(shapes[name], dtype)]
         report.print_table(f"LSTM {mode} in {dtype}, ms", table)

@@ -122,30 +122,42 @@ def jax_step(
     return JaxStep(with_gradients(function), (weights, dy), fresh)
 
 
-def measure(entries: Iterable[Entry]) -> dict[str, dict[str, dict[str, float]]]:
+def measure(
+    entries: Iterable[Entry], rounds: int = ROUNDS
+) -> dict[str, dict[str, dict[str, float]]]:
     """`[row][column]`: milliseconds per step, and where known the peak and the first call."""
     entries = list(entries)
     queued = [e.step for e in entries if isinstance(e.step, JaxStep) and not e.times_first_call]
     with concurrent.futures.ThreadPoolExecutor() as pool:
         list(pool.map(JaxStep.compile, queued))
     table: dict[str, dict[str, dict[str, float]]] = {}
-    for entry in entries:
-        step = entry.step() if callable(entry.step) else entry.step
+    for row in dict.fromkeys(entry.row for entry in entries):
+        table[row] = _measure_row([entry for entry in entries if entry.row == row], rounds)
+        times = (f"{column} {cell['ms']:.3g}" for column, cell in table[row].items())
+        print(f"{row}: {', '.join(times)} ms", file=sys.stderr)
+    return table
+
+
+def _measure_row(entries: list[Entry], rounds: int) -> dict[str, dict[str, float]]:
+    steps = [entry.step() if callable(entry.step) else entry.step for entry in entries]
+    cells: list[dict[str, float]] = [{} for _ in entries]
+    counts = []
+    for entry, step, cell in zip(entries, steps, cells, strict=True):
         if isinstance(step, JaxStep) and entry.times_first_call:
             step.compile()
         first = _seconds_per_step(step, 1)
         count = round(ROUND_SECONDS / _seconds_per_step(step, 2))
-        count = min(max(count, FEWEST_STEPS), MOST_STEPS)
-        cell = {
-            "ms": 1e3 * statistics.median(_seconds_per_step(step, count) for _ in range(ROUNDS))
-        }
+        counts.append(min(max(count, FEWEST_STEPS), MOST_STEPS))
         if isinstance(step, JaxStep):
             cell["peak_bytes"] = step.peak_bytes()
             if entry.times_first_call:
                 cell["first_call_s"] = step.compile_seconds + first
-        table.setdefault(entry.row, {})[entry.column] = cell
-        print(f"{entry.row}, {entry.column}: {cell['ms']:.3g} ms", file=sys.stderr)
-    return table
+    # The columns take turns, since the host's speed drifts.
+    turns = [list(map(_seconds_per_step, steps, counts)) for _ in range(rounds)]
+    return {
+        entry.column: cell | {"ms": 1e3 * statistics.median(seconds)}
+        for entry, cell, *seconds in zip(entries, cells, *turns, strict=True)
+    }
 
 
 def _seconds_per_step(step: Step, count: int) -> float:

@@ -1,7 +1,5 @@
 """A malformed direct call, or a lack of memory, is an error that the process survives."""
 
-from unittest import mock
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,32 +7,10 @@ import pytest
 
 from jax_cudnn import _extension
 from tests.checks import assert_close, run_python
+from tests.raw_calls import raw_calls, run_raw
 from tests.transforms.operations import OPERATIONS
 
 pytestmark = pytest.mark.gpu
-
-
-def raw_calls(operation):
-    """The arguments of each distinct call, in inference and training."""
-    calls, real_call = {}, _extension.call
-
-    def record(handler, results, *operands, **attributes):
-        types = [
-            [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in each] for each in (results, operands)
-        ]
-        calls.setdefault((handler, str(types[0])), (*types, attributes | {"aliases": None}))
-        return real_call(handler, results, *operands, **attributes)
-
-    loss = operation.loss("cudnn")
-    with mock.patch.object(_extension, "call", record):
-        for function in (loss, jax.grad(loss, (0, 1))):
-            jax.jit(function).lower(operation.weights, operation.x)
-    return calls
-
-
-def run_raw(handler, results, operands, attributes):
-    call = jax.jit(lambda *arrays: _extension.call(handler, results, *arrays, **attributes))
-    return jax.block_until_ready(call(*(np.zeros(each.shape, each.dtype) for each in operands)))
 
 
 def spoiled(types):
@@ -48,16 +24,17 @@ def spoiled(types):
 
 @pytest.mark.parametrize("name", ["lstm", "fused", "conv", "lrn-ctc"])
 def test_every_buffer_is_checked(name):
-    jax.clear_caches()
-    calls = raw_calls(OPERATIONS[name])
+    operation = OPERATIONS[name]
+    calls = raw_calls(operation.loss("cudnn"), operation.weights, operation.x)
     assert calls
-    for (handler, _), (results, operands, attributes) in calls.items():
+    for handler, results, operands, attributes in calls:
         malformed = [(each, operands, attributes) for each in spoiled(results)]
         malformed += [(results, each, attributes) for each in spoiled(operands)]
         malformed += [(results, operands, {})]
-        for arguments in malformed:
+        for result_types, types, given in malformed:
+            zeros = [np.zeros(each.shape, each.dtype) for each in types]
             with pytest.raises(jax.errors.JaxRuntimeError, match="INVALID_ARGUMENT: jax_cudnn"):
-                run_raw(handler, *arguments)
+                run_raw(handler, result_types, zeros, given)
 
 
 def test_ctc_clamps_the_labels_and_counts_that_it_is_given():

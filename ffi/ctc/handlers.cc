@@ -7,6 +7,9 @@
 namespace jax_cudnn::ctc {
 namespace {
 
+// Told of fewer labels, cuDNN writes past the end of its shared memory.
+constexpr int kFewestLabels = 15;
+
 struct Problem {
   Shape scores;  // [time, batch, classes]
   int64_t max_labels;
@@ -34,7 +37,7 @@ Plan Build(Device& device, const Problem& problem) {
   JC_CHECK(cudnnCreateCTCLossDescriptor(plan.loss.Receive()));
   JC_CHECK(cudnnSetCTCLossDescriptor_v9(
       plan.loss, CUDNN_DATA_FLOAT, CUDNN_LOSS_NORMALIZATION_SOFTMAX, CUDNN_CTC_ZERO_OOB_GRADIENTS,
-      Narrow(problem.max_labels, "the number of labels")));
+      std::max(Narrow(problem.max_labels, "the number of labels"), kFewestLabels)));
   JC_CHECK(cudnnGetCTCLossWorkspaceSize_v8(device.Cudnn(), plan.algorithm, plan.loss, plan.scores,
                                            plan.scores, &plan.workspace_bytes));
   Report({problem.ToString(),

@@ -17,17 +17,18 @@ class BackwardPass {
   using Product = fused::Product<T, Tiling, kGates, true>;
   using Chunk = fused::Chunk<Tiling::kGroupSize>;
   using Slab = fused::Slab<Tiling::kGroupSize>;
-  static constexpr int kParties = kCellThreads + 32 * Product::kWarps;
   static constexpr int kBlockSlabs = Tiling::kBlockUnits / 32;
   static constexpr int kShares = Tiling::kBlocks * Product::kParts;
   // One more chunk holds each sequence's scale.
-  using GateChannel = Channel<Chunk, Product::kChunks + 1, kGroups, 1, 0, kParties>;
-  using ShareChannel = Channel<Slab, kShares * kBlockSlabs, kGroups, Tiling::kBlocks, 1, kParties>;
+  using GateChannel = Channel<Chunk, Product::kChunks + 1, kGroups, 1, kCellThreads>;
+  using ShareChannel = Channel<Slab, kShares * kBlockSlabs, kGroups, Tiling::kBlocks, Product::kBusyThreads>;
 
  public:
   struct Shared {
-    ShareChannel exchange;
+    ShareChannel shares;
     GateChannel gates;
+
+    __device__ void Open() { shares.Open(), gates.Open(); }
   };
 
   __device__ static void RunProducts(const Arguments& arguments, Shared& shared) {
@@ -36,7 +37,7 @@ class BackwardPass {
     const unsigned share = Tiling::Block() * Product::kParts + Product::Part();
     typename GateChannel::Port gates(shared.gates, Product::OperandOffset());
     typename GateChannel::Port scales(shared.gates, ScaleOffset(Product::Sequence()));
-    typename ShareChannel::Port shares(shared.exchange, Product::SumOffset(share * kBlockSlabs + Product::SlabIndex(0) % kBlockSlabs));
+    typename ShareChannel::Port shares(shared.shares, Product::SumOffset(share * kBlockSlabs + Product::SlabIndex(0) % kBlockSlabs));
     for (int step = 0; step < arguments.steps; ++step) {
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
@@ -44,7 +45,7 @@ class BackwardPass {
         product.Multiply(gates, group,
                          [&](int n) { return kIsScaled<T> ? scales.template Read<float, Product::kLaneSequences>(group)[n] : 1; },
                          [&](int slab, int n, Pack<float, 4> value) {
-                           shares.Send(group, Product::SlabIndex(slab) / kBlockSlabs, slab % kBlockSlabs, 32 * n, value);
+                           shares.Send(group, value, slab % kBlockSlabs, Product::SlabIndex(slab) / kBlockSlabs, n * sizeof(Slab::lanes[0]));
                          });
         shares.Finish(group);
       }
@@ -164,11 +165,12 @@ class BackwardPass {
         magnitude = u ? fmaxf(magnitude, of_unit) : of_unit;
       }
       scale = Scale::For(at_.MaxOverSequence(magnitude));
-      if (at_.block_unit == 0) scales_.Write(group, 0, Pack<float, 1>{__float_as_uint(scale.inverse)});
+      if (at_.block_unit == 0) scales_.Send(group, Pack<float, 1>{__float_as_uint(scale.inverse)});
     }
 #pragma unroll
     for (int gate = 0; gate < kGates; ++gate) {
-      gates_.Write(group, gate * kBlockSlabs, Pack<Operand<T>, kUnits>::Of([&](int u) { return value(gate, u) * scale.factor; }));
+      const auto scaled = [&](int u) { return value(gate, u) * scale.factor; };
+      gates_.Send(group, Pack<Operand<T>, kUnits>::Of(scaled), gate * kBlockSlabs);
     }
     gates_.Finish(group);
   }
@@ -211,7 +213,7 @@ class BackwardPass {
   bool is_cut_off_[kGroups] = {};  // whether the last step's shares are to be dropped
   float dbiases_[kUnits][kSums] = {};
 
-  typename ShareChannel::Port shares_{shared_.exchange, Slab::Offset(at_.sequence, at_.block_unit)};
+  typename ShareChannel::Port shares_{shared_.shares, Slab::Offset(at_.sequence, at_.block_unit)};
   typename GateChannel::Port gates_{shared_.gates, Chunk::Offset(at_.sequence, at_.block_unit)};
   typename GateChannel::Port scales_{shared_.gates, ScaleOffset(at_.sequence)};
 

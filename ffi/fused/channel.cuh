@@ -5,13 +5,13 @@
 
 namespace jax_cudnn::fused {
 
-// Each group's message is `kItems` items. Steps alternate between two buffers. That is enough, since
-// the two kinds of warp wait for each other in turn: none can send step n + 2 until all have read n.
+// Each group's message is `kItems` items. Steps alternate between two buffers. That is enough, as
+// the two kinds of warp wait for each other in turn: none sends step n + 2 until all have read n.
 //
-// With `kBlocks` above 1, all blocks of the cluster write part of each block's message. They wait
-// only on their own cluster, which the GPU always runs at once, so nothing can deadlock. Within one
-// block, `kParties` threads send or receive, and `kId` tells its two channels apart.
-template <typename Item, int kItems, int kGroups, int kBlocks, int kId, int kParties>
+// With one block, `kSenders` of its threads write the message. With more, every block of the
+// cluster writes part of each block's. They wait only on their own cluster, which the GPU always
+// runs at once, so nothing can deadlock.
+template <typename Item, int kItems, int kGroups, int kBlocks, int kSenders>
 class Channel {
   struct alignas(128) Buffer {
     Item items[kItems];
@@ -21,10 +21,9 @@ class Channel {
  public:
   // The cluster must synchronise between this and the first `Send`.
   __device__ void Open() {
-    if constexpr (kBlocks > 1) {
-      if (threadIdx.x >= 2 * kGroups) return;
-      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(Address(&buffers_[threadIdx.x % 2][threadIdx.x / 2].barrier)));
-    }
+    if (threadIdx.x >= 2 * kGroups) return;
+    const uint32_t barrier = Address(&buffers_[threadIdx.x % 2][threadIdx.x / 2].barrier);
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "n"(kBlocks == 1 ? kSenders : 1));
   }
 
   // One thread's end. It carries its addresses from step to step, which keeps the compiler from
@@ -35,60 +34,39 @@ class Channel {
     __device__ Port(Channel& channel, unsigned offset)
         : place_(Address(channel.buffers_) + offset), barrier_(Address(channel.buffers_) + kBytes) {}
 
-    // These reach the same place, `item` items further on.
+    // Writes to the thread's place in block `peer`, `item` items and `skip` bytes further on.
     template <typename T, int N>
-    __device__ Pack<T, N> Read(int group, int item = 0) const {
-      return Pack<T, N>::LoadShared(Place(group, item));
-    }
-
-    template <typename T, int N>
-    __device__ void Write(int group, int item, const Pack<T, N>& values) const {
-      values.StoreShared(Place(group, item));
-    }
-
-    // Writes 16 bytes, as vector `n` from there on, in block `peer`.
-    template <typename T, int N>
-    __device__ void Send(int group, int peer, int item, int n, const Pack<T, N>& values) const {
-      const uint32_t to = Place(group, item) + 16 * n;
-      const auto& [x, y, z, w] = values.words;
+    __device__ void Send(int group, const Pack<T, N>& values, int item = 0, int peer = 0, int skip = 0) const {
+      const uint32_t to = Place(group, item) + skip;
       if constexpr (kBlocks == 1) {
         values.StoreShared(to);
       } else {
-        asm volatile(
-            "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
-            " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(OnPeer(to, peer)),
-            "r"(x), "r"(y), "r"(z), "r"(w), "r"(OnPeer(Barrier(group), peer))
-            : "memory");
+        values.StoreOnPeer(OnPeer(to, peer), OnPeer(Barrier(group), peer));
       }
     }
-#ifdef DIRECT
-  __device__ void Send(int group, int peer, uint32_t x) {
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(OnPeer(Place(group, 0), peer)), "r"(x), "r"(OnPeer(Barrier(group), peer)) : "memory");
-  }
-  __device__ void Send(int group, int peer, uint32_t x, uint32_t y) {
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%1, %2}, [%3];" ::"r"(OnPeer(Place(group, 0), peer)), "r"(x), "r"(y), "r"(OnPeer(Barrier(group), peer)) : "memory");
-  }
-#endif
 
-    // Every sender calls this after its last write. In a cluster, bytes are counted as they land.
+    // Every sender calls this after its last `Send`. In a cluster, bytes are counted as they land.
     __device__ void Finish(int group) const {
       if constexpr (kBlocks == 1) {
-        asm volatile("bar.arrive %0, %1;" ::"r"(1 + 2 * group + kId), "n"(kParties) : "memory");
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(Barrier(group)) : "memory");
       }
     }
 
     // Exactly one of a block's receivers is the leader.
     __device__ void Wait(int group, int step, bool is_leader) const {
-      if constexpr (kBlocks == 1) {
-        asm volatile("bar.sync %0, %1;" ::"r"(1 + 2 * group + kId), "n"(kParties) : "memory");
-      } else {
-        asm volatile(
-            "{ .reg .pred p; setp.ne.b32 p, %2, 0;"
-            " @p mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %3;"
-            " AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }" ::"r"(Barrier(group)),
-            "r"(step >> 1 & 1), "r"(int{is_leader}), "n"(kBytes)
-            : "memory");
+      if (kBlocks > 1 && is_leader) {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(Barrier(group)), "n"(kBytes) : "memory");
       }
+      asm volatile(
+          "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+          " @!done bra AGAIN; }" ::"r"(Barrier(group)),
+          "r"(step >> 1 & 1)
+          : "memory");
+    }
+
+    template <typename T, int N>
+    __device__ Pack<T, N> Read(int group, int item = 0) const {
+      return Pack<T, N>::LoadShared(Place(group, item));
     }
 
     __device__ void Leave(int step) {
@@ -115,7 +93,9 @@ class Channel {
   Buffer buffers_[2][kGroups];
 };
 
-__device__ inline void SyncCluster() {
+template <int kBlocks>
+__device__ void SyncCluster() {
+  if (kBlocks == 1) return __syncthreads();
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 

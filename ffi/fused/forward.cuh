@@ -16,28 +16,28 @@ class ForwardPass {
   using Product = fused::Product<T, Tiling, kGates, false>;
   using Chunk = fused::Chunk<Tiling::kGroupSize>;
   using Slab = fused::Slab<Tiling::kGroupSize>;
-  static constexpr int kParties = kCellThreads + 32 * Product::kWarps;
-  using HChannel = Channel<Chunk, Product::kChunks, kGroups, Tiling::kBlocks, 0, kParties>;
-  using SumChannel = Channel<Slab, Product::kParts * Product::kSlabs, kGroups, 1, 1, kParties>;
+  using HChannel = Channel<Chunk, Product::kChunks, kGroups, Tiling::kBlocks, kCellThreads>;
+  using SumChannel = Channel<Slab, Product::kParts * Product::kSlabs, kGroups, 1, Product::kBusyThreads>;
 
  public:
   struct Shared {
-    HChannel exchange;
+    HChannel h;
     SumChannel sums;
-    alignas(16) Operand<T> outbox[kCellThreads * kUnits];
+
+    __device__ void Open() { h.Open(), sums.Open(); }
   };
 
   __device__ static void RunProducts(const Arguments& arguments, Shared& shared) {
     if (Product::IsIdle()) return;
     const Product product(arguments);
-    typename HChannel::Port h(shared.exchange, Product::OperandOffset());
+    typename HChannel::Port h(shared.h, Product::OperandOffset());
     typename SumChannel::Port sums(shared.sums, Product::SumOffset(Product::Part() * Product::kSlabs + Product::SlabIndex(0)));
     for (int step = 0; step < arguments.steps; ++step) {
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
         h.Wait(group, step, Product::IsLeader());
         product.Multiply(h, group, [](int) { return 1.f; },
-                         [&](int slab, int n, Pack<float, 4> value) { sums.Send(group, 0, slab, 32 * n, value); });
+                         [&](int slab, int n, Pack<float, 4> value) { sums.Send(group, value, slab, 0, n * sizeof(Slab::lanes[0])); });
         sums.Finish(group);
       }
       h.Leave(step), sums.Leave(step);
@@ -153,45 +153,20 @@ class ForwardPass {
     }
   }
 
-  // A lone block's threads write h straight to where it is read. In a cluster, a warp first gathers
-  // its h into vectors of 16 bytes. Each lane sends one, so an instruction serves several peers.
-  static constexpr unsigned kWarpVectors = 4 * kUnits, kPeersAtOnce = 32 / kWarpVectors;
-
-  __device__ static unsigned FirstSent() {
-#ifdef DIRECT
-    if (kUnits > 1) return threadIdx.x * kUnits;
-#endif
-    return Tiling::kBlocks == 1 ? threadIdx.x * kUnits : 8 * (threadIdx.x / 32 * kWarpVectors + threadIdx.x % kWarpVectors);
-  }
+  // The least that can be sent is 4 bytes, so threads with one unit pair up and share out the peers.
+  static constexpr int kPairing = Tiling::kBlocks > 1 && kUnits == 1 ? 2 : 1;
 
   __device__ void Publish(int group) {
-    const auto value = [&](int u) { return states_[group][u].h * scales_[group].factor; };
-    if constexpr (Tiling::kBlocks == 1) {
-      h_.Write(group, 0, Pack<Operand<T>, kUnits>::Of(value));
-      h_.Finish(group);
-#ifdef DIRECT
-    } else if constexpr (kUnits > 1) {
-      const auto pack = Pack<Operand<T>, kUnits>::Of(value);
+    const auto own = [&](int u) { return states_[group][u].h * scales_[group].factor; };
+    const auto h = Pack<Operand<T>, kPairing * kUnits>::Of([&](int u) {
+      return kPairing == 1 ? own(u) : __shfl_sync(~0u, own(0), u, kPairing);
+    });
 #pragma unroll
-      for (int n = 0; n < Tiling::kBlocks; ++n) {
-        const int peer = (n + 1 + Tiling::Block()) % Tiling::kBlocks;
-        if constexpr (kUnits == 2) h_.Send(group, peer, pack.words[0]);
-        else h_.Send(group, peer, pack.words[0], pack.words[1]);
-      }
-#endif
-    } else {
-      Store<kUnits>(shared_.outbox + threadIdx.x * kUnits, value);
-      __syncwarp();
-      const auto vector = *reinterpret_cast<Pack<Operand<T>, 8>*>(shared_.outbox + FirstSent());
-#pragma unroll
-      for (unsigned first = 0; first < Tiling::kBlocks; first += kPeersAtOnce) {
-        const unsigned n = first + threadIdx.x % 32 / kWarpVectors;
-        if (Tiling::kBlocks % kPeersAtOnce && n >= Tiling::kBlocks) break;
-        // Each block starts with another peer, which spreads the traffic.
-        h_.Send(group, (n + Tiling::Block()) % Tiling::kBlocks, 0, 0, vector);
-      }
-      __syncwarp();
+    for (int n = 0; n < Tiling::kBlocks; n += kPairing) {
+      // Each block starts with another peer, which spreads the traffic.
+      h_.Send(group, h, 0, (Tiling::Block() + 1 + n + threadIdx.x % kPairing) % Tiling::kBlocks);
     }
+    h_.Finish(group);
   }
 
   __device__ void Save(int group, const Record& record) {
@@ -218,7 +193,7 @@ class ForwardPass {
   float biases_[kUnits][kSums] = {};
   Scale scales_[kGroups];
 
-  typename HChannel::Port h_{shared_.exchange, Chunk::Offset(FirstSent() / Tiling::kBlockUnits, Tiling::Block() * Tiling::kBlockUnits + FirstSent() % Tiling::kBlockUnits)};
+  typename HChannel::Port h_{shared_.h, Chunk::Offset(at_.sequence, at_.unit / kPairing * kPairing)};
   typename SumChannel::Port sums_{shared_.sums, Slab::Offset(at_.sequence, at_.block_unit)};
 
   Flags<Tiling> flags_{arguments_, at_};

@@ -91,6 +91,20 @@ struct alignas(N * sizeof(T) < 4 ? 4 : N * sizeof(T)) Pack {
     }
   }
 
+  // Stores in another block's shared memory, and counts the bytes on a barrier there.
+  __device__ void StoreOnPeer(uint32_t to, uint32_t barrier) const {
+#define JC_SEND "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
+    const uint32_t* w = words;
+    if constexpr (kBytes == 4) {
+      asm volatile(JC_SEND ".b32 [%0], %2, [%1];" ::"r"(to), "r"(barrier), "r"(w[0]));
+    } else if constexpr (kBytes == 8) {
+      asm volatile(JC_SEND ".v2.b32 [%0], {%2, %3}, [%1];" ::"r"(to), "r"(barrier), "r"(w[0]), "r"(w[1]));
+    } else {
+      asm volatile(JC_SEND ".v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(to), "r"(barrier), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+    }
+#undef JC_SEND
+  }
+
   __device__ float operator[](int i) const {
     if constexpr (sizeof(T) == 4) {
       return __uint_as_float(words[i]);

@@ -4,9 +4,6 @@
 #include "fused/arguments.h"
 #include "fused/scale.cuh"
 
-#ifndef MINSLABS
-#define MINSLABS 4
-#endif
 namespace jax_cudnn::fused {
 
 // 32 operands for each sequence of a group. A lane's 16 bytes are its share of two `mma`.
@@ -61,12 +58,12 @@ class Product {
   static constexpr int kSlabs = kTransposed ? kStateRuns : kGateRuns;
   static constexpr int kChunks = kTransposed ? kGateRuns : kStateRuns;
   // Warps share out the slabs. With few slabs they also halve the chunks, and each sum has two parts.
-  static constexpr int kParts = kChunks % 2 == 0 && (kSlabs < MINSLABS || kChunks > 8) ? 2 : 1;
+  static constexpr int kParts = kChunks % 2 == 0 && (kSlabs < 4 || kChunks > 8) ? 2 : 1;
   static constexpr int kWarpSlabs = (kSlabs * kParts - 1) / kProductWarps + 1, kWarpChunks = kChunks / kParts;
-  static constexpr int kWarps = kSlabs / kWarpSlabs * kParts;  // any others stay idle
+  static constexpr int kBusyThreads = 32 * kSlabs / kWarpSlabs * kParts;  // any others stay idle
   static_assert(kSlabs % kWarpSlabs == 0 && kWarpSlabs * kWarpChunks <= 8);
 
-  __device__ static bool IsIdle() { return Warp() >= kWarps; }
+  __device__ static bool IsIdle() { return threadIdx.x >= kCellThreads + kBusyThreads; }
   __device__ static bool IsLeader() { return threadIdx.x == kCellThreads; }
   __device__ static unsigned Part() { return Warp() % kParts; }
 

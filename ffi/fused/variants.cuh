@@ -11,14 +11,14 @@ __global__ void __launch_bounds__(kThreads, 1)
     PassKernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(128) uint4 memory[];
   auto& shared = *reinterpret_cast<typename Pass::Shared*>(memory);
-  shared.exchange.Open();
-  if (Tiling::kBlocks > 1) SyncCluster();
+  shared.Open();
+  SyncCluster<Tiling::kBlocks>();
   if (threadIdx.x < kCellThreads) {
     Pass(arguments, shared).RunCells();
   } else {
     Pass::RunProducts(arguments, shared);
   }
-  if (Tiling::kBlocks > 1) SyncCluster();  // a block's shared memory must outlive every send
+  SyncCluster<Tiling::kBlocks>();  // a block's shared memory must outlive every send
 }
 
 template <typename Pass, typename Tiling>
@@ -37,18 +37,19 @@ Variant VariantOf(float forward_microseconds, float backward_microseconds) {
 template <typename T, typename Cell>
 std::vector<Variant> VariantsOf() {
   return {
-      VariantOf<T, Cell, Tiling<1, 32, 1, 4>>(0.22f, 0.22f),
-      VariantOf<T, Cell, Tiling<1, 32, 2, 8>>(0.40f, 0.40f),
-      VariantOf<T, Cell, Tiling<1, 64, 1, 4>>(0.28f, 0.28f),
-      VariantOf<T, Cell, Tiling<1, 64, 2, 8>>(0.55f, 0.55f),
-      VariantOf<T, Cell, Tiling<4, 32, 1, 4>>(0.40f, 0.40f),
-      VariantOf<T, Cell, Tiling<1, 128, 2, 4>>(0.60f, 0.60f),
-      VariantOf<T, Cell, Tiling<8, 32, 1, 8>>(0.55f, 0.65f),
-      VariantOf<T, Cell, Tiling<4, 64, 1, 8>>(0.70f, 0.75f),
-      VariantOf<T, Cell, Tiling<4, 64, 2, 8>>(0.80f, 0.90f),
-      VariantOf<T, Cell, Tiling<16, 32, 1, 4>>(0.70f, 0.90f),
-      VariantOf<T, Cell, Tiling<16, 32, 3, 4>>(0.90f, 1.40f),
-      VariantOf<T, Cell, Tiling<16, 32, 2, 8>>(1.00f, 1.70f),
+      VariantOf<T, Cell, Tiling<1, 32, 1, 8>>(0.29f, 0.31f),
+      VariantOf<T, Cell, Tiling<1, 64, 1, 4>>(0.34f, 0.33f),
+      VariantOf<T, Cell, Tiling<1, 64, 1, 8>>(0.42f, 0.39f),
+      VariantOf<T, Cell, Tiling<4, 32, 1, 4>>(0.33f, 0.37f),
+      VariantOf<T, Cell, Tiling<1, 128, 1, 4>>(0.58f, 0.55f),
+      VariantOf<T, Cell, Tiling<2, 64, 2, 8>>(0.86f, 0.82f),
+      VariantOf<T, Cell, Tiling<8, 32, 1, 4>>(0.42f, 0.50f),
+      VariantOf<T, Cell, Tiling<4, 64, 1, 4>>(0.53f, 0.63f),
+      VariantOf<T, Cell, Tiling<4, 64, 1, 8>>(0.72f, 0.79f),
+      VariantOf<T, Cell, Tiling<4, 64, 2, 8>>(1.00f, 1.01f),
+      VariantOf<T, Cell, Tiling<16, 32, 1, 4>>(0.67f, 0.70f),
+      VariantOf<T, Cell, Tiling<16, 32, 2, 4>>(0.83f, 0.87f),
+      VariantOf<T, Cell, Tiling<16, 32, 2, 8>>(1.00f, 1.26f),
   };
 }
 

@@ -9,8 +9,11 @@ from jax_cudnn._rnn.problem import Problem
 
 _IMPLEMENTATIONS = {"fused": fused, "cudnn": cudnn, "xla": xla}
 
-_FEWEST_STEPS = 8  # below this, packing the weights takes longer than XLA's unrolled steps
-_MOST_WIDE_SEQUENCES = 448  # above hidden size 256, an H100 holds 112 at once
+_FEWEST_FUSED_STEPS = 4  # below this, loading the weights takes longer than XLA's unrolled steps
+# Above hidden size 256 an H100 holds 112 sequences at once, and loads the weights for each wave.
+_MANY_WIDE_SEQUENCES, _FEWEST_STEPS_IN_WAVES = 1024, 16
+# cuDNN costs more to start than XLA, and earns that back over many steps or much arithmetic.
+_FEWEST_CUDNN_STEPS, _LEAST_CUDNN_WORK = 8, 2**32
 
 
 def fastest_first(problem: Problem, steps: int, batch: int) -> dict[str, ModuleType]:
@@ -22,11 +25,12 @@ def _ranking(problem: Problem, steps: int, batch: int) -> tuple[str, ...]:
     # The other two leave products to XLA, which chooses them by timing.
     if tuning.deterministic or tuning.algorithm:
         return "cudnn", "fused", "xla"
-    if steps < _FEWEST_STEPS:
-        return "xla", "fused", "cudnn"
-    is_wide = sizes.hidden_size > 256
+    is_wide, sequences = sizes.hidden_size > 256, batch * len(sizes.directions)
+    work = steps * sequences * sizes.hidden_size**2
+    is_worth_cudnn = steps >= _FEWEST_CUDNN_STEPS or work >= _LEAST_CUDNN_WORK
     is_slow_on_cudnn = is_wide and sizes.cell == "gru" and problem.dtype == jnp.float32
-    unfused = ("xla", "cudnn") if is_slow_on_cudnn else ("cudnn", "xla")
-    if is_wide and batch * len(sizes.directions) > _MOST_WIDE_SEQUENCES:
-        return *unfused, "fused"
+    unfused = ("cudnn", "xla") if is_worth_cudnn and not is_slow_on_cudnn else ("xla", "cudnn")
+    runs_in_waves = is_wide and sequences > _MANY_WIDE_SEQUENCES
+    if steps < (_FEWEST_STEPS_IN_WAVES if runs_in_waves else _FEWEST_FUSED_STEPS):
+        return unfused[0], "fused", unfused[1]
     return "fused", *unfused

@@ -31,6 +31,12 @@ def check(function, shapes, implementation, dtype="float32", **options):
 
 
 def check_random_problem(seed, implementation):
+    run, operands = random_problem(seed)
+    check_against_reference(run, operands, implementation, operands[0].dtype.name)
+
+
+def random_problem(seed):
+    """A function of the implementation, `x` and `w`; and those two."""
     rng = np.random.default_rng(seed)
     dtype, rank, groups = DTYPES[seed % 4], rng.integers(1, 4), rng.choice([1, 1, 2, 5])
     inputs, outputs = rng.choice([1, 3, 8, 16], 2)
@@ -61,4 +67,4 @@ def check_random_problem(seed, implementation):
         feature_group_count=int(groups),
         precision="highest",
     )
-    check_against_reference(run, (x, w), implementation, dtype)
+    return run, (x, w)
