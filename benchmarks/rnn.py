@@ -33,9 +33,6 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
             for dtype in DTYPES
             for entry in _entries(name, dtype, mode == "training", options.peers)
         )
-        for row, cells in table.items():
-            name, dtype = row.split()
-            cells["None"] = cells[default_implementation(SHAPES[name], dtype)]
         report.print_table(f"RNN {mode}, ms", table)
         for implementation, dtype in itertools.product(OURS, DTYPES):
             report.print_speedup(table, implementation, PEERS, dtype)
@@ -81,13 +78,6 @@ def ours(cell: str, implementation: str | None, extra: str | None = None) -> Any
     return function
 
 
-@functools.cache
-def default_implementation(shape: Shape, dtype: str) -> str:
-    """What `implementation=None` takes. Its program is that one's, so it needs no timing."""
-    program = jax.jit(ours(shape.cell, None)).lower(*_types(shape, dtype)[:2]).as_text()
-    return "fused" if "cudnn_fused" in program else "cudnn" if "cudnn_rnn" in program else "xla"
-
-
 def _entries(name: str, dtype: str, training: bool, peers: bool) -> Iterator[Entry]:
     shape, row = SHAPES[name], f"{name} {dtype}"
     arrays = operands(shape, dtype, training)
@@ -104,8 +94,9 @@ def _entries(name: str, dtype: str, training: bool, peers: bool) -> Iterator[Ent
         if training and name in WITH_LENGTHS:
             step = jax_step(ours(shape.cell, implementation, "lengths"), *arrays, draw_lengths)
             yield Entry(row, f"{implementation} lengths", step)
-    if default_implementation(shape, dtype) != "fused":
+    if shape.hidden > 512:
         yield Entry(row, "xla", jax_step(ours(shape.cell, "xla"), *arrays))
+    yield Entry(row, "None", jax_step(ours(shape.cell, None), *arrays))
     if training and name == "tagger":
         mapped = jax.vmap(ours(shape.cell, None), in_axes=(None, 1), out_axes=1)
         yield Entry(row, "vmap", jax_step(mapped, *arrays))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from benchmarks import report
-from benchmarks.rnn import default_implementation, operands, ours
+from benchmarks.rnn import operands, ours
 from benchmarks.rnn_peers import Shape
 from benchmarks.timing import Entry, is_wanted, jax_step, measure
 
@@ -26,8 +26,6 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         dtype = DTYPES[mode]
         entries = [_entries(name, shape, dtype, mode) for name, shape in shapes.items()]
         table = tables[mode] = measure(itertools.chain(*entries), ROUNDS)
-        for name, row in table.items():
-            row["None"] = row[default_implementation(shapes[name], dtype)]
         report.print_table(f"LSTM {mode} in {dtype}, ms", table)
         report.print_speedup(table, "None", ["fused", "cudnn", "xla"])
     return tables
@@ -35,5 +33,5 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
 
 def _entries(name: str, shape: Shape, dtype: str, mode: str) -> Iterator[Entry]:
     arrays = operands(shape, dtype, mode == "training")
-    for implementation in ("fused", "cudnn", "xla")[shape.hidden > 512 :]:
-        yield Entry(name, implementation, jax_step(ours("lstm", implementation), *arrays))
+    for implementation in ("fused", "cudnn", "xla", None)[shape.hidden > 512 :]:
+        yield Entry(name, str(implementation), jax_step(ours("lstm", implementation), *arrays))

@@ -39,7 +39,7 @@ def _step(name: str, dtype: str, hidden: int, tiling: str, batch: int) -> JaxSte
     flags = jnp.zeros(leading, jnp.uint8)
     if name == "backward":
         dbiases = jax.ShapeDtypeStruct((1, 1, batch, 2, 4 * hidden), jnp.float32)
-        results: tuple[Any, ...] = (gates, jnp.zeros(0), dbiases, state, state)
+        results: tuple[Any, ...] = (gates, jnp.zeros((*leading, 0)), dbiases, state, state)
         operands: tuple[Any, ...] = (gates, y, weights, flags, y, state, state)
     else:
         results = (y, state, state, gates, y, y)

@@ -3,6 +3,7 @@
 import argparse
 import concurrent.futures
 import dataclasses
+import functools
 import statistics
 import sys
 import time
@@ -39,6 +40,10 @@ class JaxStep:
         start = time.perf_counter()
         self._lowered = jax.jit(function).lower(*fixed, *inputs)
         self.compile_seconds = time.perf_counter() - start
+
+    @functools.cached_property
+    def program(self) -> str:
+        return self._lowered.as_text()
 
     def compile(self) -> None:
         start = time.perf_counter()
@@ -89,6 +94,7 @@ class Entry:
     column: str
     step: Step | Callable[[], Step]
     times_first_call: bool = False  # then it compiles alone, not in the queue with the others
+    twins: list["Entry"] = dataclasses.field(default_factory=list)  # same program, so same time
 
 
 def is_wanted(shape_name: str, options: argparse.Namespace) -> bool:
@@ -126,16 +132,25 @@ def measure(
     entries: Iterable[Entry], rounds: int = ROUNDS
 ) -> dict[str, dict[str, dict[str, float]]]:
     """`[row][column]`: milliseconds per step, and where known the peak and the first call."""
-    entries = list(entries)
-    queued = [e.step for e in entries if isinstance(e.step, JaxStep) and not e.times_first_call]
+    rows: dict[str, list[Entry]] = {}
+    for entry in entries:
+        row = rows.setdefault(entry.row, [])
+        twin = next((each for each in row if _is_same_program(each.step, entry.step)), None)
+        (twin.twins if twin else row).append(entry)
+    later = [entry.step for row in rows.values() for entry in row if not entry.times_first_call]
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        list(pool.map(JaxStep.compile, queued))
-    table: dict[str, dict[str, dict[str, float]]] = {}
-    for row in dict.fromkeys(entry.row for entry in entries):
-        table[row] = _measure_row([entry for entry in entries if entry.row == row], rounds)
-        times = (f"{column} {cell['ms']:.3g}" for column, cell in table[row].items())
-        print(f"{row}: {', '.join(times)} ms", file=sys.stderr)
+        list(pool.map(JaxStep.compile, [step for step in later if isinstance(step, JaxStep)]))
+    table = {}
+    for name, row in rows.items():
+        cells = table[name] = _measure_row(row, rounds)
+        cells |= {twin.column: cells[entry.column] for entry in row for twin in entry.twins}
+        times = (f"{column} {cell['ms']:.3g}" for column, cell in cells.items())
+        print(f"{name}: {', '.join(times)} ms", file=sys.stderr)
     return table
+
+
+def _is_same_program(a: object, b: object) -> bool:
+    return isinstance(a, JaxStep) and isinstance(b, JaxStep) and a.program == b.program
 
 
 def _measure_row(entries: list[Entry], rounds: int) -> dict[str, dict[str, float]]:

@@ -1,4 +1,4 @@
-"""Checks every engine that could win the timing of a random convolution, and not just the winner."""
+"""Checks every engine that is timed for a random convolution, and not just the winner."""
 
 import functools
 from collections.abc import Iterator
@@ -39,7 +39,7 @@ def engine_errors(
 
 
 def variations(seed: int) -> Iterator[tuple[Any, ...]]:
-    """The raw calls of a random problem, at either precision, and where possible with an epilogue."""
+    """The raw calls of a random problem, at either precision, and also with an epilogue."""
     run, (x, w) = random_problem(seed)
     # A limit of its own makes each a new plan, and so the last to be reported.
     changes = {"highest_precision": seed // 4 % 2 == 0, "workspace_limit": np.int64(2**40 + seed)}

@@ -28,7 +28,7 @@ STANDARD = jc.Tuning(algorithm="standard")
 
 
 def device_mib() -> float:
-    """This process's own use where the driver tells it, and else the whole GPU's less a constant."""
+    """This process's own use if the driver tells it, or else the whole GPU's less a constant."""
     query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
     by_process = dict(
         line.split(", ") for line in subprocess.check_output(query, text=True).splitlines()

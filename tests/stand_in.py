@@ -230,4 +230,5 @@ def _conv_backward_data(types, dy, w, **attributes):
 
 
 def _conv_backward_weights(types, x, dy, **attributes):
+    assert (attributes["pad_before"] == attributes["pad_after"]).all()
     return _transposed(lambda w: _correlate(x, w, **attributes), types[0], dy)

@@ -69,6 +69,8 @@ Problem ReadProblem(const Call& call, Pass pass, const Buffer& x, const Buffer& 
   };
   Require(problem.x[1] % problem.w[1] == 0 && problem.w[0] % (problem.x[1] / problem.w[1]) == 0,
           "the channels of x and w don't divide into groups");
+  Require(pass != Pass::kBackwardWeights || problem.pad_before == problem.pad_after,
+          "the weight gradient needs even padding");
   Shape expected = {problem.x[0], problem.w[0]};
   for (size_t i = 0; i < problem.stride.size(); ++i) {
     const int64_t padded = problem.pad_before[i] + problem.x[i + 2] + problem.pad_after[i];

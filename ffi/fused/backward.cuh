@@ -21,7 +21,8 @@ class BackwardPass {
   static constexpr int kShares = Tiling::kBlocks * Product::kParts;
   // One more chunk holds each sequence's scale.
   using GateChannel = Channel<Chunk, Product::kChunks + 1, kGroups, 1, kCellThreads>;
-  using ShareChannel = Channel<Slab, kShares * kBlockSlabs, kGroups, Tiling::kBlocks, Product::kBusyThreads>;
+  using ShareChannel =
+      Channel<Slab, kShares * kBlockSlabs, kGroups, Tiling::kBlocks, Product::kBusyThreads>;
 
  public:
   struct Shared {
@@ -37,23 +38,31 @@ class BackwardPass {
     const unsigned share = Tiling::Block() * Product::kParts + Product::Part();
     typename GateChannel::Port gates(shared.gates, Product::OperandOffset());
     typename GateChannel::Port scales(shared.gates, ScaleOffset(Product::Sequence()));
-    typename ShareChannel::Port shares(shared.shares, Product::SumOffset(share * kBlockSlabs + Product::SlabIndex(0) % kBlockSlabs));
+    typename ShareChannel::Port shares(
+        shared.shares,
+        Product::SumOffset(share * kBlockSlabs + Product::SlabIndex(0) % kBlockSlabs));
     for (int step = 0; step < arguments.steps; ++step) {
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
-        gates.Wait(group, step, false);
-        product.Multiply(gates, group,
-                         [&](int n) { return kIsScaled<T> ? scales.template Read<float, Product::kLaneSequences>(group)[n] : 1; },
-                         [&](int slab, int n, Pack<float, 4> value) {
-                           shares.Send(group, value, slab % kBlockSlabs, Product::SlabIndex(slab) / kBlockSlabs, n * sizeof(Slab::lanes[0]));
-                         });
+        gates.Wait(group, step);
+        product.Multiply(
+            gates, group,
+            [&](int n) {
+              return kIsScaled<T> ? scales.template Read<float, Product::kLaneSequences>(group)[n]
+                                  : 1;
+            },
+            [&](int slab, int n, Pack<float, 4> value) {
+              shares.Send(group, value, slab % kBlockSlabs, Product::SlabIndex(slab) / kBlockSlabs,
+                          n * sizeof(Slab::lanes[0]));
+            });
         shares.Finish(group);
       }
       gates.Leave(step), scales.Leave(step), shares.Leave(step);
     }
   }
 
-  __device__ BackwardPass(const Arguments& arguments, Shared& shared) : arguments_(arguments), shared_(shared) {}
+  __device__ BackwardPass(const Arguments& arguments, Shared& shared)
+      : arguments_(arguments), shared_(shared) {}
 
   __device__ void RunCells() {
     Inputs inputs[kGroups] = {};
@@ -129,8 +138,10 @@ class BackwardPass {
 
   __device__ void AddShares(int group, int step) {
     float shares[kUnits];
-    shares_.Wait(group, step, threadIdx.x == 0);
-    AddUp<kShares>(shares, [&](int n) { return shares_.template Read<float, kUnits>(group, n * kBlockSlabs); });
+    shares_.Wait(group, step);
+    AddUp<kShares>(shares, [&](int n) {
+      return shares_.template Read<float, kUnits>(group, n * kBlockSlabs);
+    });
 #pragma unroll
     for (int u = 0; u < kUnits; ++u) {
       float& dh = gradients_[group][u].h;
@@ -182,12 +193,14 @@ class BackwardPass {
       return;
     }
 #pragma unroll
-    for (int i = 0; i < kUnits * kSums; ++i) dbiases_[i / kSums][i % kSums] += record.dsums[i / kSums][i % kSums];
+    for (int i = 0; i < kUnits * kSums; ++i)
+      dbiases_[i / kSums][i % kSums] += record.dsums[i / kSums][i % kSums];
 #pragma unroll
     for (int gate = 0; gate < kGates; ++gate) {
       dfrom_input_.Store(group, gate, [&](int u) { return record.dsums[u][gate]; });
       if constexpr (kSums > kGates) {
-        dfrom_state_.Store(group, gate, [&](int u) { return record.dsums[u][Cell::SumFromState(gate)]; });
+        dfrom_state_.Store(group, gate,
+                           [&](int u) { return record.dsums[u][Cell::SumFromState(gate)]; });
       }
     }
   }
@@ -219,7 +232,8 @@ class BackwardPass {
 
   Flags<Tiling> flags_{arguments_, at_};
   Sequence<T, Tiling, kSums> activations_{arguments_.activations, arguments_, at_};
-  Sequence<T, Tiling> previous_{Cell::kNeeds == Needs::kC ? arguments_.previous_c : arguments_.previous_h, arguments_, at_};
+  Sequence<T, Tiling> previous_{
+      Cell::kNeeds == Needs::kC ? arguments_.previous_c : arguments_.previous_h, arguments_, at_};
   Sequence<T, Tiling> dy_{arguments_.y, arguments_, at_};
   Sequence<T, Tiling, kGates> dfrom_input_{arguments_.from_input, arguments_, at_};
   Sequence<T, Tiling, kGates> dfrom_state_{arguments_.from_state, arguments_, at_};

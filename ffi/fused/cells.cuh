@@ -68,9 +68,11 @@ struct Lstm {
     float c_by_i, c_by_f, c_by_g, c_by_previous, h_by_o, h_by_c;
     bool is_clipped;
 
-    __device__ static Backward At(const float (&activations)[4], float previous_c, const CellOptions& options) {
+    __device__ static Backward At(const float (&activations)[4], float previous_c,
+                                  const CellOptions& options) {
       const auto [i, f, g, o] = activations;
-      const float c = fmaf(f, previous_c, i * g), clipped = Clip<kClips>(c, options), squashed = Tanh(clipped);
+      const float c = fmaf(f, previous_c, i * g), clipped = Clip<kClips>(c, options),
+                  squashed = Tanh(clipped);
       return {.c_by_i = Early(g * i * (1 - i)),
               .c_by_f = Early(previous_c * f * (1 - f)),
               .c_by_g = Early(i * (1 - g * g)),
@@ -82,7 +84,8 @@ struct Lstm {
 
     __device__ void operator()(State& gradient, float (&sums)[4]) const {
       const float dc = kClips && is_clipped ? 0 : gradient.c + gradient.h * h_by_c;
-      sums[0] = dc * c_by_i, sums[1] = dc * c_by_f, sums[2] = dc * c_by_g, sums[3] = gradient.h * h_by_o;
+      sums[0] = dc * c_by_i, sums[1] = dc * c_by_f, sums[2] = dc * c_by_g,
+      sums[3] = gradient.h * h_by_o;
       gradient = {0, dc * c_by_previous};
     }
   };
@@ -104,10 +107,13 @@ struct Gru {
   struct Backward {
     float h_by_sum[4], h_by_previous;
 
-    __device__ static Backward At(const float (&activations)[4], float previous_h, const CellOptions&) {
+    __device__ static Backward At(const float (&activations)[4], float previous_h,
+                                  const CellOptions&) {
       const auto [r, z, n, from_state] = activations;
       const float by_n = (1 - z) * (1 - n * n);
-      return {{Early(by_n * from_state * r * (1 - r)), Early((previous_h - n) * z * (1 - z)), Early(by_n), Early(by_n * r)}, Early(z)};
+      return {{Early(by_n * from_state * r * (1 - r)), Early((previous_h - n) * z * (1 - z)),
+               Early(by_n), Early(by_n * r)},
+              Early(z)};
     }
 
     __device__ void operator()(State& gradient, float (&sums)[4]) const {
@@ -132,7 +138,8 @@ struct Plain {
     float slope;
     bool is_off;  // not a slope of 0, which would pass on a NaN
 
-    __device__ static Backward At(const float (&activations)[1], float, const CellOptions& options) {
+    __device__ static Backward At(const float (&activations)[1], float,
+                                  const CellOptions& options) {
       const float h = activations[0];
       return {Early(Select(options.relu, 1, 1 - h * h)), options.relu && !(h > 0)};
     }

@@ -2,6 +2,8 @@
 
 namespace jax_cudnn::fused {
 
-std::vector<Variant> ClippedLstmVariants(cudnnDataType_t dtype) { return VariantsOf<Lstm<true>>(dtype); }
+std::vector<Variant> ClippedLstmVariants(cudnnDataType_t dtype) {
+  return VariantsOf<Lstm<true>>(dtype);
+}
 
 }  // namespace jax_cudnn::fused

@@ -17,7 +17,8 @@ class ForwardPass {
   using Chunk = fused::Chunk<Tiling::kGroupSize>;
   using Slab = fused::Slab<Tiling::kGroupSize>;
   using HChannel = Channel<Chunk, Product::kChunks, kGroups, Tiling::kBlocks, kCellThreads>;
-  using SumChannel = Channel<Slab, Product::kParts * Product::kSlabs, kGroups, 1, Product::kBusyThreads>;
+  using SumChannel =
+      Channel<Slab, Product::kParts * Product::kSlabs, kGroups, 1, Product::kBusyThreads>;
 
  public:
   struct Shared {
@@ -31,20 +32,25 @@ class ForwardPass {
     if (Product::IsIdle()) return;
     const Product product(arguments);
     typename HChannel::Port h(shared.h, Product::OperandOffset());
-    typename SumChannel::Port sums(shared.sums, Product::SumOffset(Product::Part() * Product::kSlabs + Product::SlabIndex(0)));
+    typename SumChannel::Port sums(
+        shared.sums, Product::SumOffset(Product::Part() * Product::kSlabs + Product::SlabIndex(0)));
     for (int step = 0; step < arguments.steps; ++step) {
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
-        h.Wait(group, step, Product::IsLeader());
-        product.Multiply(h, group, [](int) { return 1.f; },
-                         [&](int slab, int n, Pack<float, 4> value) { sums.Send(group, value, slab, 0, n * sizeof(Slab::lanes[0])); });
+        h.Wait(group, step);
+        product.Multiply(
+            h, group, [](int) { return 1.f; },
+            [&](int slab, int n, Pack<float, 4> value) {
+              sums.Send(group, value, slab, 0, n * sizeof(Slab::lanes[0]));
+            });
         sums.Finish(group);
       }
       h.Leave(step), sums.Leave(step);
     }
   }
 
-  __device__ ForwardPass(const Arguments& arguments, Shared& shared) : arguments_(arguments), shared_(shared) {}
+  __device__ ForwardPass(const Arguments& arguments, Shared& shared)
+      : arguments_(arguments), shared_(shared) {}
 
   __device__ void RunCells() {
     LoadBiases();
@@ -63,7 +69,8 @@ class ForwardPass {
         // Only `Step` and `Publish` hold up the product warps.
         Record record = Prepare(group, inputs[group]);
         if (at_.IsReal(group) && step + 1 < arguments_.steps) Load(group, inputs[group]);
-        if (at_.IsReal(group) && step + 1 + kPrefetchSteps < arguments_.steps) from_input_.Prefetch(group), flags_.Prefetch(group);
+        if (at_.IsReal(group) && step + 1 + kPrefetchSteps < arguments_.steps)
+          from_input_.Prefetch(group), flags_.Prefetch(group);
         Step(group, step, record);
         if (step + 1 < arguments_.steps) Publish(group);
         if (at_.IsReal(group)) Save(group, record);
@@ -113,7 +120,8 @@ class ForwardPass {
 
   __device__ void Load(int group, Inputs& inputs) const {
 #pragma unroll
-    for (int gate = 0; gate < kGates; ++gate) inputs.from_input[gate] = from_input_.Load(group, gate);
+    for (int gate = 0; gate < kGates; ++gate)
+      inputs.from_input[gate] = from_input_.Load(group, gate);
     inputs.flags = flags_.Load(group);
   }
 
@@ -122,22 +130,25 @@ class ForwardPass {
     Record record = {.is_skipped = bool(flags & kSkip), .is_reset = bool(flags & kReset)};
 #pragma unroll
     for (int u = 0; u < kUnits; ++u) {
-      record.previous[u] = Select(record.is_reset, State{0, Clip<Cell::kClips>(0, arguments_.cell)}, states_[group][u]);
+      record.previous[u] = Select(record.is_reset, State{0, Clip<Cell::kClips>(0, arguments_.cell)},
+                                  states_[group][u]);
 #pragma unroll
       for (int n = 0; n < kSums; ++n) {
-        record.sums[u][n] = n < kGates ? Early(inputs.from_input[n][u] + biases_[u][n]) : biases_[u][n];
+        record.sums[u][n] =
+            n < kGates ? Early(inputs.from_input[n][u] + biases_[u][n]) : biases_[u][n];
       }
     }
     return record;
   }
 
   __device__ void Step(int group, int step, Record& record) {
-    sums_.Wait(group, step, false);
+    sums_.Wait(group, step);
 #pragma unroll
     for (int gate = 0; gate < kGates; ++gate) {
       float from_state[kUnits];
       AddUp<Product::kParts>(from_state, [&](int part) {
-        return sums_.template Read<float, kUnits>(group, (part * kGates + gate) * Tiling::kBlockUnits / 32);
+        return sums_.template Read<float, kUnits>(
+            group, (part * kGates + gate) * Tiling::kBlockUnits / 32);
       });
 #pragma unroll
       for (int u = 0; u < kUnits; ++u) {
@@ -153,14 +164,14 @@ class ForwardPass {
     }
   }
 
-  // The least that can be sent is 4 bytes, so threads with one unit pair up and share out the peers.
+  // The least that can be sent is 4 bytes, so threads with one unit pair up and share out the
+  // peers.
   static constexpr int kPairing = Tiling::kBlocks > 1 && kUnits == 1 ? 2 : 1;
 
   __device__ void Publish(int group) {
     const auto own = [&](int u) { return states_[group][u].h * scales_[group].factor; };
-    const auto h = Pack<Operand<T>, kPairing * kUnits>::Of([&](int u) {
-      return kPairing == 1 ? own(u) : __shfl_sync(~0u, own(0), u, kPairing);
-    });
+    const auto h = Pack<Operand<T>, kPairing * kUnits>::Of(
+        [&](int u) { return kPairing == 1 ? own(u) : __shfl_sync(~0u, own(0), u, kPairing); });
 #pragma unroll
     for (int n = 0; n < Tiling::kBlocks; n += kPairing) {
       // Each block starts with another peer, which spreads the traffic.
@@ -183,7 +194,8 @@ class ForwardPass {
     previous_h_.Store(group, 0, [&](int u) { return record.previous[u].h; });
     if (kKeepsC) previous_c_.Store(group, 0, [&](int u) { return record.previous[u].c; });
 #pragma unroll
-    for (int n = 0; n < kSums * kKeepsActivations; ++n) activations_.Store(group, n, [&](int u) { return record.sums[u][n]; });
+    for (int n = 0; n < kSums * kKeepsActivations; ++n)
+      activations_.Store(group, n, [&](int u) { return record.sums[u][n]; });
   }
 
   const Arguments& arguments_;
@@ -193,7 +205,8 @@ class ForwardPass {
   float biases_[kUnits][kSums] = {};
   Scale scales_[kGroups];
 
-  typename HChannel::Port h_{shared_.h, Chunk::Offset(at_.sequence, at_.unit / kPairing * kPairing)};
+  typename HChannel::Port h_{shared_.h,
+                             Chunk::Offset(at_.sequence, at_.unit / kPairing * kPairing)};
   typename SumChannel::Port sums_{shared_.sums, Slab::Offset(at_.sequence, at_.block_unit)};
 
   Flags<Tiling> flags_{arguments_, at_};

@@ -21,7 +21,8 @@ class Pass {
                 .tiling = std::string(call.Attribute<std::string_view>("tiling"))};
     call.describe = [problem = problem_] { return problem.ToString(); };
     Require(problem_.directions <= 2, "there are at most 2 directions");
-    Require(problem_.hidden % kUnitAlignment == 0, "the hidden size must be a multiple of ", kUnitAlignment);
+    Require(problem_.hidden % kUnitAlignment == 0, "the hidden size must be a multiple of ",
+            kUnitAlignment);
     arguments.hidden = Narrow(problem_.hidden, "the hidden size");
     arguments.steps = Narrow(y_[1] + 8, "the number of steps") - 8;  // the kernels look ahead
     arguments.batch = int(problem_.batch);
@@ -39,7 +40,9 @@ class Pass {
   void SetCommon(const Buffer& weights, const Buffer& biases, const Buffer& flags) {
     const auto [m, t, b, d, h] = Sizes();
     arguments.weights = Checked(weights, "weights", problem_.dtype, {m, d, Gates() * h, h});
-    arguments.biases = Floats(biases, "biases", problem_.backward ? Shape{m, d, b, 2, Gates() * h} : Shape{m, d, 2, Gates() * h});
+    arguments.biases =
+        Floats(biases, "biases",
+               problem_.backward ? Shape{m, d, b, 2, Gates() * h} : Shape{m, d, 2, Gates() * h});
     arguments.flags = static_cast<uint8_t*>(Checked(flags, "flags", DataType::U8, {m, t, b, d}));
   }
 
@@ -68,9 +71,11 @@ class Pass {
 
   static void* Checked(const Buffer& buffer, const char* name, DataType dtype, const Shape& shape) {
     RequireType(buffer, name, dtype, shape);
-    const size_t alignment = dtype == DataType::U8 ? 1 : kUnitAlignment * xla::ffi::ByteWidth(dtype);
-    Require(buffer.size_bytes() == 0 || reinterpret_cast<uintptr_t>(buffer.untyped_data()) % alignment == 0, name,
-            " must be aligned to ", alignment, " bytes");
+    const size_t alignment =
+        dtype == DataType::U8 ? 1 : kUnitAlignment * xla::ffi::ByteWidth(dtype);
+    Require(buffer.size_bytes() == 0 ||
+                reinterpret_cast<uintptr_t>(buffer.untyped_data()) % alignment == 0,
+            name, " must be aligned to ", alignment, " bytes");
     return buffer.untyped_data();
   }
 
@@ -110,7 +115,8 @@ void Backward(Call& call) {
   pass.SetCommon(weights, dbiases, flags);
   pass.SetStates(dfinal_h, dfinal_c, dh, dc);
   pass.arguments.from_input = pass.Sequence(dfrom_input, "dfrom_input", pass.Gates());
-  if (pass.IsGru()) pass.arguments.from_state = pass.Sequence(dfrom_state, "dfrom_state", pass.Gates());
+  if (pass.IsGru())
+    pass.arguments.from_state = pass.Sequence(dfrom_state, "dfrom_state", pass.Gates());
   pass.arguments.activations = pass.Sequence(activations, "activations", pass.Gates() > 1 ? 4 : 1);
   pass.arguments.previous_h = pass.arguments.previous_c = pass.Sequence(previous, "previous");
   pass.Run();

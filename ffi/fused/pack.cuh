@@ -73,7 +73,9 @@ struct alignas(N * sizeof(T) < 4 ? 4 : N * sizeof(T)) Pack {
     } else if constexpr (kBytes == 8) {
       asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "r"(from));
     } else {
-      asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "r"(from));
+      asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                   : "r"(from));
     }
     return pack;
   }
@@ -87,7 +89,8 @@ struct alignas(N * sizeof(T) < 4 ? 4 : N * sizeof(T)) Pack {
     } else if constexpr (kBytes == 8) {
       asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(to), "r"(w[0]), "r"(w[1]));
     } else {
-      asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+      asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(w[0]), "r"(w[1]),
+                   "r"(w[2]), "r"(w[3]));
     }
   }
 
@@ -98,9 +101,11 @@ struct alignas(N * sizeof(T) < 4 ? 4 : N * sizeof(T)) Pack {
     if constexpr (kBytes == 4) {
       asm volatile(JC_SEND ".b32 [%0], %2, [%1];" ::"r"(to), "r"(barrier), "r"(w[0]));
     } else if constexpr (kBytes == 8) {
-      asm volatile(JC_SEND ".v2.b32 [%0], {%2, %3}, [%1];" ::"r"(to), "r"(barrier), "r"(w[0]), "r"(w[1]));
+      asm volatile(JC_SEND ".v2.b32 [%0], {%2, %3}, [%1];" ::"r"(to), "r"(barrier), "r"(w[0]),
+                   "r"(w[1]));
     } else {
-      asm volatile(JC_SEND ".v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(to), "r"(barrier), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+      asm volatile(JC_SEND ".v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(to), "r"(barrier),
+                   "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
     }
 #undef JC_SEND
   }

@@ -45,14 +45,16 @@ int ResidentClusters(const Variant::Kernel& kernel, int blocks) {
 std::vector<Variant> VariantsFor(const Problem& problem) {
   Require(problem.dtype != DataType::F64, "the fused kernels have no float64 form");
   const cudnnDataType_t dtype = ToCudnn(problem.dtype);
-  if (problem.mode == "lstm") return problem.clips ? ClippedLstmVariants(dtype) : LstmVariants(dtype);
+  if (problem.mode == "lstm")
+    return problem.clips ? ClippedLstmVariants(dtype) : LstmVariants(dtype);
   if (problem.mode == "gru") return GruVariants(dtype);
   Require(problem.mode == "tanh" || problem.mode == "relu", "unknown mode ", problem.mode);
   return PlainVariants(dtype);
 }
 
 std::string NameOf(const Variant& variant) {
-  return Concat("cluster_", variant.blocks, "x", variant.hidden / variant.blocks, "x", variant.sequences);
+  return Concat("cluster_", variant.blocks, "x", variant.hidden / variant.blocks, "x",
+                variant.sequences);
 }
 
 }  // namespace

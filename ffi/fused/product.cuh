@@ -27,7 +27,8 @@ struct Slab {
   __device__ static unsigned Offset(unsigned sequence, unsigned row) {
     const unsigned lane = row % 32 / 4 * 4 + sequence / kLaneSequences;
     const unsigned shuffled = lane ^ lane / 8;  // puts a sequence's rows in different banks
-    return row / 32 * sizeof(Slab) + 16 * (sequence % kLaneSequences * 32 + shuffled) + 4 * (row % 4);
+    return row / 32 * sizeof(Slab) + 16 * (sequence % kLaneSequences * 32 + shuffled) +
+           4 * (row % 4);
   }
 };
 
@@ -40,14 +41,16 @@ __device__ void AddUp(float (&total)[N], Function part) {
   for (int n = 0; n < kParts; ++n) {
     const Pack<float, N> values = part(n);
 #pragma unroll
-    for (int i = 0; i < N; ++i) chains[n % kChains][i] = n < kChains ? values[i] : chains[n % kChains][i] + values[i];
+    for (int i = 0; i < N; ++i)
+      chains[n % kChains][i] = n < kChains ? values[i] : chains[n % kChains][i] + values[i];
   }
 #pragma unroll
-  for (int i = 0; i < N; ++i) total[i] = kChains == 1 ? chains[0][i] : chains[0][i] + chains[kChains - 1][i];
+  for (int i = 0; i < N; ++i)
+    total[i] = kChains == 1 ? chains[0][i] : chains[0][i] + chains[kChains - 1][i];
 }
 
-// The weights of one block's units, spread over its product warps. Forward, the rows are those units'
-// gates and the columns are all of h. Backward, it is the same matrix, transposed.
+// The weights of one block's units, spread over its product warps. Forward, the rows are those
+// units' gates and the columns are all of h. Backward, it is the same matrix, transposed.
 template <typename T, typename Tiling, int kGates, bool kTransposed>
 class Product {
   static constexpr int kGroupSize = Tiling::kGroupSize, kUnitRuns = Tiling::kBlockUnits / 32;
@@ -57,14 +60,15 @@ class Product {
   static constexpr int kLaneSequences = Slab<kGroupSize>::kLaneSequences;
   static constexpr int kSlabs = kTransposed ? kStateRuns : kGateRuns;
   static constexpr int kChunks = kTransposed ? kGateRuns : kStateRuns;
-  // Warps share out the slabs. With few slabs they also halve the chunks, and each sum has two parts.
+  // Warps share out the slabs. With few slabs they also halve the chunks, and each sum has two
+  // parts.
   static constexpr int kParts = kChunks % 2 == 0 && (kSlabs < 4 || kChunks > 8) ? 2 : 1;
-  static constexpr int kWarpSlabs = (kSlabs * kParts - 1) / kProductWarps + 1, kWarpChunks = kChunks / kParts;
+  static constexpr int kWarpSlabs = (kSlabs * kParts - 1) / kProductWarps + 1,
+                       kWarpChunks = kChunks / kParts;
   static constexpr int kBusyThreads = 32 * kSlabs / kWarpSlabs * kParts;  // any others stay idle
   static_assert(kSlabs % kWarpSlabs == 0 && kWarpSlabs * kWarpChunks <= 8);
 
   __device__ static bool IsIdle() { return threadIdx.x >= kCellThreads + kBusyThreads; }
-  __device__ static bool IsLeader() { return threadIdx.x == kCellThreads; }
   __device__ static unsigned Part() { return Warp() % kParts; }
 
   // Transposed, each block starts with another peer's slabs, which spreads the traffic.
@@ -76,7 +80,8 @@ class Product {
   // Where this lane's first operands lie in a run of chunks. A group of 4 fills the 8 columns of an
   // `mma` by giving each sequence two.
   __device__ static unsigned OperandOffset() {
-    return Chunk<kGroupSize>::Offset(Lane() / 4 * kGroupSize / 8, 32 * Part() * kWarpChunks + Lane() % 4 * 8);
+    return Chunk<kGroupSize>::Offset(Lane() / 4 * kGroupSize / 8,
+                                     32 * Part() * kWarpChunks + Lane() % 4 * 8);
   }
 
   // The first of the sequences whose sums this lane ends with, and where they go in a run of slabs.
@@ -101,7 +106,8 @@ class Product {
       const Patch patch = LoadPatch(arguments, i / kWarpChunks, i % kWarpChunks);
 #pragma unroll
       for (int row = 0; row < 4; ++row) {
-        weights_[i / kWarpChunks][i % kWarpChunks][row] = Row::Of([&](int column) { return patch.At(row, column) * scale_.factor; });
+        weights_[i / kWarpChunks][i % kWarpChunks][row] =
+            Row::Of([&](int column) { return patch.At(row, column) * scale_.factor; });
       }
     }
   }
@@ -129,9 +135,9 @@ class Product {
       for (int n = 0; n < kLaneSequences; ++n) {
         const float factor = scale_.inverse * scale(n);
         deliver(slab, n, Pack<float, 4>::Of([&](int row) {
-          const auto& halves = sums[row / 2];
-          return (halves[0][row % 2 * 2 + n] + halves[1][row % 2 * 2 + n]) * factor;
-        }));
+                  const auto& halves = sums[row / 2];
+                  return (halves[0][row % 2 * 2 + n] + halves[1][row % 2 * 2 + n]) * factor;
+                }));
       }
     }
   }
@@ -154,15 +160,18 @@ class Product {
   // Weights past the hidden size are 0.
   __device__ static Patch LoadPatch(const Arguments& arguments, int n, int k) {
     const int lane = Lane(), hidden = arguments.hidden;
-    const int row = 32 * SlabIndex(n) + lane / 4 * 4, column = 32 * (Part() * kWarpChunks + k) + lane % 4 * 8;
+    const int row = 32 * SlabIndex(n) + lane / 4 * 4,
+              column = 32 * (Part() * kWarpChunks + k) + lane % 4 * 8;
     const int own = kTransposed ? column : row, gate = own / Tiling::kBlockUnits;
     const int first_to = Tiling::Block() * Tiling::kBlockUnits + own % Tiling::kBlockUnits;
     const int first_from = kTransposed ? row : column;
-    const T* matrix = static_cast<const T*>(arguments.weights) + (Tiling::Network(arguments) * kGates + gate) * hidden * hidden;
+    const T* matrix = static_cast<const T*>(arguments.weights) +
+                      (Tiling::Network(arguments) * kGates + gate) * hidden * hidden;
     Patch patch;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const int to = first_to + (kTransposed ? i : i / 2), from = first_from + (kTransposed ? 0 : i % 2 * 4);
+      const int to = first_to + (kTransposed ? i : i / 2),
+                from = first_from + (kTransposed ? 0 : i % 2 * 4);
       const auto* pack = reinterpret_cast<const Pack<T, 4>*>(matrix + (to * hidden + from));
       patch.packs[i] = to < hidden && from < hidden ? *pack : Pack<T, 4>{};
     }

@@ -20,7 +20,8 @@ struct Scale {
   }
 };
 
-// Leaves out NaN and infinity, which no scale can hold and which must not cost the rest their digits.
+// Leaves out NaN and infinity, which no scale can hold and which must not cost the rest their
+// digits.
 template <int N>
 __device__ float MaxFiniteMagnitude(float so_far, const Pack<float, N>& values) {
 #pragma unroll

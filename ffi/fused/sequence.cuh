@@ -32,20 +32,24 @@ class Sequence {
 
   // Neighbouring lanes ask for different planes, which covers them all in one instruction.
   __device__ void Prefetch(int group) const {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(At(group, threadIdx.x % kPlanes) + kPrefetchSteps * step_stride_));
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(At(group, threadIdx.x % kPlanes) +
+                                                  kPrefetchSteps * step_stride_));
   }
 
   __device__ void Advance() { now_ += step_stride_; }
 
  protected:
-  __device__ Sequence(const void* array, int width, int first, const Arguments& arguments, const Place<Tiling>& at)
+  __device__ Sequence(const void* array, int width, int first, const Arguments& arguments,
+                      const Place<Tiling>& at)
       : width_(width),
         group_stride_(Tiling::kGroupSize * arguments.directions * kPlanes * width),
         step_stride_(at.step_rows * kPlanes * width),
         now_(static_cast<T*>(const_cast<void*>(array)) + at.first_row * kPlanes * width + first) {}
 
  private:
-  __device__ T* At(int group, int plane) const { return now_ + (group * group_stride_ + plane * width_); }
+  __device__ T* At(int group, int plane) const {
+    return now_ + (group * group_stride_ + plane * width_);
+  }
 
   const int width_, group_stride_;
   const int64_t step_stride_;

@@ -29,9 +29,11 @@ class States {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       if (!at.IsReal(group)) continue;
-      Store<kUnits>(at.InStates(arguments.h_out, arguments.hidden, group), [&](int u) { return states_[group][u].h; });
+      Store<kUnits>(at.InStates(arguments.h_out, arguments.hidden, group),
+                    [&](int u) { return states_[group][u].h; });
       if constexpr (kHasC) {
-        Store<kUnits>(at.InStates(arguments.c_out, arguments.hidden, group), [&](int u) { return states_[group][u].c; });
+        Store<kUnits>(at.InStates(arguments.c_out, arguments.hidden, group),
+                      [&](int u) { return states_[group][u].c; });
       }
     }
   }

@@ -40,7 +40,9 @@ struct Place {
     const int direction = network % arguments.directions;
     const bool descends = (direction == 1 || arguments.starts_reversed) != backward;
     const int64_t time = member * arguments.steps + (descends ? arguments.steps - 1 : 0);
-    const int64_t first = int64_t{Tiling::Cluster() % Tiling::ClustersEach(arguments)} * Tiling::kSequences + sequence;
+    const int64_t first =
+        int64_t{Tiling::Cluster() % Tiling::ClustersEach(arguments)} * Tiling::kSequences +
+        sequence;
     first_row = (time * batch + first) * arguments.directions + direction;
     step_rows = (descends ? -batch : batch) * arguments.directions;
     state_row = network * batch + first;
@@ -48,8 +50,12 @@ struct Place {
     real_sequences_left = unit < arguments.hidden ? sequences_left : 0;
   }
 
-  __device__ bool HasSequence(int group) const { return group * Tiling::kGroupSize < sequences_left; }
-  __device__ bool IsReal(int group) const { return group * Tiling::kGroupSize < real_sequences_left; }
+  __device__ bool HasSequence(int group) const {
+    return group * Tiling::kGroupSize < sequences_left;
+  }
+  __device__ bool IsReal(int group) const {
+    return group * Tiling::kGroupSize < real_sequences_left;
+  }
 
   // This thread's units in one plane of an array shaped [M, D, B, planes, H].
   template <typename T>

@@ -23,7 +23,8 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 template <typename Pass, typename Tiling>
 Variant::Kernel KernelOf(float step_microseconds) {
-  return {reinterpret_cast<const void*>(PassKernel<Pass, Tiling>), sizeof(typename Pass::Shared), step_microseconds};
+  return {reinterpret_cast<const void*>(PassKernel<Pass, Tiling>), sizeof(typename Pass::Shared),
+          step_microseconds};
 }
 
 template <typename T, typename Cell, typename Tiling>
@@ -33,7 +34,8 @@ Variant VariantOf(float forward_microseconds, float backward_microseconds) {
           KernelOf<BackwardPass<T, Cell, Tiling>, Tiling>(backward_microseconds)};
 }
 
-// More blocks and fewer sequences make a step quicker. The opposite lets more sequences run at once.
+// More blocks and fewer sequences make a step quicker. The opposite lets more sequences run at
+// once.
 template <typename T, typename Cell>
 std::vector<Variant> VariantsOf() {
   return {

@@ -23,8 +23,10 @@ using Rankings = std::map<std::pair<Problem, bool>, std::vector<Trial>>;
 
 // `persist_dynamic` compiles for seconds and hardly ever wins, so it runs only when named.
 std::vector<cudnnRNNAlgo_t> PromisingAlgorithms(const Problem& problem, bool timed) {
-  // The persistent ones refuse float64 and projection, and gain nothing in bfloat16.
-  const bool may_persist = (problem.dtype == DataType::F32 || problem.dtype == DataType::F16) &&
+  // The persistent ones refuse float64 and projection, and gain nothing in bfloat16. Their tanh is
+  // approximate, which costs float32 two of its digits.
+  const bool is_loose_float32 = problem.dtype == DataType::F32 && !problem.highest_precision;
+  const bool may_persist = (is_loose_float32 || problem.dtype == DataType::F16) &&
                            !problem.IsProjected() && problem.hidden <= 1024;
   const bool sure_to_win = problem.hidden <= 128 && problem.batch <= 32 && problem.steps >= 16;
   if (!may_persist || !(timed || sure_to_win)) return {CUDNN_RNN_ALGO_STANDARD};

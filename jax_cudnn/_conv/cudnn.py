@@ -14,7 +14,7 @@ import numpy as np
 from jax_cudnn._arguments import FLOAT_DTYPES
 from jax_cudnn._conv import blocks, geometry, xla
 from jax_cudnn._conv.geometry import Axis, Translation
-from jax_cudnn._conv.kernels import BackwardData, Forward
+from jax_cudnn._conv.kernels import BackwardData, Forward, pad
 from jax_cudnn._conv.problem import Problem
 from jax_cudnn._precision import precision_refusal
 from jax_cudnn._transforms import apply
@@ -77,7 +77,7 @@ def _forward(
     problem: Problem, x: jax.Array, w: jax.Array, bias: jax.Array | None, residual: jax.Array | None
 ) -> jax.Array:
     steps, inner, w = _translate(problem, problem.axes, w)
-    x = _pad(problem, x, [step.margins for step in steps])
+    x = pad(problem, x, [step.margins for step in steps])
     if _has_blocks(steps):
         x = blocks.gather_input(x, steps)
     terms = [each.astype(problem.dtype) for each in (bias, residual) if each is not None]
@@ -91,7 +91,7 @@ def _transposed(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
     (y,) = apply(BackwardData(inner, w.shape), x, w)
     if _has_blocks(steps):
         y = blocks.scatter_input(y, steps, channels)
-    y = _pad(problem, y, [(-step.margins[0], -step.margins[1]) for step in steps])
+    y = pad(problem, y, [(-step.margins[0], -step.margins[1]) for step in steps])
     for axis, position in zip(problem.axes, problem.dimension_numbers.lhs_spec[2:], strict=True):
         y = jax.lax.slice_in_dim(y, 0, None, axis.stride, position)
     return y
@@ -121,11 +121,3 @@ def _translate(
 
 def _has_blocks(steps: Sequence[Translation]) -> bool:
     return any(step.block > 1 for step in steps)
-
-
-def _pad(problem: Problem, x: jax.Array, margins: Sequence[tuple[int, int]]) -> jax.Array:
-    if not any(map(any, margins)):
-        return x
-    by_position = dict(zip(problem.dimension_numbers.lhs_spec[2:], margins, strict=True))
-    widths = [(*by_position.get(position, (0, 0)), 0) for position in range(x.ndim)]
-    return jax.lax.pad(x, jnp.zeros((), x.dtype), widths)

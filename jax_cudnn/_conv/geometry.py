@@ -64,6 +64,15 @@ def translate(axis: Axis) -> Translation:
     return Translation(margins, axis._replace(size=size, before=before, after=after))
 
 
+def even_out(axis: Axis) -> Translation:
+    """Leaves cuDNN only the padding that both ends have."""
+    both = min(axis.before, axis.after)
+    margins = (axis.before - both, axis.after - both)
+    return Translation(
+        margins, axis._replace(size=axis.size + sum(margins), before=both, after=both)
+    )
+
+
 def translate_to_blocks(axis: Axis) -> Translation:
     """Space to depth: a stride over few channels becomes stride 1 over `stride` times as many."""
     window = -(-axis.window // axis.stride)

@@ -11,7 +11,7 @@ import numpy as np
 from jax_cudnn import _extension
 from jax_cudnn._arguments import accumulator_dtype
 from jax_cudnn._conv import xla
-from jax_cudnn._conv.geometry import adjoint
+from jax_cudnn._conv.geometry import adjoint, even_out
 from jax_cudnn._conv.problem import Problem
 from jax_cudnn._transforms import DifferentiableKernel, apply
 from jax_cudnn._transforms.kernel import Arrays, BatchAxes
@@ -158,7 +158,11 @@ class BackwardWeights(_Pass):
     result_axes = (None,)
 
     def launch(self, *operands: jax.Array) -> Arrays:
-        return self._call("backward_weights", self.w_shape, *operands)
+        # Some of cuDNN's engines take uneven padding, and then give a wrong gradient.
+        (x, dy), steps = operands, list(map(even_out, self.problem.axes))
+        x = pad(self.problem, x, [step.margins for step in steps])
+        problem = dataclasses.replace(self.problem, axes=tuple(step.axis for step in steps))
+        return BackwardWeights(problem, self.w_shape)._call("backward_weights", self.w_shape, x, dy)
 
     def reference(self, *operands: jax.Array) -> Arrays:
         x, dy = operands
@@ -170,3 +174,12 @@ class BackwardWeights(_Pass):
             self._run(BackwardData, dy, w) if wanted[0] else None,
             self._run(Forward, x, w) if wanted[1] else None,
         )
+
+
+def pad(problem: Problem, x: jax.Array, margins: Sequence[tuple[int, int]]) -> jax.Array:
+    """Pads each spatial axis with zeros, or crops it."""
+    if not any(map(any, margins)):
+        return x
+    by_position = dict(zip(problem.dimension_numbers.lhs_spec[2:], margins, strict=True))
+    widths = [(*by_position.get(position, (0, 0)), 0) for position in range(x.ndim)]
+    return jax.lax.pad(x, jnp.zeros((), x.dtype), widths)

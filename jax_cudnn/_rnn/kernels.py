@@ -81,6 +81,14 @@ class Stack(_CudnnKernel, DifferentiableKernel):
     """`(weights, x, *state) -> (y, *state)`. It keeps no reserve unless it is differentiated."""
 
     @property
+    def runs_as_reference(self) -> bool:
+        """XLA runs one wide float32 layer faster than cuDNN, though it trains it slower."""
+        problem, sizes = self.problem, self.problem.architecture
+        is_free = not (problem.strict or problem.tuning.deterministic or problem.tuning.algorithm)
+        is_single = sizes.num_layers == len(sizes.directions) == 1
+        return is_free and is_single and sizes.hidden_size >= 1024 and problem.dtype == jnp.float32
+
+    @property
     def operand_axes(self) -> BatchAxes:
         return (None, *self._data_axes)
 
@@ -106,7 +114,7 @@ class Stack(_CudnnKernel, DifferentiableKernel):
     def backward(
         self, wanted: tuple[bool, ...], residuals: Any, cotangents: Arrays
     ) -> tuple[jax.Array | None, ...]:
-        problem = dataclasses.replace(self.problem, dtype=residuals[-1].dtype)
+        problem = self._in_dtype(residuals[-1].dtype)
         kernel = _Backward(problem, weight_gradient=wanted[0])
         gradients = apply(kernel, *residuals, *_cast(cotangents, problem.dtype))
         return (None,) * (not wanted[0]) + _cast(gradients, self.problem.dtype)
@@ -117,8 +125,14 @@ class Stack(_CudnnKernel, DifferentiableKernel):
         may_persist = problem.tuning.algorithm != "standard" and not problem.tuning.deterministic
         is_small = sizes.hidden_size <= 128 and batch <= 64 and sizes.proj_size is None
         if problem.dtype == jnp.bfloat16 and may_persist and is_small and steps >= 16:
-            return dataclasses.replace(problem, dtype=np.dtype(jnp.float32))
+            return self._in_dtype(np.dtype(jnp.float32))
         return problem
+
+    def _in_dtype(self, dtype: np.dtype) -> Problem:
+        if dtype == self.problem.dtype:
+            return self.problem
+        # TF32 already has more digits than the problem's own dtype.
+        return dataclasses.replace(self.problem, dtype=dtype, precision=jax.lax.Precision.DEFAULT)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,8 +2,6 @@
 
 from types import ModuleType
 
-import jax.numpy as jnp
-
 from jax_cudnn._rnn import cudnn, fused, xla
 from jax_cudnn._rnn.problem import Problem
 
@@ -25,12 +23,11 @@ def _ranking(problem: Problem, steps: int, batch: int) -> tuple[str, ...]:
     # The other two leave products to XLA, which chooses them by timing.
     if tuning.deterministic or tuning.algorithm:
         return "cudnn", "fused", "xla"
-    is_wide, sequences = sizes.hidden_size > 256, batch * len(sizes.directions)
+    sequences = batch * len(sizes.directions)
     work = steps * sequences * sizes.hidden_size**2
     is_worth_cudnn = steps >= _FEWEST_CUDNN_STEPS or work >= _LEAST_CUDNN_WORK
-    is_slow_on_cudnn = is_wide and sizes.cell == "gru" and problem.dtype == jnp.float32
-    unfused = ("cudnn", "xla") if is_worth_cudnn and not is_slow_on_cudnn else ("xla", "cudnn")
-    runs_in_waves = is_wide and sequences > _MANY_WIDE_SEQUENCES
+    unfused = ("cudnn", "xla") if is_worth_cudnn else ("xla", "cudnn")
+    runs_in_waves = sizes.hidden_size > 256 and sequences > _MANY_WIDE_SEQUENCES
     if steps < (_FEWEST_STEPS_IN_WAVES if runs_in_waves else _FEWEST_FUSED_STEPS):
         return unfused[0], "fused", unfused[1]
     return "fused", *unfused

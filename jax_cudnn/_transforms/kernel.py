@@ -33,7 +33,7 @@ class Kernel(abc.ABC):
 
     @property
     def runs_as_reference(self) -> bool:
-        """Whether to run `reference` on a GPU too, for the sake of the rules alone."""
+        """Whether to run `reference` on a GPU too. Its derivatives stay the kernel's own."""
         return False
 
     @property

@@ -42,6 +42,19 @@ def test_fused_and_separate_epilogues_can_each_be_named():
         assert plans_after(9, (32,), algorithm=name)["forward"].algorithm == name
 
 
+def test_every_engine_gives_the_weight_gradient_under_uneven_padding():
+    def run(**tuning):
+        shapes, padding = ((11, 6, 10, 16), (4, 4, 16, 16)), ((2, 1), (3, 0))
+        check(jc.conv, shapes, "cudnn", padding=padding, tuning=jc.Tuning(**tuning))
+
+    run()
+    *_, plan = (each for each in jc.plans() if each.algorithm.startswith("backward_weights"))
+    one_of_each = {name.partition("_k")[0]: name for name in plan.candidates}
+    assert one_of_each
+    for name in one_of_each.values():
+        run(algorithm=name, search="heuristic")
+
+
 def test_an_unknown_algorithm_is_an_error():
     with pytest.raises(jax.errors.JaxRuntimeError, match="no algorithm named forward:nothing"):
         plans_after(10, algorithm="forward:nothing")

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from jax_cudnn._conv.geometry import Axis, adjoint, translate, translate_to_blocks
+from jax_cudnn._conv.geometry import Axis, adjoint, even_out, translate, translate_to_blocks
 
 
 def taps(axis):
@@ -47,6 +47,13 @@ def test_ordinary_padding_needs_no_copy():
     for axis in axes():
         if 0 <= axis.before < axis.reach and 0 <= axis.after < axis.reach:
             assert translate(axis).margins == (0, 0)
+
+
+def test_evening_out_reads_the_same_inputs():
+    for axis in axes(before=(0, 1, 3), after=(0, 1, 3)):
+        margins, inner, _ = even_out(axis)
+        assert inner.before == inner.after
+        np.testing.assert_array_equal(through_margins(taps(inner), axis, margins[0]), taps(axis))
 
 
 def test_blocks_read_the_same_inputs():

@@ -42,7 +42,7 @@ def test_named_algorithm_with_lengths_and_clipping(algorithm):
 
 
 def test_the_search_takes_the_fastest_and_times_once():
-    case = Case(steps=80, inputs=29, hidden=64)
+    case = Case(steps=80, inputs=29, hidden=64).but(precision=None)
     for _ in range(2):
         jax.block_until_ready(compiled(case)(*case.operands()))
     (plan,) = plans_for(case)
@@ -52,9 +52,16 @@ def test_the_search_takes_the_fastest_and_times_once():
 
 @pytest.mark.parametrize("tuning", [jc.Tuning(search="heuristic"), jc.Tuning(deterministic=True)])
 def test_other_searches_time_nothing(tuning):
-    case = Case(steps=20, inputs=31, hidden=64, options={"tuning": tuning})
+    case = Case(steps=20, inputs=31, hidden=64, options={"tuning": tuning, "precision": None})
     case.check("cudnn")
     assert [plan.candidates for plan in plans_for(case)[-2:]] == [{}, {}]
+
+
+def test_highest_precision_avoids_the_approximate_tanh():
+    case = Case(steps=20, inputs=37, hidden=32)
+    expected = reference(lambda *operands: case.run("xla", *operands), *case.operands())
+    assert_close(compiled(case)(*case.operands())[0], expected[0], 2e-6)
+    assert plans_for(case)[-1].algorithm == "standard"
 
 
 def test_new_lengths_need_no_new_plan():

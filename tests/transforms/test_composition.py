@@ -160,7 +160,7 @@ def test_vmap_over_keys_and_lengths(implementation):
 @pytest.mark.gpu
 @each_operation
 def test_a_call_placed_on_the_cpu_runs_there(monkeypatch, operation):
-    monkeypatch.setattr("jax_cudnn._rnn.ranking._FEWEST_STEPS", 1)
+    monkeypatch.setattr("jax_cudnn._rnn.ranking._FEWEST_FUSED_STEPS", 1)
     operands = jax.device_put((operation.weights, operation.x), jax.devices("cpu")[0])
     actual, expected = (jax.jit(jax.grad(operation.loss(n)))(*operands) for n in (None, "xla"))
     assert_close(actual, expected)
