@@ -16,8 +16,7 @@ import numpy as np
 import jax_cudnn as jc
 from jax_cudnn import _extension
 from jax_cudnn._dispatch import cuda_devices
-
-_TOLERANCE = 1e-4
+from jax_cudnn._rnn.fused import largest_hidden
 
 
 def main() -> int:
@@ -34,13 +33,16 @@ def main() -> int:
             print(f"            {path}")
     else:
         print(f"extension   not loaded: {cause}")
-    implementation = "cudnn" if gpus and cause is None else "xla"
-    try:
-        _self_check(implementation)
-    except (AssertionError, RuntimeError) as error:
-        print(f"self-check  FAILED on {implementation!r}: {error}")
-        return 1
-    print(f"self-check  passed on {implementation!r}")
+    implementations = ["cudnn"] if gpus and cause is None else ["xla"]
+    if implementations == ["cudnn"] and largest_hidden():
+        implementations.append("fused")
+    for implementation in implementations:
+        try:
+            _self_check(implementation)
+        except (AssertionError, RuntimeError) as error:
+            print(f"self-check  FAILED on {implementation!r}: {error}")
+            return 1
+        print(f"self-check  passed on {implementation!r}")
     return 1 if gpus and cause is not None else 0
 
 
@@ -71,22 +73,24 @@ def _self_check(implementation: str) -> None:
         (lambda w, **options: jc.lstm(w, x, **options)[0], jc.init_weights(keys[1], "lstm", 8, 8)),
         (functools.partial(jc.conv_transpose, x, stride=2), jax.random.normal(keys[2], (3, 8, 8))),
     )
-    for operation, weights in cases:
+    for operation, weights in cases[: 1 if implementation == "fused" else None]:
         _check_operation(operation, weights, implementation)
 
 
 def _check_operation(
     operation: Callable[..., jax.Array], weights: Any, implementation: str
 ) -> None:
+    precision, tolerance = ("default", 5e-3) if implementation == "fused" else ("highest", 1e-4)
+
     def loss(scale: jax.Array, implementation: str) -> jax.Array:
         scaled = jax.tree.map(lambda array: scale * array, weights)
-        return jnp.mean(operation(scaled, implementation=implementation, precision="highest") ** 2)
+        return jnp.mean(operation(scaled, implementation=implementation, precision=precision) ** 2)
 
     evaluate, step = jax.jit(jax.value_and_grad(loss), static_argnums=1), 0.02
     value, slope = evaluate(1.0, implementation)
-    np.testing.assert_allclose((value, slope), evaluate(1.0, "xla"), rtol=_TOLERANCE)
+    np.testing.assert_allclose((value, slope), evaluate(1.0, "xla"), rtol=tolerance)
     rise = evaluate(1 + step, implementation)[0] - evaluate(1 - step, implementation)[0]
-    np.testing.assert_allclose(slope, rise / (2 * step), rtol=100 * _TOLERANCE)
+    np.testing.assert_allclose(slope, rise / (2 * step), rtol=0.01 + 10 * tolerance)
 
 
 if __name__ == "__main__":

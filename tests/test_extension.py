@@ -42,7 +42,8 @@ def test_the_module_loads_one_copy_of_each_library_from_the_wheels():
 
 @pytest.mark.gpu
 def test_the_self_check_runs_on_the_gpu():
-    assert "self-check  passed on 'cudnn'" in run_python("-m", "jax_cudnn")
+    report = run_python("-m", "jax_cudnn")
+    assert "passed on 'cudnn'" in report and "passed on 'fused'" in report
 
 
 def test_importing_starts_no_back_end_and_loads_no_framework():

@@ -23,7 +23,7 @@ _UNIT_ALIGNMENT = 4  # the kernels move up to this many units at once
 
 def refusals(problem: Problem) -> Iterator[str]:
     sizes, is_float32 = problem.architecture, problem.dtype == jnp.float32
-    if (largest := _largest_hidden()) == 0:
+    if (largest := largest_hidden()) == 0:
         yield "the fused kernels need compute capability 9.0 or later"
     elif sizes.hidden_size > largest:
         yield f"the fused kernels take a hidden size up to {largest}, got {sizes.hidden_size}"
@@ -73,7 +73,7 @@ def _run_layer(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Out
 
 
 @functools.cache
-def _largest_hidden() -> int:
+def largest_hidden() -> int:
     """What all the process's GPUs can hold. With none, lowering has the last word."""
     if not cuda_devices() or _extension.why_unavailable() is not None:
         return _LARGEST_HIDDEN
