@@ -25,7 +25,8 @@ class Tuning:
         search: `"time"` times the candidates once per problem and device. `"heuristic"` times
             nothing.
         algorithm: The one to use. For an RNN, `"standard"`, `"persist_static"`,
-            `"persist_small_h"` or `"persist_dynamic"`. For a convolution, a name from `plans()`.
+            `"persist_small_h"` or `"persist_dynamic"`. For a convolution, or with
+            `implementation="fused"`, a name from `plans()`.
         workspace_limit: The most scratch memory that an algorithm may use, in bytes.
         deterministic: Give the same bits in every process on one GPU and cuDNN version. This
             overrides `search`. XLA's `--xla_gpu_deterministic_ops` turns it on too.

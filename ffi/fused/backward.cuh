@@ -205,7 +205,7 @@ class BackwardPass {
     }
   }
 
-  // The thread's first sequence stands for all of its own.
+  // The first group's row gets the sum over all groups, and the others get 0.
   __device__ void WriteOutBiases() const {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {

@@ -46,6 +46,13 @@ __device__ float Clip(float c, const CellOptions& options) {
   return raised;
 }
 
+// A gate that holds memory is often so near 1 that 16 bits would round it there, and gradients
+// would never fade. So above a half, what is kept is its distance from 1, with the sign bit set.
+__device__ inline float Fold(float gate) {
+  return Select(gate > 0.5f, copysignf(1 - gate, -1), gate);
+}
+__device__ inline float Unfold(float kept) { return Select(signbit(kept), 1 + kept, kept); }
+
 // Which part of the previous state `Backward` is given.
 enum class Needs { kNothing, kH, kC };
 
@@ -62,6 +69,7 @@ struct Lstm {
     i = Sigmoid(i), f = Sigmoid(f), g = Tanh(g), o = Sigmoid(o);
     state.c = Clip<kClips>(fmaf(f, state.c, i * g), options);
     state.h = o * Tanh(state.c);
+    f = Fold(f);
   }
 
   struct Backward {
@@ -70,7 +78,8 @@ struct Lstm {
 
     __device__ static Backward At(const float (&activations)[4], float previous_c,
                                   const CellOptions& options) {
-      const auto [i, f, g, o] = activations;
+      const auto [i, folded_f, g, o] = activations;
+      const float f = Unfold(folded_f);
       const float c = fmaf(f, previous_c, i * g), clipped = Clip<kClips>(c, options),
                   squashed = Tanh(clipped);
       return {.c_by_i = Early(g * i * (1 - i)),
@@ -102,6 +111,7 @@ struct Gru {
     auto& [r, z, n, from_state] = sums;
     r = Sigmoid(r), z = Sigmoid(z), n = Tanh(n + r * from_state);
     state.h = n + z * (state.h - n);
+    z = Fold(z);
   }
 
   struct Backward {
@@ -109,7 +119,8 @@ struct Gru {
 
     __device__ static Backward At(const float (&activations)[4], float previous_h,
                                   const CellOptions&) {
-      const auto [r, z, n, from_state] = activations;
+      const auto [r, folded_z, n, from_state] = activations;
+      const float z = Unfold(folded_z);
       const float by_n = (1 - z) * (1 - n * n);
       return {{Early(by_n * from_state * r * (1 - r)), Early((previous_h - n) * z * (1 - z)),
                Early(by_n), Early(by_n * r)},

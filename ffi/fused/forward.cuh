@@ -162,6 +162,9 @@ class ForwardPass {
       Cell::Forward(record.sums[u], stepped, arguments_.cell);
       states_[group][u] = Select(record.is_skipped, record.previous[u], stepped);
     }
+    // Only a GRU lets the initial h last, and only until a reset. Any other h is at most 1.
+    const bool is_bounded = Cell::kNeeds == Needs::kH ? record.is_reset : !record.is_skipped;
+    if (kIsScaled<T> && is_bounded) scales_[group] = Scale::For(1);
   }
 
   // The least that can be sent is 4 bytes, so threads with one unit pair up and share out the

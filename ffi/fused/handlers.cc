@@ -118,7 +118,8 @@ void Backward(Call& call) {
   if (pass.IsGru())
     pass.arguments.from_state = pass.Sequence(dfrom_state, "dfrom_state", pass.Gates());
   pass.arguments.activations = pass.Sequence(activations, "activations", pass.Gates() > 1 ? 4 : 1);
-  pass.arguments.previous_h = pass.arguments.previous_c = pass.Sequence(previous, "previous");
+  (pass.IsLstm() ? pass.arguments.previous_c : pass.arguments.previous_h) =
+      pass.Sequence(previous, "previous");
   pass.Run();
 }
 

@@ -60,8 +60,8 @@ class Product {
   static constexpr int kLaneSequences = Slab<kGroupSize>::kLaneSequences;
   static constexpr int kSlabs = kTransposed ? kStateRuns : kGateRuns;
   static constexpr int kChunks = kTransposed ? kGateRuns : kStateRuns;
-  // Warps share out the slabs. With few slabs they also halve the chunks, and each sum has two
-  // parts.
+  // Warps share out the slabs. With few slabs, or more chunks than a warp can hold, they also halve
+  // the chunks, and each sum has two parts.
   static constexpr int kParts = kChunks % 2 == 0 && (kSlabs < 4 || kChunks > 8) ? 2 : 1;
   static constexpr int kWarpSlabs = (kSlabs * kParts - 1) / kProductWarps + 1,
                        kWarpChunks = kChunks / kParts;

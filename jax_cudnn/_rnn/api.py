@@ -13,8 +13,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_cudnn._arguments import as_real_array, check_choice, product_dtype
 from jax_cudnn._dispatch import choose
+from jax_cudnn._errors import UnsupportedError
 from jax_cudnn._precision import resolve_precision
-from jax_cudnn._rnn import arguments, xla
+from jax_cudnn._rnn import arguments, cudnn, xla
 from jax_cudnn._rnn.problem import Inputs, Problem, State
 from jax_cudnn._rnn.ranking import fastest_first
 from jax_cudnn._rnn.weights import MATRICES, Layer, read_weights
@@ -164,6 +165,8 @@ def _recur(
         has_resets=resets is not None,
     )
     arguments.check_algorithm(problem.tuning.algorithm, implementation)
+    if implementation is None and (reasons := "; ".join(cudnn.algorithm_refusals(problem))):
+        raise UnsupportedError(f"The call can't run as tuned: {reasons}.")
     state = arguments.read_state(state, architecture, batch_shape, dtype)
     lengths = arguments.read_lengths(lengths, batch_shape, steps)
     flags = arguments.read_flags("mask", mask, x), arguments.read_flags("resets", resets, x)

@@ -18,17 +18,22 @@ _SMALLEST_ALIGNED = 128  # below this hidden size launches, not products, take t
 
 
 def refusals(problem: Problem) -> Iterator[str]:
-    architecture, algorithm = problem.architecture, problem.tuning.algorithm
+    architecture = problem.architecture
     if problem.has_resets:
         yield "cuDNN can't express resets"
     if architecture.proj_size == architecture.hidden_size:
         yield "cuDNN needs a projection to be narrower than the hidden size"
     if reason := precision_refusal(problem.precision, problem.dtype):
         yield reason
+    yield from algorithm_refusals(problem)
+
+
+def algorithm_refusals(problem: Problem) -> Iterator[str]:
+    algorithm = problem.tuning.algorithm
     if algorithm not in (None, "standard"):
         if problem.dtype == jnp.float64:
             yield f"algorithm {algorithm!r} has no float64 form"
-        if architecture.proj_size is not None:
+        if problem.architecture.proj_size is not None:
             yield f"algorithm {algorithm!r} can't run a projection"
 
 

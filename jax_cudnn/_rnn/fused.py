@@ -37,8 +37,13 @@ def refusals(problem: Problem) -> Iterator[str]:
         yield "in float32 the fused kernels need a bounded state, which ReLU doesn't give"
     if reason := precision_refusal(problem.precision, problem.dtype):
         yield reason
-    if problem.tuning.algorithm in ALGORITHMS:
-        yield f"algorithm {problem.tuning.algorithm!r} is cuDNN's"
+    if (algorithm := problem.tuning.algorithm) in ALGORITHMS:
+        yield f"algorithm {algorithm!r} is cuDNN's"
+    elif algorithm and _extension.why_unavailable() is None:
+        tilings = _extension.load().fused_tilings()
+        names = [name for name, hidden, *_ in tilings if hidden >= sizes.hidden_size]
+        if algorithm not in names:
+            yield f"the tilings for this hidden size are {', '.join(names)}, got {algorithm!r}"
 
 
 def run(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Outputs:

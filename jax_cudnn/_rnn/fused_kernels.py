@@ -22,7 +22,7 @@ from jax_cudnn._transforms.kernel import Arrays, BatchAxes
 
 _SKIP, _RESET = 1, 2
 _ACTIVATIONS = {"lstm": 4, "gru": 4, "rnn": 0}  # kept for each unit; a plain cell's one is y
-_WIDEST_FREE_PRODUCT = 64
+_NARROW_GATE_UNITS = 64
 _NAMES = ("w_ih", "w_hh", "b_ih", "b_hh")
 
 
@@ -45,8 +45,8 @@ class _FusedKernel(Kernel):
 
     def _forward(self, operands: Arrays, training: bool) -> Arrays:
         w_ih, w_hh, b_ih, b_hh, valid, resets, x, *state = operands
-        # A narrow product is bound by memory, so all of float32's digits are free. cuDNN has them.
-        is_narrow = x.dtype == jnp.float32 and w_ih.shape[2] <= _WIDEST_FREE_PRODUCT
+        # With so few results a product is bound by memory, so all of float32's digits are free.
+        is_narrow = x.dtype == jnp.float32 and w_ih.shape[2] <= _NARROW_GATE_UNITS
         precision = jax.lax.Precision.HIGHEST if is_narrow else self.problem.precision
         from_input = jnp.einsum("mtbi,mdgi->mtbdg", x, w_ih, precision=precision)
         y_type = jax.ShapeDtypeStruct((*from_input.shape[:-1], w_hh.shape[-1]), x.dtype)

@@ -20,7 +20,7 @@ def fastest_first(problem: Problem, steps: int, batch: int) -> dict[str, ModuleT
 
 def _ranking(problem: Problem, steps: int, batch: int) -> tuple[str, ...]:
     sizes, tuning = problem.architecture, problem.tuning
-    # The other two leave products to XLA, which chooses them by timing.
+    # Only cuDNN has algorithms. "fused" and "xla" also let XLA choose their products by timing.
     if tuning.deterministic or tuning.algorithm:
         return "cudnn", "fused", "xla"
     sequences = batch * len(sizes.directions)

@@ -94,6 +94,12 @@ def test_cudnn_refuses_with_the_reason(x64, case, message):
         case.run("cudnn", *case.operands())
 
 
+def test_a_named_algorithm_is_not_dropped_for_another_implementation():
+    case = Case(proj_size=4).but(tuning=jc.Tuning(algorithm="persist_static"))
+    with pytest.raises(jc.UnsupportedError, match="can't run a projection"):
+        case.run(None, *case.operands())
+
+
 def test_cudnn_refuses_the_cpu():
     with jax.default_device(jax.devices("cpu")[0]), pytest.raises(jc.UnsupportedError, match="GPU"):
         jc.lstm(*Case(hidden=13).operands(), implementation="cudnn")

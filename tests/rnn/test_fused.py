@@ -117,6 +117,32 @@ def test_float32_keeps_its_range(implementation):
 
 
 @on_fused
+@pytest.mark.parametrize("mode", MODES[:3])
+def test_a_reset_forgets_a_huge_state(implementation, mode):
+    case = Case(mode, hidden=32).but(resets=np.broadcast_to(np.arange(6) == 0, (3, 6)))
+    weights, x, state = case.operands()
+    huge = jax.tree.map(lambda array: array * np.float32(1e20), state)
+    assert_close(*(case.run(implementation, weights, x, each) for each in (huge, state)))
+
+
+@on_fused
+@pytest.mark.parametrize("mode", MODES[:2])
+def test_gradients_fade_through_a_gate_that_bfloat16_would_round_to_1(implementation, mode):
+    case = Case(mode, steps=400, hidden=16, dtype="bfloat16", biases=("b_ih",))
+    weights, x, state = case.operands()
+    parameters = weights["layer_0"]["forward"]
+    parameters["w_ih"][:] = parameters["w_hh"][:] = 0
+    parameters["b_ih"][16:32] = 6.5  # the LSTM's f, and the GRU's z
+
+    def memory(implementation):
+        return lambda *operands: jax.tree.leaves(case.run(implementation, *operands)[1])[-1]
+
+    _, (*_, actual) = with_gradients(memory(implementation))(weights, x, state)
+    _, (*_, expected) = reference(memory("xla"), weights, x, state)
+    assert_close(actual, expected, "bfloat16")
+
+
+@on_fused
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_relu(implementation, dtype):
     # Whole numbers keep the sums exact, and the half keeps them off the kink.
@@ -172,4 +198,12 @@ def test_what_is_kept_is_within_a_fifth_of_cudnn_s_reserve(mode, hidden):
 )
 def test_refusals_give_the_reason(x64, case, message):
     with pytest.raises(jc.UnsupportedError, match=message):
+        case.run("fused", *case.operands())
+
+
+@pytest.mark.skipif(not TILINGS, reason="the extension is not installed")
+@pytest.mark.parametrize("tiling", ["cluster_bogus", "cluster_1x32x8"])
+def test_a_tiling_must_exist_and_hold_the_hidden_size(tiling):
+    case = Case(hidden=64).but(tuning=jc.Tuning(algorithm=tiling))
+    with pytest.raises(jc.UnsupportedError, match=f"cluster_1x64x4.*got '{tiling}'"):
         case.run("fused", *case.operands())

@@ -162,3 +162,11 @@ def test_long_sequences_run_in_chunks(implementation, monkeypatch):
         case = Case(steps=11, hidden=6, layers=2, directions=directions)
         case.check(implementation)
     case.but(lengths=np.array([11, 0, 5])).check(implementation)
+
+
+def test_highest_precision_keeps_integers_above_2048(implementation):
+    identity = np.eye(8, dtype=np.float32)
+    weights = {"layer_0": {"forward": {"w_ih": identity, "w_hh": identity}}}
+    x = 2049 + 2 * np.arange(4 * 5 * 8, dtype=np.float32).reshape(4, 5, 8)
+    y, _ = jc.rnn(weights, x, activation="relu", precision="highest", implementation=implementation)
+    assert_identical(y, x.cumsum(axis=1))
