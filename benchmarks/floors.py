@@ -54,9 +54,10 @@ def draw(path: Path, times: dict[str, Any], limits: dict[str, dict[str, float]])
             axes.semilogx(values, np.arange(len(rows)), marker, markersize=9, label=label)
         axes.set_yticks(range(len(rows)), [row.split()[0] for row in rows])
         axes.set(title=f"Training in {dtype}", xlabel="ms a step")
+        axes.xaxis.set_major_formatter("{x:g}")
         axes.grid(axis="y")
     axes.invert_yaxis()
-    axes.legend()
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.savefig(path, dpi=90)
 
 
