@@ -90,7 +90,7 @@ def _check_operation(
     value, slope = evaluate(1.0, implementation)
     np.testing.assert_allclose((value, slope), evaluate(1.0, "xla"), rtol=tolerance)
     rise = evaluate(1 + step, implementation)[0] - evaluate(1 - step, implementation)[0]
-    np.testing.assert_allclose(slope, rise / (2 * step), rtol=0.01 + 10 * tolerance)
+    np.testing.assert_allclose(slope, rise / (2 * step), rtol=max(0.01, 10 * tolerance))
 
 
 if __name__ == "__main__":

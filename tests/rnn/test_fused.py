@@ -171,10 +171,12 @@ def test_long_and_wide(steps, batch):
     Case(steps=steps, batch=(batch,), inputs=4, hidden=32, directions=BOTH).check("fused")
 
 
-@pytest.mark.parametrize("mode", MODES[:3])
+@pytest.mark.parametrize(
+    ("mode", "layers"), [*((mode, 1) for mode in MODES[:3]), ("lstm", 3), ("gru", 3)]
+)
 @pytest.mark.parametrize("hidden", [100, 128, 300])
-def test_what_is_kept_is_within_a_fifth_of_cudnn_s_reserve(mode, hidden):
-    case = Case(mode, steps=500, batch=(64,), hidden=hidden, has_state=False)
+def test_what_is_kept_is_within_a_fifth_of_cudnn_s_reserve(mode, layers, hidden):
+    case = Case(mode, steps=500, batch=(64,), hidden=hidden, layers=layers, has_state=False)
     weights, x, _ = case.operands()
     y, pullback = jax.eval_shape(
         lambda *a: jax.vjp(lambda *b: case.run("fused", *b)[0], *a), weights, x
