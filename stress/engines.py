@@ -21,8 +21,8 @@ from tests.raw_calls import raw_calls, run_raw
 
 def engine_errors(
     handler: str, results: list[Any], types: list[Any], attributes: dict[str, Any]
-) -> Iterator[tuple[str, float]]:
-    """Each engine's largest error, in tolerances."""
+) -> Iterator[tuple[str, float | None]]:
+    """Each engine's largest error, in tolerances, or None if the handler finds it wrong."""
     operands = [normal(n, each.shape, each.dtype) for n, each in enumerate(types)]
     with on_cpu_in_float64():
         wide = [jax.ShapeDtypeStruct(each.shape, np.float64) for each in results]
@@ -34,8 +34,15 @@ def engine_errors(
     run_raw(handler, results, operands, attributes)
     plan = jc.plans()[-1]
     for engine in plan.candidates:
-        (actual,) = run_raw(handler, results, operands, attributes | {"algorithm": engine})
-        yield f"{engine} on {plan.problem}", np.abs(np.float64(actual) - expected).max() / tolerance
+        name = f"{engine} on {plan.problem}"
+        try:
+            (actual,) = run_raw(handler, results, operands, attributes | {"algorithm": engine})
+        except jax.errors.JaxRuntimeError as error:
+            if "gives wrong numbers" not in str(error):
+                raise
+            yield name, None
+        else:
+            yield name, np.abs(np.float64(actual) - expected).max() / tolerance
 
 
 def variations(seed: int) -> Iterator[tuple[Any, ...]]:
@@ -59,10 +66,14 @@ def variations(seed: int) -> Iterator[tuple[Any, ...]]:
 def check(seed: int) -> Outcome:
     with jax.enable_x64():
         errors = [each for call in variations(seed) for each in engine_errors(*call)]
+    refused = [f"problem {seed}: {name} is refused" for name, n in errors if n is None]
     wrong = [
-        f"problem {seed}: {name} is off by {n:.3g} tolerances" for name, n in errors if not n <= 1
+        f"problem {seed}: {name} is off by {n:.3g} tolerances"
+        for name, n in errors
+        if n is not None and not n <= 1
     ]
-    return "failed" if wrong else "passed", "\n".join(wrong)
+    verdict = "failed" if wrong else "passed with an engine refused" if refused else "passed"
+    return verdict, "\n".join(refused + wrong)
 
 
 if __name__ == "__main__":

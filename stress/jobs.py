@@ -13,7 +13,7 @@ Outcome = tuple[str, str]  # a verdict such as "passed" or "failed", and what to
 
 def run_jobs(name: str, description: str, check: Callable[[int], Outcome], count: int) -> None:
     parser = argparse.ArgumentParser(prog=f"python -m stress.{name}", description=description)
-    parser.add_argument("--first", type=int, default=1000, help="the first problem's number")
+    parser.add_argument("--first", type=int, default=2000, help="the first problem's number")
     parser.add_argument("--count", type=int, default=count)
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 16))
     options = parser.parse_args()

@@ -83,7 +83,7 @@ def operation(name: str) -> None:
 def main() -> None:
     parts = {name: functools.partial(fused, n) for n, (_, name) in enumerate(TILINGS)}
     parts |= {"ctc": ctc, "rnn": rnn}
-    parts |= {name: functools.partial(operation, name) for name in ("conv", "lrn-ctc", "fused")}
+    parts |= {name: functools.partial(operation, name) for name in OPERATIONS}
     parser = argparse.ArgumentParser(prog="python -m stress.kernels", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     for name in parser.parse_args().only:

@@ -1,10 +1,13 @@
 """Fills the GPU, and checks that calls still run. Run it alone on its GPU."""
 
+import contextlib
 import ctypes
 import functools
 import os
+from collections.abc import Iterator
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jax_cudnn as jc
@@ -13,17 +16,28 @@ from jax_cudnn import _extension
 LEFT_FREE = 64 * 2**20
 
 
-def free_device_bytes() -> int:
+def cuda_runtime() -> ctypes.CDLL:
     _extension.load()
+    return ctypes.CDLL("libcudart.so.13")
+
+
+def free_device_bytes() -> int:
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
-    status = ctypes.CDLL("libcudart.so.13").cudaMemGetInfo(ctypes.byref(free), ctypes.byref(total))
+    status = cuda_runtime().cudaMemGetInfo(ctypes.byref(free), ctypes.byref(total))
     assert status == 0, f"cudaMemGetInfo gave {status}"
     return free.value
 
 
-def main() -> None:
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"
-    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.05"
+@contextlib.contextmanager
+def full_gpu() -> Iterator[None]:
+    """Takes nearly all the memory outside XLA's pool."""
+    ballast, size = ctypes.c_void_p(), ctypes.c_size_t(free_device_bytes() - LEFT_FREE)
+    assert cuda_runtime().cudaMalloc(ctypes.byref(ballast), size) == 0
+    yield
+    cuda_runtime().cudaFree(ballast)
+
+
+def check_rnn() -> None:
     weights = jc.init_weights(jax.random.key(0), "lstm", 64, 256)
     x = np.random.default_rng(0).standard_normal((256, 100, 64), np.float32)
 
@@ -38,17 +52,11 @@ def main() -> None:
     jc.set_arena_limit(0)
     jax.block_until_ready(gradient(x[:128]))
     jc.set_arena_limit(2**31)
-    compiled, runtime, ballast = (
-        gradient.lower(x).compile(),
-        ctypes.CDLL("libcudart.so.13"),
-        ctypes.c_void_p(),
-    )
-    size = ctypes.c_size_t(free_device_bytes() - LEFT_FREE)
-    assert runtime.cudaMalloc(ctypes.byref(ballast), size) == 0
-    crowded = jax.device_get(compiled(x))
+    compiled = gradient.lower(x).compile()
+    with full_gpu():
+        crowded = jax.device_get(compiled(x))
     assert _extension.load().arena_bytes() == 0, "the arena should have given way"
 
-    runtime.cudaFree(ballast)
     jc.set_arena_limit(2**31 - 1)  # a new limit makes it try again
     np.testing.assert_array_equal(compiled(x), crowded)
     before = free_device_bytes()
@@ -60,6 +68,28 @@ def main() -> None:
     print(
         f"an arena counted as {held >> 20} MiB gave back {free_device_bytes() - before >> 20} MiB"
     )
+
+
+def check_conv() -> None:
+    """With x in over half the pool, an engine's audit has to look outside it, or give way."""
+    batch = jax.devices()[0].memory_stats()["bytes_limit"] * 3 // 5 // (4 * 64 * 64 * 128)
+    x = jnp.ones((batch, 64, 64, 128))
+
+    def check(outputs: int) -> None:
+        y = jc.conv(x, np.ones((1, 1, 128, outputs), "f"), implementation="cudnn")
+        assert (np.asarray(y) == 128).all()
+
+    check(8)
+    with full_gpu():
+        check(4)
+    print("a convolution was tuned and ran with the pool full, and with the whole GPU full")
+
+
+def main() -> None:
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"
+    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.05"
+    check_rnn()
+    check_conv()
 
 
 if __name__ == "__main__":

@@ -19,17 +19,32 @@ def normal(seed, shape, dtype="float32", scale=1.0):
     return (scale * np.random.default_rng(seed).standard_normal(shape)).astype(jnp.dtype(dtype))
 
 
+class Inexact(AssertionError):
+    """`error` is the largest of any array's, relative to that array's largest value."""
+
+    def __init__(self, error, message):
+        super().__init__(f"a relative error of {error:.3g}{message}")
+        self.error = error
+
+
 def assert_close(actual, expected, tolerance="float32"):
-    tolerance = TOLERANCES.get(tolerance, tolerance)
+    tolerance, misses = TOLERANCES.get(tolerance, tolerance), []
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     pairs = zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True)
     for (path, got), wanted in pairs:
         got, wanted, where = np.float64(got), np.float64(wanted), jax.tree_util.keystr(path)
         assert got.shape == wanted.shape, where
         scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
-        np.testing.assert_allclose(
-            got, wanted, rtol=0, atol=tolerance * scale, err_msg=where, equal_nan=False
-        )
+        try:
+            np.testing.assert_allclose(
+                got, wanted, rtol=0, atol=tolerance * scale, err_msg=where, equal_nan=False
+            )
+        except AssertionError as miss:
+            with np.errstate(all="ignore"):
+                error = np.where(got == wanted, 0, np.abs(got - wanted)).max() / scale
+            misses.append((np.inf if np.isnan(error) else error, str(miss)))
+    if misses:
+        raise Inexact(*max(misses))
 
 
 def assert_identical(actual, expected):
@@ -72,8 +87,11 @@ def check_against_reference(function, operands, implementation, tolerance):
         actual = with_gradients(lambda *a: function(implementation, *a))(*operands)
         inference = jax.jit(lambda *a: function(implementation, *a))(*operands)
     expected = reference(lambda *a: function("xla", *a), *operands)
-    assert_close(actual, expected, tolerance)
-    assert_close(inference, expected[0], tolerance)
+    assert_close(
+        {"training": actual, "inference": inference},
+        {"training": expected, "inference": expected[0]},
+        tolerance,
+    )
     for gradient, operand in zip(*map(jax.tree.leaves, (actual[1], operands)), strict=True):
         assert gradient.dtype == operand.dtype
     return actual

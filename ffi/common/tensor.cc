@@ -1,10 +1,15 @@
 #include "common/tensor.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "common/error.h"
 
 namespace jax_cudnn {
+
+int64_t Elements(const Shape& shape) {
+  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
+}
 
 Shape ShapeOf(const Buffer& buffer) {
   return {buffer.dimensions().begin(), buffer.dimensions().end()};

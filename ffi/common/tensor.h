@@ -17,6 +17,8 @@ using Buffer = xla::ffi::AnyBuffer;
 using DataType = xla::ffi::DataType;
 using Shape = std::vector<int64_t>;
 
+int64_t Elements(const Shape& shape);
+
 Shape ShapeOf(const Buffer& buffer);
 // As above, for a buffer that must have `rank` axes, none of them empty.
 Shape ShapeOf(const Buffer& buffer, const char* name, size_t rank);

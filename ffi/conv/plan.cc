@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
-#include <numeric>
 
+#include "conv/audit.h"
 #include "conv/epilogue.h"
 
 namespace jax_cudnn::conv {
@@ -13,10 +13,6 @@ namespace {
 // Some engines compile for a second and some run for as long, so the search has two bounds.
 constexpr int kMostTimed = 32;
 constexpr std::chrono::milliseconds kSearchTime{700};
-
-int64_t Elements(const Shape& shape) {
-  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
-}
 
 }  // namespace
 
@@ -45,7 +41,9 @@ void Plan::Run(Call& call, const Addresses& at) {
   for (auto candidate = candidates_.begin(); candidate != candidates_.end(); ++candidate) {
     if (!Build(*candidate) || *candidate->workspace > room) continue;
     try {
-      Launch(call, *candidate, at, call.Allocate(*candidate->workspace).get());
+      const Scratch workspace = call.Allocate(*candidate->workspace);
+      Audit(call, *candidate, at, workspace.get());
+      Launch(call, *candidate, at, workspace.get());
     } catch (const OutOfMemory&) {
       if (tuning_.deterministic) throw;  // another engine would give other bits
       failure = std::current_exception();
@@ -115,6 +113,16 @@ bool Plan::Build(Candidate& candidate) const {
   return candidate.workspace && std::cmp_less_equal(*candidate.workspace, tuning_.workspace_limit);
 }
 
+void Plan::Audit(Call& call, Candidate& candidate, const Addresses& at, void* workspace) const {
+  if (!candidate.is_wrong.has_value()) {
+    candidate.is_wrong = IsProvenWrong(
+        call, problem_, at, [&](const Addresses& own) { Launch(call, candidate, own, workspace); });
+  }
+  if (*candidate.is_wrong) {
+    throw LibraryError(Concat("cuDNN's engine ", candidate.name, " gives wrong numbers"));
+  }
+}
+
 void Plan::Launch(Call& call, const Candidate& candidate, const Addresses& at,
                   void* workspace) const {
   candidate.engines->Run(call.device.Cudnn(), candidate.index, at, workspace);
@@ -126,7 +134,9 @@ void Plan::Launch(Call& call, const Candidate& candidate, const Addresses& at,
 void Plan::ReportChoice(Call& call) const {
   std::map<std::string, float> times;
   for (const Candidate& candidate : candidates_) {
-    if (std::isfinite(candidate.milliseconds)) times[candidate.name] = candidate.milliseconds;
+    if (std::isfinite(candidate.milliseconds) && !candidate.is_wrong.value_or(false)) {
+      times[candidate.name] = candidate.milliseconds;
+    }
   }
   const Candidate& chosen = candidates_.front();
   Report(

@@ -24,12 +24,15 @@ class Plan {
     bool separate_epilogue;
     std::string name;
     std::optional<size_t> workspace = std::nullopt;  // known once it is built
+    std::optional<bool> is_wrong = std::nullopt;     // known once it has been chosen
     float milliseconds = std::numeric_limits<float>::infinity();
   };
 
   void AddCandidates(Call& call, const Problem& problem, const Addresses& at);
   void TimeCandidates(Call& call, std::span<Candidate> candidates, const Addresses& at);
   bool Build(Candidate& candidate) const;
+  // Throws LibraryError for an engine that gives wrong numbers. Only the first call costs anything.
+  void Audit(Call& call, Candidate& candidate, const Addresses& at, void* workspace) const;
   void Launch(Call& call, const Candidate& candidate, const Addresses& at, void* workspace) const;
   void ReportChoice(Call& call) const;
 

@@ -3,11 +3,9 @@
 #include <string>
 
 #include "common/call.h"
+#include "conv/pass.h"
 
 namespace jax_cudnn::conv {
-
-// Which of x, w and y is computed from the other two.
-enum class Pass { kForward, kBackwardData, kBackwardWeights };
 
 // One pass of a cross-correlation. It is also the key of its plan.
 struct Problem {

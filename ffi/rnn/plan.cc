@@ -1,7 +1,6 @@
 #include "rnn/plan.h"
 
 #include <atomic>
-#include <numeric>
 #include <vector>
 
 namespace jax_cudnn::rnn {
@@ -39,9 +38,7 @@ Plan::Plan(cudnnHandle_t cudnn, const Problem& problem, cudnnRNNAlgo_t algorithm
 size_t Plan::Bytes(Role role) const {
   if (role == kReserve) return reserve_bytes_;
   if (role == kWorkspace) return workspace_bytes_;
-  const Shape shape = problem_.ShapeOf(role);
-  return std::accumulate(shape.begin(), shape.end(), xla::ffi::ByteWidth(problem_.dtype),
-                         std::multiplies<>());
+  return Elements(problem_.ShapeOf(role)) * xla::ffi::ByteWidth(problem_.dtype);
 }
 
 // cuDNN ignores the lengths on the device, so these calls pass none.

@@ -149,4 +149,6 @@ def _score_table(logits: jax.Array, has_frame: jax.Array, classes: jax.Array) ->
     logits = jnp.where(has_frame[..., None], logits, 0)
     picked = jax.vmap(lambda frames, own: frames[:, own])(logits, classes)
     scores = jnp.maximum(picked - jax.nn.logsumexp(logits, axis=-1, keepdims=True), LOG_ZERO)
-    return jax.vmap(lambda frames, order: frames[order])(scores, jnp.argsort(~has_frame, axis=1))
+    # The gradient is a scatter, and XLA's kernel for one reads past indices that are constant.
+    orders = jax.lax.optimization_barrier(jnp.argsort(~has_frame, axis=1))
+    return jax.vmap(lambda frames, order: frames[order])(scores, orders)

@@ -1,13 +1,15 @@
 """What only cuDNN has: plans and their limits, determinism, and very large tensors."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jax_cudnn as jc
-from tests.checks import assert_close, run_python
-from tests.conv.cases import check
+from tests.checks import assert_close, check_against_reference, normal, run_python
+from tests.conv.cases import check, drop_in
 
 pytestmark = pytest.mark.gpu
 
@@ -53,6 +55,31 @@ def test_every_engine_gives_the_weight_gradient_under_uneven_padding():
     assert one_of_each
     for name in one_of_each.values():
         run(algorithm=name, search="heuristic")
+
+
+def test_an_engine_that_gives_wrong_numbers_never_runs():
+    # On an H100, cuDNN 9.19's fastest weight gradient for this problem is wrong.
+    operands = normal(0, (1, 40, 9, 13, 15), "bfloat16"), normal(1, (80, 8, 1, 3, 4), "bfloat16")
+
+    def run(**tuning):
+        conv = drop_in(
+            "conv_general_dilated",
+            window_strides=(1, 1, 2),
+            padding=((0, 0), (0, 0), (3, 3)),
+            rhs_dilation=(1, 2, 1),
+            feature_group_count=5,
+            precision="highest",
+            tuning=jc.Tuning(**tuning),
+        )
+        check_against_reference(conv, operands, "cudnn", "bfloat16")
+
+    run()
+    run(search="heuristic")
+    run(deterministic=True)
+    try:
+        run(algorithm="backward_weights:eng70")
+    except jax.errors.JaxRuntimeError as error:
+        assert re.search("gives wrong numbers|offers no algorithm named", str(error))
 
 
 def test_an_unknown_algorithm_is_an_error():

@@ -1,4 +1,4 @@
-"""What only cuDNN has: algorithms, plans, graph replay, and its limits on size."""
+"""What only cuDNN has: algorithms, plans and graph replay."""
 
 import concurrent.futures
 import dataclasses
@@ -115,23 +115,3 @@ def test_a_failure_is_an_exception_and_the_process_goes_on(tuning, message):
     with pytest.raises(jax.errors.JaxRuntimeError, match=f"(?s){message}"):
         jax.block_until_ready(case.run("cudnn", *case.operands()))
     Case().check("cudnn")
-
-
-@pytest.mark.parametrize(("steps", "directions"), [(65_536, BOTH), (200_000, BOTH[:1])])
-def test_more_steps_than_cudnn_takes(steps, directions):
-    case = Case(steps=steps, batch=(2,), inputs=4, hidden=32, directions=directions)
-    expected = reference(lambda *operands: case.run("xla", *operands), *case.operands())
-    assert_close(compiled(case)(*case.operands()), expected, 2e-4)  # sums of 400,000 terms
-
-
-def test_a_batch_of_70_000():
-    Case(steps=2, batch=(70_000,)).check("cudnn")
-
-
-def test_a_wide_projection_with_clipping():
-    case = Case(steps=80, batch=(32,), inputs=50, hidden=4096, proj_size=2048, directions=BOTH)
-    weights, x, (h, c) = case.operands()
-    options = {"cell_clip": (-5, 5), "clip_nan": True, "precision": None}
-    y, (h, c) = case.run("cudnn", weights, 30 * x, (h, 30 * c), **options)
-    assert np.isfinite(y).all() and np.isfinite(h).all()
-    assert abs(c).max() == 5

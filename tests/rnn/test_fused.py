@@ -165,12 +165,6 @@ def test_results_repeat_bit_for_bit_over_several_waves():
     assert_close(first, expected, "tf32")
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("steps", "batch"), [(70_000, 2), (2, 70_000)])
-def test_long_and_wide(steps, batch):
-    Case(steps=steps, batch=(batch,), inputs=4, hidden=32, directions=BOTH).check("fused")
-
-
 @pytest.mark.parametrize(
     ("mode", "layers"), [*((mode, 1) for mode in MODES[:3]), ("lstm", 3), ("gru", 3)]
 )
