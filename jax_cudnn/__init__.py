@@ -1,4 +1,4 @@
-"""cuDNN's recurrent networks and convolutions for JAX."""
+"""Fast recurrent networks, convolutions and CTC for JAX on NVIDIA GPUs."""
 
 from jax_cudnn import (
     _jax_version,  # noqa: F401  # isort: split

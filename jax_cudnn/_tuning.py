@@ -75,7 +75,7 @@ class Plan:
 
     Attributes:
         candidates: Milliseconds for each algorithm that was timed. RNNs are timed on a short
-            prefix of the sequence.
+            prefix of the sequence. An engine that was found to give wrong numbers has infinity.
     """
 
     problem: str

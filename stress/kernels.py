@@ -73,6 +73,8 @@ def rnn() -> None:
     case = Case(steps=7).but(tuning=jc.Tuning(algorithm="standard"))
     step = with_gradients(functools.partial(case.run, "cudnn"))
     check_finite("lstm, recorded and replayed", [step(*case.operands()) for _ in range(2)])
+    step = with_gradients(functools.partial(case.run, "cudnn", lengths=np.array([7, 0, 3])))
+    check_finite("lstm with constant lengths", step(*case.operands()))
 
 
 def operation(name: str) -> None:

@@ -134,9 +134,8 @@ void Plan::Launch(Call& call, const Candidate& candidate, const Addresses& at,
 void Plan::ReportChoice(Call& call) const {
   std::map<std::string, float> times;
   for (const Candidate& candidate : candidates_) {
-    if (std::isfinite(candidate.milliseconds) && !candidate.is_wrong.value_or(false)) {
-      times[candidate.name] = candidate.milliseconds;
-    }
+    if (std::isfinite(candidate.milliseconds)) times[candidate.name] = candidate.milliseconds;
+    if (candidate.is_wrong.value_or(false)) times[candidate.name] = INFINITY;
   }
   const Candidate& chosen = candidates_.front();
   Report(

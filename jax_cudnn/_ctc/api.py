@@ -116,6 +116,8 @@ def _normal_form(
         )
     if labels.shape[1] == 0:
         labels, has_label = (jnp.pad(each, ((0, 0), (0, 1))) for each in (labels, has_label))
+    # These become a scatter's indices in the gradient, and XLA reads past such if they're constant.
+    has_frame, labels = jax.lax.optimization_barrier((has_frame, labels))
     frame_counts, label_counts = (a.sum(axis=1, dtype=jnp.int32) for a in (has_frame, has_label))
     positions = jax.lax.broadcasted_iota(jnp.int32, labels.shape, 1)
     has_label = positions < label_counts[:, None]
@@ -149,6 +151,4 @@ def _score_table(logits: jax.Array, has_frame: jax.Array, classes: jax.Array) ->
     logits = jnp.where(has_frame[..., None], logits, 0)
     picked = jax.vmap(lambda frames, own: frames[:, own])(logits, classes)
     scores = jnp.maximum(picked - jax.nn.logsumexp(logits, axis=-1, keepdims=True), LOG_ZERO)
-    # The gradient is a scatter, and XLA's kernel for one reads past indices that are constant.
-    orders = jax.lax.optimization_barrier(jnp.argsort(~has_frame, axis=1))
-    return jax.vmap(lambda frames, order: frames[order])(scores, orders)
+    return jax.vmap(lambda frames, order: frames[order])(scores, jnp.argsort(~has_frame, axis=1))

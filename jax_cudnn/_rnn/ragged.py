@@ -26,8 +26,9 @@ def run_layer(
     layer: Layer,
     inputs: Inputs,
 ) -> Outputs:
-    valid = inputs.valid
-    assert valid is not None
+    assert inputs.valid is not None
+    # It becomes a scatter's indices in the gradient, and XLA reads past such if they're constant.
+    valid = jax.lax.optimization_barrier(inputs.valid)
     # Stable sorts: the valid steps move to the front, or for the reverse direction to the back.
     orders = [jnp.argsort(valid if name == "reverse" else ~valid, axis=0) for name in layer]
     marked = _mark_padding(problem, inputs.x, valid)

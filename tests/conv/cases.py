@@ -9,13 +9,13 @@ import jax_cudnn as jc
 from tests.checks import DTYPES, check_against_reference, normal
 
 
-def drop_in(name, **options):
+def drop_in(name, tuning=None, **options):
     """The drop-in as a function of the implementation, with `jax.lax` itself as `"xla"`."""
 
     def run(implementation, x, w):
         if implementation == "xla" and x.dtype == np.float64:
             return getattr(jax.lax, name)(x, w, **options)
-        return getattr(jc.lax, name)(x, w, implementation=implementation, **options)
+        return getattr(jc.lax, name)(x, w, implementation=implementation, tuning=tuning, **options)
 
     return run
 
