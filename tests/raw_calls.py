@@ -32,4 +32,5 @@ def raw_calls(loss, *operands):
 
 def run_raw(handler, results, operands, attributes):
     call = jax.jit(lambda *arrays: _extension.call(handler, results, *arrays, **attributes))
-    return jax.block_until_ready(call(*operands))
+    with jax.enable_x64():
+        return jax.block_until_ready(call(*operands))

@@ -47,6 +47,17 @@ def test_shapes(implementation, shape, size):
     assert check(shape, size, "float32", implementation).shape == shape
 
 
+@pytest.mark.parametrize("dtype", DTYPES[:3])
+def test_a_large_value_spoils_no_later_channel(implementation, dtype):
+    x = normal(0, (3, 96), dtype)
+    x[:, 4] = 20_000
+
+    def run(name, x):
+        return jc.local_response_norm(x, implementation=name, **CONSTANTS)
+
+    check_against_reference(run, (x,), implementation, dtype)
+
+
 @pytest.mark.parametrize("size", [4, 5])
 def test_pytorch_whose_even_windows_lean_the_other_way(implementation, size):
     torch = pytest.importorskip("torch")

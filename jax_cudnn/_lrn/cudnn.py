@@ -26,8 +26,7 @@ def refusals(problem: Problem) -> Iterator[str]:
 
 
 def run(problem: Problem, x: jax.Array) -> jax.Array:
-    dtype = accumulator_dtype(x.dtype) if x.dtype == jnp.bfloat16 else x.dtype  # cuDNN has none
-    return apply(_Forward(problem), x.astype(dtype))[0].astype(x.dtype)
+    return apply(_Forward(problem), x.astype(accumulator_dtype(x.dtype)))[0].astype(x.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,9 +40,12 @@ class _LrnKernel(Kernel):
             name: np.float64(getattr(self.problem, name)) for name in ("alpha", "beta", "k")
         }
         size = np.int64(self.problem.size)
-        rows = [jax.lax.collapse(each, 0, -1) for each in operands]
-        (result,) = _extension.call(handler, rows[:1], *rows, size=size, **constants)
-        return (result.reshape(operands[0].shape),)
+        # cuDNN keeps a running sum along the channels. In float32, one large value would leave its
+        # rounding error in all the windows after it.
+        with jax.enable_x64():
+            rows = [jax.lax.collapse(each, 0, -1).astype(jnp.float64) for each in operands]
+            (result,) = _extension.call(handler, rows[:1], *rows, size=size, **constants)
+            return (result.astype(operands[0].dtype).reshape(operands[0].shape),)
 
 
 @dataclasses.dataclass(frozen=True)
