@@ -133,13 +133,16 @@ def measure(
 ) -> dict[str, dict[str, dict[str, float]]]:
     """`[row][column]`: milliseconds per step, and where known the peak and the first call."""
     rows: dict[str, list[Entry]] = {}
-    for entry in entries:
-        row = rows.setdefault(entry.row, [])
-        twin = next((each for each in row if _is_same_program(each.step, entry.step)), None)
-        (twin.twins if twin else row).append(entry)
-    later = [entry.step for row in rows.values() for entry in row if not entry.times_first_call]
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        list(pool.map(JaxStep.compile, [step for step in later if isinstance(step, JaxStep)]))
+        compilations = []
+        for entry in entries:
+            row = rows.setdefault(entry.row, [])
+            twin = next((each for each in row if _is_same_program(each.step, entry.step)), None)
+            (twin.twins if twin else row).append(entry)
+            if isinstance(entry.step, JaxStep) and not (twin or entry.times_first_call):
+                compilations.append(pool.submit(entry.step.compile))
+        for compilation in compilations:
+            compilation.result()
     table = {}
     for name, row in rows.items():
         cells = table[name] = _measure_row(row, rounds)

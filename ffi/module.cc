@@ -15,13 +15,21 @@ namespace {
 
 namespace nb = nanobind;
 
-template <void (*kBody)(Call&)>
-nb::capsule Handler() {
+template <void (*kBody)(Call&), Stage kStage>
+nb::capsule Entry() {
   XLA_FFI_Handler* entry = [](XLA_FFI_CallFrame* frame) {
-    static const auto* bound = Bind(kBody).release();
+    static const auto* bound = Bind(kBody, kStage).release();
     return bound->Call(frame);
   };
   return nb::capsule(reinterpret_cast<void*>(entry));
+}
+
+template <void (*kBody)(Call&)>
+nb::dict Handler() {
+  nb::dict stages;
+  stages["initialize"] = Entry<kBody, Stage::kInitialize>();
+  stages["execute"] = Entry<kBody, Stage::kExecute>();
+  return stages;
 }
 
 nb::dict Handlers() {

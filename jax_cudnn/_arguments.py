@@ -1,5 +1,6 @@
 """Checks on the arguments that all operations share."""
 
+import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jax_cudnn._shapes import Size, exceeds
+
+MAX_SIZE, MAX_ELEMENTS = 2**31 - 1, 2**40
 FLOAT_DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)))
 
 
@@ -31,12 +35,32 @@ def is_integer(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-def as_count(name: str, value: Any, minimum: int = 1) -> int:
+def as_count(name: str, value: Any, minimum: int = 1, maximum: int | None = MAX_SIZE) -> int:
     if not is_integer(value):
         raise TypeError(f"{name} must be a static integer, got {value!r}")
     if value < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {value}")
+    if maximum is not None and value > maximum:
+        raise ValueError(f"{name} must be at most {maximum:,}, got {value:,}")
     return int(value)
+
+
+def as_flag(name: str, value: Any) -> bool:
+    """Takes None, 0 and 1 too, but nothing whose truth is an accident, such as `"False"`."""
+    is_scalar = isinstance(value, numbers.Number | np.generic | np.ndarray | jax.Array)
+    is_static = is_scalar and not isinstance(value, jax.core.Tracer) and np.ndim(value) == 0
+    if value is None or (is_static and value in (0, 1)):
+        return bool(value)
+    raise TypeError(f"{name} must be a static True or False, got {value!r}")
+
+
+def check_elements(cause: str, shape: Sequence[Size]) -> None:
+    """Refuses an array that no machine holds, on which XLA would abort or stall."""
+    if exceeds(math.prod(shape), MAX_ELEMENTS):
+        raise ValueError(
+            f"{cause} would make an array of shape {tuple(shape)}; the limit is "
+            f"{MAX_ELEMENTS:,} elements"
+        )
 
 
 def check_choice(name: str, value: Any, choices: Sequence[str | None]) -> None:

@@ -2,15 +2,18 @@
 
 import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from jax_cudnn import _extension
 from jax_cudnn._arguments import check_choice
 from jax_cudnn._errors import UnsupportedError
+from jax_cudnn._shapes import Size, is_symbolic
 
 
 def choose(implementations: Mapping[str, ModuleType], name: str | None, problem: Any) -> ModuleType:
@@ -21,7 +24,7 @@ def choose(implementations: Mapping[str, ModuleType], name: str | None, problem:
     """
     check_choice("implementation", name, (*implementations, None))
     refused = []
-    for candidate in [name] if name else _usable(implementations):
+    for candidate in [name] if name else implementations if has_choice(name) else ["xla"]:
         reasons = list(implementations[candidate].refusals(problem))
         if not reasons:
             return implementations[candidate]
@@ -31,15 +34,35 @@ def choose(implementations: Mapping[str, ModuleType], name: str | None, problem:
     raise UnsupportedError(" ".join(refused))
 
 
+def has_choice(implementation: str | None) -> bool:
+    return implementation is None and _can_use_gpu()
+
+
+def require_tuned(cudnn: ModuleType, problem: Any) -> None:
+    """A named algorithm is cuDNN's, so no other implementation may take its place."""
+    if reasons := "; ".join(cudnn.refusals(problem)):
+        raise UnsupportedError(
+            f"The call can't run with tuning.algorithm={problem.tuning.algorithm!r}: {reasons}."
+        )
+
+
+def device_refusals(dtype: np.dtype) -> Iterable[str]:
+    """Why cuDNN can't work in this dtype on all of the process's GPUs."""
+    if dtype == jnp.bfloat16:
+        oldest = min((float(each.compute_capability) for each in _local_gpus()), default=8)
+        if oldest < 8:
+            yield f"cuDNN needs compute capability 8.0 or later for bfloat16, got {oldest}"
+
+
 def defaults_to_cpu() -> bool:
     """A hint for `"xla"`: where a call runs unless its arrays say otherwise."""
     device = jax.default_device.value or jax.default_backend()
     return getattr(device, "platform", device) == "cpu"
 
 
-def scan_unroll() -> int:
+def scan_unroll(steps: Size) -> int:
     """Unrolling saves launches on an accelerator. On a CPU it would only slow compilation."""
-    return 1 if defaults_to_cpu() else 8
+    return 1 if defaults_to_cpu() or is_symbolic(steps) else 8
 
 
 def cuda_devices() -> list[jax.Device]:
@@ -49,8 +72,8 @@ def cuda_devices() -> list[jax.Device]:
         return []
 
 
-def _usable(implementations: Mapping[str, ModuleType]) -> list[str]:
-    return list(implementations) if _can_use_gpu() else ["xla"]
+def _local_gpus() -> list[jax.Device]:
+    return jax.local_devices(backend="cuda") if cuda_devices() else []
 
 
 @functools.cache

@@ -9,11 +9,27 @@ from types import ModuleType
 from typing import Any
 
 import jax
+import numpy as np
 
 from jax_cudnn._errors import UnsupportedError
 
 MINIMUM_CUDNN = (9, 19)
 
+TARGETS = tuple(
+    f"jax_cudnn_{operation}_{handler}"
+    for operation, handlers in {
+        "rnn": ("inference", "forward", "backward"),
+        "fused": ("forward", "backward"),
+        "conv": ("forward", "backward_data", "backward_weights"),
+        "ctc": ("loss",),
+        "lrn": ("forward", "backward"),
+    }.items()
+    for handler in handlers
+)
+
+# Handlers refuse a call in another format, as an exported program may hold. Raise this, and its
+# twin in call.cc, when the meaning of any handler's operands, results or attributes changes.
+_CALL_FORMAT = 2
 _MODULE = "jax_cudnn._native"
 _LIBRARIES = ("cudart", "nvrtc", "cublasLt", "cudnn")
 _INSTALL_LIBRARIES = "install NVIDIA's libraries with: pip install 'jax_cudnn[cuda]'"
@@ -50,7 +66,7 @@ def call(
     """
     types = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in results]
     ffi_call = jax.ffi.ffi_call(f"jax_cudnn_{handler}", types, input_output_aliases=aliases)
-    return ffi_call(*operands, **attributes)
+    return ffi_call(*operands, **{"format": np.int64(_CALL_FORMAT)} | attributes)
 
 
 def _outcome() -> ModuleType | str:

@@ -1,17 +1,18 @@
 """What the layers of the different frameworks share."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_cudnn import lax
-from jax_cudnn._arguments import is_integer
+from jax_cudnn._arguments import as_flag, is_integer
 from jax_cudnn._rnn.api import gru, lstm, rnn
-from jax_cudnn._rnn.initializers import init_weights
+from jax_cudnn._rnn.initializers import INITIALIZER_OF, checked_initializer, init_weights
 from jax_cudnn._rnn.weights import BIASES, Weights, as_weights, read_weights
 
 _OPERATIONS: dict[str, Any] = {"lstm": lstm, "gru": gru, "rnn": rnn}
@@ -19,21 +20,61 @@ _CELL_OPTIONS = {"lstm": ("cell_clip", "clip_nan"), "gru": (), "rnn": ("activati
 _OPTIONS = ("time_major", "precision", "implementation", "tuning")
 
 
+class Boxes:
+    """How a framework's initializers wrap an array with metadata, such as its sharding."""
+
+    def unbox(self, drawn: Any) -> Any:
+        return drawn
+
+    def box(self, array: jax.Array, drawn: Any) -> Any:
+        """`array` as a parameter, where `drawn` is one gate's block of it, transposed."""
+        return array
+
+
+def transposed_names(names: Sequence[Any], array: jax.Array) -> tuple[Any, ...]:
+    """Initializers draw `[in, hidden]` blocks, and the weights hold `[gates * hidden, in]`."""
+    return (*names, *[None] * (array.ndim - len(names)))[::-1]
+
+
 def draw_weights(
-    layer: Any, key: jax.Array, input_size: int, hidden_size: int, **options: Any
+    layer: Any,
+    key: jax.Array,
+    sizes: tuple[int, int],
+    dtype: DTypeLike,
+    boxes: Boxes,
+    **initializers: Any,
 ) -> Weights:
-    """Fresh weights for a recurrent layer of any framework."""
-    return init_weights(
+    """Fresh weights for a recurrent layer of any framework.
+
+    `initializers` are the input's, the recurrent and the bias's, by the layer's names for them.
+    """
+    as_flag("time_major", layer.time_major)
+    drawn: dict[int, Any] = {}
+
+    def unbox(position: int, value: Any) -> Any:
+        drawn[position] = value
+        return boxes.unbox(value)
+
+    input_init, recurrent_init, bias_init = (
+        checked_initializer(name, initializer, functools.partial(unbox, position))
+        for position, (name, initializer) in enumerate(initializers.items())
+    )
+    weights = init_weights(
         key,
         layer._cell,
-        input_size,
-        hidden_size,
+        *sizes,
         num_layers=layer.num_layers,
         bidirectional=layer.bidirectional,
         proj_size=getattr(layer, "proj_size", None),
-        bias=layer.use_bias,
+        bias=as_flag("use_bias", layer.use_bias),
         forget_bias=getattr(layer, "forget_bias", None),
-        **options,
+        input_init=input_init,
+        recurrent_init=recurrent_init,
+        bias_init=bias_init,
+        dtype=dtype,
+    )
+    return jax.tree.map_with_path(
+        lambda path, array: boxes.box(array, drawn.get(INITIALIZER_OF[path[-1].key])), weights
     )
 
 

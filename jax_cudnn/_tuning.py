@@ -42,7 +42,7 @@ class Tuning:
         if not isinstance(self.algorithm, str | None) or self.algorithm == "":
             raise TypeError(f"algorithm must be a name or None, got {self.algorithm!r}")
         if self.workspace_limit is not None:
-            as_count("workspace_limit", self.workspace_limit, minimum=0)
+            as_count("workspace_limit", self.workspace_limit, minimum=0, maximum=None)
         if not isinstance(self.deterministic, bool):
             raise TypeError(f"deterministic must be True or False, got {self.deterministic!r}")
 
@@ -52,9 +52,23 @@ def resolve_tuning(tuning: Tuning | None) -> Tuning:
         tuning = Tuning()
     if not isinstance(tuning, Tuning):
         raise TypeError(f"tuning must be a jax_cudnn.Tuning or None, got {tuning!r}")
-    if tuning.deterministic or _XLA_DETERMINISM_FLAG.search(os.environ.get("XLA_FLAGS", "")):
+    if tuning.deterministic or _is_xla_deterministic():
         return dataclasses.replace(tuning, search="heuristic", deterministic=True)
     return tuning
+
+
+def is_free(implementation: str | None, tuning: Tuning) -> bool:
+    """Whether speed alone may decide what runs a call.
+
+    Only cuDNN has algorithms. The others leave products to XLA, which chooses them by timing unless
+    its own flag says not to.
+    """
+    needs_cudnn = tuning.algorithm or (tuning.deterministic and not _is_xla_deterministic())
+    return implementation is None and not needs_cudnn
+
+
+def _is_xla_deterministic() -> bool:
+    return bool(_XLA_DETERMINISM_FLAG.search(os.environ.get("XLA_FLAGS", "")))
 
 
 def tuning_attributes(tuning: Tuning) -> dict[str, Any]:
@@ -99,6 +113,6 @@ def set_arena_limit(nbytes: int) -> None:
     The default is 2 GiB. An RNN that needs more runs without a graph: the same bits, but slower.
     A larger arena is given back at its device's next RNN call.
     """
-    nbytes = as_count("nbytes", nbytes, minimum=0)
+    nbytes = as_count("nbytes", nbytes, minimum=0, maximum=None)
     if _extension.why_unavailable() is None:
         _extension.load().set_arena_limit(min(nbytes, np.iinfo(np.int64).max))

@@ -10,6 +10,7 @@ from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_cudnn import _layers, lax
+from jax_cudnn._arguments import as_flag
 from jax_cudnn._rnn.arguments import read_cell_clip
 from jax_cudnn._rnn.initializers import init_state
 from jax_cudnn._rnn.weights import Weights
@@ -64,12 +65,12 @@ class _Recurrent(eqx.Module):
         self.weights = _layers.draw_weights(
             self,
             key,
-            input_size,
-            hidden_size,
+            (input_size, hidden_size),
+            float if dtype is None else dtype,  # float64 under x64, as in Equinox's layers
+            _layers.Boxes(),
             input_init=input_init,
             recurrent_init=recurrent_init,
             bias_init=bias_init,
-            dtype=float if dtype is None else dtype,  # float64 under x64, as in Equinox's layers
         )
 
     @classmethod
@@ -98,7 +99,8 @@ class _Recurrent(eqx.Module):
         inference: bool | None = None,
     ) -> tuple[jax.Array, Any]:
         """Returns `(y, state)`. `key` is for dropout, and `inference` overrides the layer's own."""
-        training = bool(self.dropout) and not (self.inference if inference is None else inference)
+        inference = self.inference if inference is None else inference
+        training = bool(self.dropout) and not as_flag("inference", inference)
         if training and key is None:
             raise ValueError(
                 f"dropout={self.dropout} needs a key; to evaluate, use eqx.nn.inference_mode or "

@@ -11,14 +11,12 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_cudnn._arguments import FLOAT_DTYPES, as_array
-from jax_cudnn._conv import cudnn, xla
-from jax_cudnn._conv.api import IMPLEMENTATIONS
-from jax_cudnn._conv.arguments import read_tuning
+from jax_cudnn._conv import choice, cudnn, xla
+from jax_cudnn._conv.arguments import check_geometry, read_tuning
 from jax_cudnn._conv.problem import Problem, axes_of, lax_arguments
-from jax_cudnn._dispatch import choose
 from jax_cudnn._precision import resolve_precision
-from jax_cudnn._transforms import per_shard
-from jax_cudnn._tuning import Tuning
+from jax_cudnn._transforms import Use, per_shard, run_best
+from jax_cudnn._tuning import Tuning, is_free
 
 __all__ = ["conv_general_dilated", "conv_transpose"]
 
@@ -76,6 +74,7 @@ def _drop_in(
     arguments, result = lax_arguments(in_lax, x, w)
     # Widened operands give the same products, so a wider result is simply a wider convolution.
     dtype = np.dtype(result.dtype if x.dtype in FLOAT_DTYPES else x.dtype)
+    tuning = read_tuning(tuning)
     problem = Problem(
         axes=axes_of(arguments, x, w),
         dimension_numbers=arguments["dimension_numbers"],
@@ -83,20 +82,32 @@ def _drop_in(
         batch_groups=arguments["batch_group_count"],
         dtype=dtype,
         precision=resolve_precision(options["precision"], dtype),
-        tuning=read_tuning(tuning),
+        tuning=tuning,
         strict=implementation is not None,
+        is_free=is_free(implementation, tuning),
     )
+    check_geometry(problem.axes, result.shape)
     # `jax.lax` ignores a dot algorithm that it can't honour, so here that is no refusal of "xla".
-    ignores_precision = implementation in (None, "xla") and any(xla.refusals(problem))
-    if ignores_precision or choose(IMPLEMENTATIONS, implementation, problem) is xla:
+    may_be_xla = implementation == "xla" or (implementation is None and not tuning.algorithm)
+    ignores_precision = may_be_xla and any(xla.refusals(problem))
+    if ignores_precision or choice.first_choice(problem, implementation) is xla:
         return in_lax(x, w)
     if 0 in (x.size, result.size, w.size):
         return in_lax(x, w)  # there is nothing to launch
-    if options.get("transpose_kernel"):
-        outputs, inputs, *window = problem.dimension_numbers.rhs_spec
-        w = jnp.flip(w, window).swapaxes(outputs, inputs)
-    y = _run_on_cudnn(problem, x, w)
-    return jax.reshard(y, result.sharding) if result.sharding.mesh.explicit_axes else y
+    sizes = choice.Sizes(x, w, result.shape)
+
+    def run(use: Use, w: jax.Array, x: jax.Array) -> list[jax.Array]:
+        chosen, own = sizes.for_use(problem, use)
+        if chosen is xla:
+            return [in_lax(x, w)]
+        if options.get("transpose_kernel"):
+            outputs, inputs, *window = problem.dimension_numbers.rhs_spec
+            w = jnp.flip(w, window).swapaxes(outputs, inputs)
+        return [_typed_like(result, _run_on_cudnn(own, x, w))]
+
+    if not problem.is_free:
+        return run(Use(), w, x)[0]
+    return run_best(lambda use: functools.partial(run, use), w, x)[0]
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -105,3 +116,12 @@ def _run_on_cudnn(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
     return per_shard(
         lambda x, w: (cudnn.run(problem, x, w),), (x, w), (x_spec[0], None), (y_spec[0],)
     )[0]
+
+
+def _typed_like(result: Any, y: jax.Array) -> jax.Array:
+    """Gives `y` the sharding and the weak type of the namesake's result."""
+    if result.sharding.mesh.explicit_axes:
+        y = jax.reshard(y, result.sharding)
+    if result.weak_type:
+        y = jax.lax.convert_element_type_p.bind(y, new_dtype=y.dtype, weak_type=True, sharding=None)
+    return y

@@ -12,12 +12,28 @@ from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_cudnn import _layers
-from jax_cudnn._arguments import as_array, is_integer
+from jax_cudnn._arguments import as_array, as_flag, is_integer
 from jax_cudnn._rnn.initializers import init_state
 from jax_cudnn._rnn.weights import Weights
 from jax_cudnn._tuning import Tuning
 
 __all__ = ["GRU", "LSTM", "RNN", "ConvTranspose"]
+
+
+def _is_box(value: Any) -> bool:
+    return isinstance(value, nn.meta.AxisMetadata)
+
+
+class _Boxes(_layers.Boxes):
+    """Keeps the metadata of `nn.with_partitioning` and its like."""
+
+    def unbox(self, drawn: Any) -> Any:
+        return drawn.value if isinstance(drawn, nn.Partitioned) else nn.unbox(drawn)
+
+    def box(self, array: jax.Array, drawn: Any) -> Any:
+        if isinstance(drawn, nn.Partitioned):
+            drawn = dataclasses.replace(drawn, names=_layers.transposed_names(drawn.names, array))
+        return drawn.replace_boxed(array) if _is_box(drawn) else array
 
 
 class _Recurrent(nn.Module, kw_only=True):
@@ -56,8 +72,8 @@ class _Recurrent(nn.Module, kw_only=True):
         if x.ndim < 2:
             raise ValueError(f"x must have a time axis and features, got shape {x.shape}")
         weights = self._weights(x.shape[-1])
-        training = bool(self.dropout) and not nn.merge_param(
-            "deterministic", self.deterministic, deterministic
+        training = bool(self.dropout) and not as_flag(
+            "deterministic", nn.merge_param("deterministic", self.deterministic, deterministic)
         )
         key = self.make_rng(self.rng_collection) if training else None
         steps = {"lengths": lengths, "mask": mask, "resets": resets}
@@ -66,9 +82,14 @@ class _Recurrent(nn.Module, kw_only=True):
     @nn.nowrap
     def init_state(self, batch_shape: Any = (), dtype: DTypeLike | None = None) -> Any:
         """A state of zeros, as from `jax_cudnn.init_state`. It needs no parameters."""
-        shapes = jax.eval_shape(
-            lambda: init_state(self._draw(jax.random.key(0), 1), batch_shape, dtype)
-        )
+
+        def zeros() -> Any:
+            weights = jax.tree.map(
+                _Boxes().unbox, self._draw(jax.random.key(0), 1), is_leaf=_is_box
+            )
+            return init_state(weights, batch_shape, dtype)
+
+        shapes = jax.eval_shape(zeros)
         return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
 
     @nn.nowrap
@@ -76,12 +97,12 @@ class _Recurrent(nn.Module, kw_only=True):
         return _layers.draw_weights(
             self,
             key,
-            input_size,
-            self.features,
-            input_init=self.kernel_init,
-            recurrent_init=self.recurrent_kernel_init,
+            (input_size, self.features),
+            self.param_dtype,
+            _Boxes(),
+            kernel_init=self.kernel_init,
+            recurrent_kernel_init=self.recurrent_kernel_init,
             bias_init=self.bias_init,
-            dtype=self.param_dtype,
         )
 
     @nn.nowrap

@@ -1,5 +1,6 @@
 """Layers for Flax nnx."""
 
+import dataclasses
 from typing import Any, ClassVar, Self
 
 import jax
@@ -10,11 +11,30 @@ from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_cudnn import _layers
+from jax_cudnn._arguments import as_flag
 from jax_cudnn._rnn.arguments import read_cell_clip
 from jax_cudnn._rnn.initializers import init_state
 from jax_cudnn._tuning import Tuning
 
 __all__ = ["GRU", "LSTM", "RNN", "ConvTranspose"]
+
+
+class _Params(_layers.Boxes):
+    """Makes `nnx.Param`s, with the metadata of `nnx.with_partitioning` and its like."""
+
+    def unbox(self, drawn: Any) -> Any:
+        return drawn.raw_value if isinstance(drawn, nnx.VariableMetadata) else drawn
+
+    def box(self, array: jax.Array, drawn: Any) -> Any:
+        if not isinstance(drawn, nnx.VariableMetadata):
+            return nnx.Param(array)
+        shardings = {
+            name: _layers.transposed_names(drawn.metadata[name], array)
+            for name in ("out_sharding", "sharding_names")  # Flax has called it both
+            if drawn.metadata.get(name) is not None
+        }
+        metadata = {**drawn.metadata, **shardings}
+        return nnx.Param(dataclasses.replace(drawn, raw_value=array, metadata=metadata))
 
 
 class _Recurrent(nnx.Module):
@@ -51,14 +71,14 @@ class _Recurrent(nnx.Module):
         weights = _layers.draw_weights(
             self,
             rngs.params(),
-            in_features,
-            hidden_features,
-            input_init=kernel_init,
-            recurrent_init=recurrent_kernel_init,
+            (in_features, hidden_features),
+            param_dtype,
+            _Params(),
+            kernel_init=kernel_init,
+            recurrent_kernel_init=recurrent_kernel_init,
             bias_init=bias_init,
-            dtype=param_dtype,
         )
-        self.weights = nnx.data(jax.tree.map(nnx.Param, weights))
+        self.weights = nnx.data(weights)
         self.rngs: nnx.RngStream | None = nnx.data(None)
         self._keep_stream(rngs)
 
@@ -91,7 +111,7 @@ class _Recurrent(nnx.Module):
         """Returns `(y, state)`. `deterministic` and `rngs` override the layer's own."""
         if deterministic is None:
             deterministic = self.deterministic
-        training = bool(self.dropout) and not deterministic
+        training = bool(self.dropout) and not as_flag("deterministic", deterministic)
         key = self._dropout_key(self.rngs if rngs is None else rngs) if training else None
         steps = {"lengths": lengths, "mask": mask, "resets": resets}
         return _layers.recur(

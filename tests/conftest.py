@@ -1,5 +1,6 @@
 import contextlib
 import os
+from unittest import mock
 
 # These must be set before JAX starts a back end.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -29,9 +30,12 @@ def pytest_runtest_setup(item):
 
 @contextlib.contextmanager
 def _running(name):
-    if name.endswith("stand-in"):
+    if name in ("stand-in", "fused-stand-in"):
         with stand_in.installed():
             yield "fused" if name.startswith("fused") else "cudnn"
+    elif name == "default":
+        with stand_in.installed(), mock.patch.object(_dispatch, "_can_use_gpu", lambda: True):
+            yield None
     elif name == "xla":
         with jax.default_device(jax.devices("cpu")[0]):
             yield name
@@ -41,7 +45,10 @@ def _running(name):
 
 @pytest.fixture(params=["xla", "stand-in", pytest.param("cudnn", marks=pytest.mark.gpu)])
 def implementation(request):
-    """The name to pass. "stand-in" runs all of "cudnn" but the raw calls, on the CPU."""
+    """The name to pass. "stand-in" runs all of "cudnn" but the raw calls, on the CPU.
+
+    Tests may also ask for "default", which is None as it would choose on a GPU, on the stand-in.
+    """
     with _running(request.param) as name:
         yield name
 

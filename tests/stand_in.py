@@ -21,16 +21,21 @@ from jax_cudnn._rnn import xla
 from jax_cudnn._rnn.problem import Inputs, Problem
 from jax_cudnn._rnn.weights import DIRECTIONS, Architecture, unflatten
 from jax_cudnn._transforms import rules
+from jax_cudnn._transforms.mapping import launch_in_parts
 from jax_cudnn._transforms.sharding import partitioned, vary_alike
 
 # The handler and operand shapes of each call that was compiled, as its device sees them.
 calls = []
+_launching = []  # as opposed to finding the types of the results
 
 
 @contextlib.contextmanager
 def installed():
     def lower(context, *operands, kernel, **_):
-        return mlir.lower_fun(partitioned(kernel, kernel.launch), multiple_results=True)(
+        if kernel.runs_as_reference(*context.avals_in):
+            return rules.lower_elsewhere(context, *operands, kernel=kernel)
+        launch = functools.partial(_launch, kernel)
+        return mlir.lower_fun(partitioned(kernel, launch), multiple_results=True)(
             context, *operands
         )
 
@@ -46,8 +51,17 @@ def installed():
         mlir.register_lowering(rules.kernel_p, rules.lower_elsewhere, platform="cpu")
 
 
+def _launch(kernel, *operands):
+    _launching.append(kernel)
+    try:
+        return launch_in_parts(kernel, *operands)
+    finally:
+        _launching.pop()
+
+
 def _call(handler, result_types, *operands, aliases=None, **attributes):
-    calls.append((handler, [each.shape for each in operands]))
+    if _launching:
+        calls.append((handler, [each.shape for each in operands]))
     results = globals()[f"_{handler}"](result_types, *vary_alike(operands), **attributes)
     assert [each.shape for each in results] == [each.shape for each in result_types]
     return [each.astype(like.dtype) for each, like in zip(results, result_types, strict=True)]
@@ -83,7 +97,7 @@ def _rnn_forward(types, weights, x, h, c, **attributes):
 
 def _rnn_backward(types, weights, x, h, c, y, reserve, *cotangents, **attributes):
     _, pullback = jax.vjp(lambda *a: _rnn_inference(None, *a, **attributes), weights, x, h, c)
-    in_place = jnp.all(reserve[:, 0] == jnp.arange(len(reserve), dtype=reserve.dtype))
+    in_place = jnp.all(reserve[:, 0] == jnp.arange(reserve.shape[0], dtype=reserve.dtype))
     dweights, *rest = (jnp.where(in_place, each, 2 * each) for each in pullback(list(cotangents)))
     return [dweights[: types[0].size], *rest, reserve, jnp.zeros(types[5].shape)]
 
@@ -131,7 +145,6 @@ def _fused_scan(step, state, sequences, flags, starts_reversed, backward):
     return state, [oriented(jnp.moveaxis(each, (0, 2), (1, 3))) for each in outputs]
 
 
-# The sums of the gates stand for their activations.
 def _fused_forward(types, from_input, weights, biases, flags, h, c, **attributes):
     b_ih, b_hh = jnp.unstack(biases[:, :, None], axis=3)
 
@@ -184,7 +197,7 @@ def _ctc_loss(_, scores, *rest, deterministic):
         return ctc_xla.run(None, (jax.nn.log_softmax(scores), *rest))
 
     loss, pullback = jax.vjp(losses, scores)
-    is_written = jnp.arange(len(scores))[:, None, None] < rest[-1][None, :, None]
+    is_written = jnp.arange(scores.shape[0])[:, None, None] < rest[-1][None, :, None]
     return [loss, jnp.where(is_written, *pullback(jnp.ones_like(loss)), jnp.nan)]
 
 

@@ -128,6 +128,30 @@ def test_impossible_alignments(implementation, zero_infinity):
     assert 0 < loss[4] < np.inf and gradient[4].any() and np.isfinite(gradient).all()
 
 
+@pytest.mark.parametrize("log_epsilon", [-1e5, -30])
+def test_log_epsilon_is_the_cost_of_an_impossible_alignment(implementation, log_epsilon):
+    logits, rest = batch([2, 4], [[1, 2, 3], [1, 2]])
+    loss, (gradient,) = loss_and_gradient(implementation, logits, rest, log_epsilon=log_epsilon)
+    plain, (plain_gradient,) = loss_and_gradient(implementation, logits, rest)
+    assert_identical((loss, gradient), (np.float32([-log_epsilon, plain[1]]), plain_gradient))
+    traced = jax.jit(lambda value: jc.ctc_loss(logits, *rest, log_epsilon=value))(log_epsilon)
+    assert traced[0] == -log_epsilon
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("size", "frames"), [(4096, 5), (4097, 5), (65_536, 5), (2, 16_384), (2, 70_000)]
+)
+def test_more_sequences_or_frames_than_cudnn_takes(size, frames):
+    rows = [random_labels(n, n % 3, 5) for n in range(7)]
+    logits, rest = batch(
+        [frames - n % 2 for n in range(size)], [rows[(n + 1) % 7] for n in range(size)], 5
+    )
+    expected = reference(lambda x: jc.ctc_loss(x, *rest, implementation="xla"), logits)
+    for name in ("cudnn", None):
+        assert_close(loss_and_gradient(name, logits, rest), expected, 1e-4 if frames == 5 else 3e-3)
+
+
 def test_a_label_out_of_range_gives_nan(implementation):
     logits, rest = batch([5, 5, 5], [[1, 7], [-1], [2]])
     loss, _ = loss_and_gradient(implementation, logits, rest)
@@ -191,6 +215,9 @@ def test_what_cudnn_refuses(x64, count, dtype, deterministic, reason):
         ({"logit_paddings": np.zeros(3)}, "logit_paddings must have shape"),
         ({"label_paddings": np.zeros((1, 2))}, "label_paddings must have shape"),
         ({"blank_id": 7}, "blank_id must be one of the 7"),
+        ({"log_epsilon": 1e-7}, "log_epsilon must be negative"),
+        ({"log_epsilon": "low"}, "log_epsilon must be an array"),
+        ({"zero_infinity": "False"}, "zero_infinity must be a static True or False"),
     ],
 )
 def test_bad_argument(arguments, message):

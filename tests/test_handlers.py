@@ -50,6 +50,24 @@ def test_ctc_clamps_the_labels_and_counts_that_it_is_given():
     assert_close(wild, loss([[2, 1], [1, 2]], [2, 0], [6, 1]))
 
 
+def test_executing_only_queues_work():
+    assert "'execute': 0" in run_python("-m", "stress.stages")
+
+
+def test_a_call_that_xla_slices_in_a_loop_is_initialized():
+    # XLA hands such a call the wrong buffers in the initialize stage, unless it optimises nothing.
+    program = """
+import jax, jax.numpy as jnp, jax_cudnn as jc
+weights = jc.init_weights(jax.random.key(0), "lstm", 8, 32)
+x = jax.random.normal(jax.random.key(1), (3, 8, 4, 8))
+def run(name):
+    layer = lambda x: jc.lstm(weights, x, time_major=True, implementation=name)[0]
+    return jax.jit(jax.grad(lambda x: (jax.lax.map(layer, x) ** 2).sum()))(x)
+print(bool(jnp.allclose(run("cudnn"), run("fused"), atol=2e-3)))
+"""
+    assert run_python("-c", program, JAX_DISABLE_MOST_OPTIMIZATIONS="false").split() == ["True"]
+
+
 def test_running_out_of_memory_is_an_exception():
     program = """
 import jax, jax.numpy as jnp, jax_cudnn as jc

@@ -47,6 +47,15 @@ def test_shapes(implementation, shape, size):
     assert check(shape, size, "float32", implementation).shape == shape
 
 
+@pytest.mark.parametrize("size", [33, 66, 135, 199, 1000])
+def test_a_wide_window(size):
+    x = np.float64(normal(0, (2, 100)))
+    apart = np.arange(100)[:, None] - np.arange(100)
+    total = x**2 @ ((-((size - 1) // 2) <= apart) & (apart <= size // 2))
+    y = jc.local_response_norm(np.float32(x), size, **CONSTANTS)
+    assert_close(y, x / (1.5 + 0.5 / size * total) ** 0.625)
+
+
 @pytest.mark.parametrize("dtype", DTYPES[:3])
 def test_a_large_value_spoils_no_later_channel(implementation, dtype):
     x = normal(0, (3, 96), dtype)

@@ -30,8 +30,12 @@ using Work = std::function<void(cudaStream_t, std::span<void* const>)>;
 // Names some work and the sizes of its slots, for as long as the process lives.
 using WorkId = std::pair<uint64_t, int>;
 
-// Runs `work` through the arena. Returns false, having queued nothing, if it has no room.
-bool RunInArena(Device& device, WorkId id, std::span<const Slot> slots, const Work& work);
+// Records `work`, which must have run before, unless it is recorded already or there is no room.
+// Returns whether the arena holds it. This is for the initialize stage, and reads only sizes.
+bool RecordInArena(Device& device, WorkId id, std::span<const Slot> slots, const Work& work);
+
+// Replays work. Returns false, having queued nothing, if the arena doesn't hold it.
+bool ReplayInArena(Device& device, WorkId id, std::span<const Slot> slots);
 
 // The cap on each device's arena and graphs together.
 void SetArenaLimit(size_t bytes);

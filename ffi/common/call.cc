@@ -3,37 +3,31 @@
 #include <optional>
 
 namespace jax_cudnn {
+namespace {
 
 namespace ffi = xla::ffi;
 
-Scratch Call::Allocate(size_t bytes) const {
-  if (bytes == 0) return nullptr;
-  // Not `ffi::ScratchAllocator`, which keeps every candidate's workspace until the handler returns.
-  const XLA_FFI_Api* api = context_.api();
-  XLA_FFI_DeviceMemory_Allocate_Args request{
-      XLA_FFI_DeviceMemory_Allocate_Args_STRUCT_SIZE, nullptr, context_.ctx(), bytes, 16, nullptr};
-  if (XLA_FFI_Error* error = api->XLA_FFI_DeviceMemory_Allocate(&request)) {
-    ffi::internal::DestroyError(api, error);
-    throw OutOfMemory(Concat("out of memory: XLA's pool has no ", bytes, " bytes for a workspace"));
-  }
-  return {request.data, [api, context = request.ctx, bytes](void* data) {
-            XLA_FFI_DeviceMemory_Free_Args request{XLA_FFI_DeviceMemory_Free_Args_STRUCT_SIZE,
-                                                   nullptr, context, bytes, data};
-            if (XLA_FFI_Error* error = api->XLA_FFI_DeviceMemory_Free(&request)) {
-              ffi::internal::DestroyError(api, error);
-            }
-          }};
+// The same number as in _extension.py, which says when it changes.
+constexpr int64_t kCallFormat = 2;
+
+void CheckFormat(const ffi::Dictionary& attributes) {
+  const auto format = attributes.get<int64_t>("format");
+  Require(format.has_value() && *format == kCallFormat,
+          "this program was made by another version of jax_cudnn; export or compile it again");
 }
 
-std::unique_ptr<ffi::Ffi> Bind(void (*body)(Call&)) {
-  const auto guarded = [body](auto... frame) {
+template <ffi::ExecutionStage kStage>
+std::unique_ptr<ffi::Ffi> BindAt(void (*body)(Call&), Stage stage) {
+  const auto guarded = [body, stage](cudaStream_t stream, ffi::Context context,
+                                     ffi::Dictionary attributes, auto... buffers) {
     std::optional<Call> call;
     const auto failure = [&](ffi::ErrorCode code, const std::exception& error) {
       const auto problem = call && call->describe ? ", in " + call->describe() : "";
       return ffi::Error(code, Concat("jax_cudnn: ", error.what(), problem));
     };
     try {
-      body(call.emplace(frame...));
+      CheckFormat(attributes);
+      body(call.emplace(stage, stream, context, attributes, buffers...));
       return ffi::Error::Success();
     } catch (const std::invalid_argument& error) {
       return failure(ffi::ErrorCode::kInvalidArgument, error);
@@ -44,13 +38,20 @@ std::unique_ptr<ffi::Ffi> Bind(void (*body)(Call&)) {
     }
   };
   // No handler is marked as fit for XLA's command buffers: a replay would bypass the device's lock.
-  return ffi::Ffi::Bind()
-      .Ctx<ffi::PlatformStream<cudaStream_t>>()
-      .Ctx<ffi::Context>()
+  return ffi::Ffi::Bind<kStage>()
+      .template Ctx<ffi::PlatformStream<cudaStream_t>>()
+      .template Ctx<ffi::Context>()
       .Attrs()
       .RemainingArgs()
       .RemainingRets()
       .To(guarded);
+}
+
+}  // namespace
+
+std::unique_ptr<ffi::Ffi> Bind(void (*body)(Call&), Stage stage) {
+  return stage == Stage::kInitialize ? BindAt<ffi::ExecutionStage::kInitialize>(body, stage)
+                                     : BindAt<ffi::ExecutionStage::kExecute>(body, stage);
 }
 
 }  // namespace jax_cudnn

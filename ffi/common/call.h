@@ -9,20 +9,20 @@
 
 #include "common/device.h"
 #include "common/error.h"
+#include "common/memory.h"
 #include "common/tensor.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jax_cudnn {
 
-// Memory from XLA's pool. It may be released while work that uses it is still queued.
-using Scratch = std::unique_ptr<void, std::function<void(void*)>>;
-
+// Each handler is called in both stages. In the first its buffers have types, but no addresses.
 class Call {
  public:
-  Call(cudaStream_t stream, xla::ffi::Context context, xla::ffi::Dictionary attributes,
+  Call(Stage stage, cudaStream_t stream, xla::ffi::Context context, xla::ffi::Dictionary attributes,
        xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets results)
-      : device(stream),
-        context_(context),
+      : is_initializing(stage == Stage::kInitialize),
+        device(stream, stage),
+        memory(device, context),
         attributes_(attributes),
         operands_(operands),
         results_(results) {}
@@ -44,10 +44,9 @@ class Call {
     return Unwrap(attributes_.get<T>(name), name);
   }
 
-  // Throws OutOfMemory if XLA's pool has no room.
-  Scratch Allocate(size_t bytes) const;
-
+  const bool is_initializing;
   Device device;
+  Memory memory;
   // Set once the problem is known, so that an error can name it.
   std::function<std::string()> describe;
 
@@ -65,13 +64,12 @@ class Call {
     }(std::make_index_sequence<kCount>());
   }
 
-  xla::ffi::Context context_;
   xla::ffi::Dictionary attributes_;
   xla::ffi::RemainingArgs operands_;
   xla::ffi::RemainingRets results_;
 };
 
 // Makes `body` callable by XLA. No exception gets past the result.
-std::unique_ptr<xla::ffi::Ffi> Bind(void (*body)(Call&));
+std::unique_ptr<xla::ffi::Ffi> Bind(void (*body)(Call&), Stage stage);
 
 }  // namespace jax_cudnn

@@ -36,6 +36,11 @@ __global__ void CopyKernel(const __grid_constant__ Copies copies) {
 
 }  // namespace
 
+void Copies::LoadKernel() {
+  cudaFuncAttributes attributes;
+  JC_CHECK(cudaFuncGetAttributes(&attributes, CopyKernel));
+}
+
 void Copies::Launch(cudaStream_t stream) const {
   size_t blocks = 0;
   for (int i = 0; i < count; ++i) blocks += BlocksFor(list[i]);

@@ -22,6 +22,8 @@ struct Copies {
     if (copy.to && copy.from && copy.bytes) list[count++] = copy;
   }
   void Launch(cudaStream_t stream) const;
+  // Otherwise the first launch would.
+  static void LoadKernel();
 
   Copy list[kMost] = {};
   int count = 0;

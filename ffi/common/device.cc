@@ -1,30 +1,52 @@
 #include "common/device.h"
 
+#include <set>
+
 #include "common/error.h"
 
 namespace jax_cudnn {
+namespace {
+
+// A run begins where a thread goes back from executing to initializing.
+thread_local Stage last_stage = Stage::kExecute;
+thread_local std::set<std::shared_ptr<void>> kept_for_run;
+
+}  // namespace
 
 struct Device::Resources {
   CudnnHandle cudnn;
   Stream recording_stream;
   Event last_work;
   cudaStream_t last_stream = nullptr;
+  uint64_t run = 0;
 };
 
-Device::Device(cudaStream_t stream) : stream_(stream) {
+Device::Device(cudaStream_t stream, Stage stage) : stream_(stream) {
   static std::array<std::mutex, kMaxDevices> mutexes;
   JC_CHECK(cudaGetDevice(&ordinal_));
   lock_ = std::unique_lock(mutexes.at(ordinal_));
   resources_ = &Own<Resources>();
-  if (!resources_->last_work) {
-    JC_CHECK(cudaEventCreateWithFlags(resources_->last_work.Receive(), cudaEventDisableTiming));
-  } else if (resources_->last_stream != stream) {
-    JC_CHECK(cudaStreamWaitEvent(stream, resources_->last_work));
+  if (std::exchange(last_stage, stage) == Stage::kExecute && stage == Stage::kInitialize) {
+    ++resources_->run;
+    kept_for_run.clear();
   }
-  resources_->last_stream = stream;
 }
 
-Device::~Device() { cudaEventRecord(resources_->last_work, stream_); }
+Device::~Device() {
+  if (has_used_stream_) cudaEventRecord(resources_->last_work, stream_);
+}
+
+uint64_t Device::run() const { return resources_->run; }
+
+cudaStream_t Device::stream() {
+  if (!resources_->last_work) {
+    JC_CHECK(cudaEventCreateWithFlags(resources_->last_work.Receive(), cudaEventDisableTiming));
+  } else if (resources_->last_stream != stream_) {
+    JC_CHECK(cudaStreamWaitEvent(stream_, resources_->last_work));
+  }
+  has_used_stream_ = true;
+  return resources_->last_stream = stream_;
+}
 
 cudnnHandle_t Device::Cudnn(cudaStream_t stream) {
   if (!resources_->cudnn) JC_CHECK(cudnnCreate(resources_->cudnn.Receive()));
@@ -43,6 +65,8 @@ cudaStream_t Device::RecordingStream() {
   return stream;
 }
 
-void Device::Drain() { JC_CHECK(cudaStreamSynchronize(stream_)); }
+void Device::Drain() { JC_CHECK(cudaStreamSynchronize(stream())); }
+
+void Device::KeepForRun(std::shared_ptr<void> object) { kept_for_run.insert(std::move(object)); }
 
 }  // namespace jax_cudnn

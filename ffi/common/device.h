@@ -2,28 +2,39 @@
 #pragma once
 
 #include <array>
+#include <cstdint>
+#include <memory>
 #include <mutex>
 
 #include "common/owner.h"
 
 namespace jax_cudnn {
 
+// In every run of a program, XLA first initializes all its calls and then executes them, on one
+// thread. GPUs that share a collective meet in between. So whatever allocates, frees, loads code or
+// waits belongs to the first stage: in the second it could deadlock with another GPU's collective.
+enum class Stage { kInitialize, kExecute };
+
 // Holds the current device. Work queued under it is ordered after the previous holder's, even on
 // another stream, since both use the one cuDNN handle and the one arena.
 class Device {
  public:
-  explicit Device(cudaStream_t stream);
+  Device(cudaStream_t stream, Stage stage);
   ~Device();
 
   int ordinal() const { return ordinal_; }
-  cudaStream_t stream() const { return stream_; }
+  // Counts the runs of programs on this device.
+  uint64_t run() const;
+  cudaStream_t stream();
   // The handle, set to queue its work on `stream`.
   cudnnHandle_t Cudnn(cudaStream_t stream);
-  cudnnHandle_t Cudnn() { return Cudnn(stream_); }
+  cudnnHandle_t Cudnn() { return Cudnn(stream()); }
   // A stream on which nothing ever runs, for recording graphs.
   cudaStream_t RecordingStream();
-  // Waits for all that we have queued, so that what it uses can be destroyed.
+  // Waits for all that is queued, an earlier run's collectives included.
   void Drain();
+  // Holds on to `object` until this thread's next run.
+  void KeepForRun(std::shared_ptr<void> object);
 
   // This device's instance of `T`. It is never destroyed: CUDA may be gone by the time of exit.
   template <typename T>
@@ -39,6 +50,7 @@ class Device {
 
   int ordinal_;
   cudaStream_t stream_;
+  bool has_used_stream_ = false;
   std::unique_lock<std::mutex> lock_;
   Resources* resources_;
 };

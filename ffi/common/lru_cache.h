@@ -2,6 +2,7 @@
 
 #include <list>
 #include <map>
+#include <optional>
 #include <utility>
 
 namespace jax_cudnn {
@@ -26,11 +27,17 @@ class LruCache {
     return entries_.front().second;
   }
 
-  Value TakeOldest() {
-    Value value = std::move(entries_.back().second);
-    index_.erase(entries_.back().first);
-    entries_.pop_back();
-    return value;
+  // Removes the oldest value for which `may_go` holds, if there is one.
+  template <typename Predicate>
+  std::optional<Value> TakeOldest(Predicate may_go) {
+    for (auto entry = entries_.end(); entry != entries_.begin();) {
+      if (!may_go((--entry)->second)) continue;
+      std::optional<Value> value = std::move(entry->second);
+      index_.erase(entry->first);
+      entries_.erase(entry);
+      return value;
+    }
+    return std::nullopt;
   }
 
  private:

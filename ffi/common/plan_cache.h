@@ -1,5 +1,7 @@
 #pragma once
 
+#include <memory>
+
 #include "common/device.h"
 #include "common/lru_cache.h"
 
@@ -7,16 +9,21 @@ namespace jax_cudnn {
 
 constexpr size_t kMaxPlans = 256;  // for each kind of plan and each device
 
-// The device's plan for `key`, from `build()` if there is none. It lasts until the next lookup.
+// The device's plan for `key`, from `build()` if there is none. No plan is evicted during a run
+// that uses it, so the execute stage finds what the initialize stage built.
 template <typename Key, typename Build>
 auto& CachedPlan(Device& device, const Key& key, Build build) {
-  auto& plans = device.Own<LruCache<Key, decltype(build())>>();
-  if (auto* plan = plans.Find(key)) return *plan;
-  if (plans.size() >= kMaxPlans) {
+  using Shared = std::shared_ptr<decltype(build())>;
+  auto& plans = device.Own<LruCache<Key, Shared>>();
+  Shared* plan = plans.Find(key);
+  if (!plan) {
     device.Drain();
-    plans.TakeOldest();
+    const auto is_idle = [](const Shared& each) { return each.use_count() == 1; };
+    while (plans.size() >= kMaxPlans && plans.TakeOldest(is_idle)) continue;
+    plan = &plans.Insert(key, Shared(new Shared::element_type(build())));
   }
-  return plans.Insert(key, build());
+  device.KeepForRun(*plan);
+  return **plan;
 }
 
 }  // namespace jax_cudnn

@@ -8,6 +8,7 @@ namespace jax_cudnn {
 namespace {
 
 constexpr size_t kMaxReports = 1024;
+constexpr float kLongMilliseconds = 20;
 
 struct ReportLog {
   std::mutex mutex;
@@ -40,7 +41,7 @@ float Time(cudaStream_t stream, const std::function<void()>& launch, float best_
     return milliseconds / runs;
   };
   const float first = mean_of(1);
-  if (first > 2 * best_so_far + 0.05f) return first;
+  if (first > std::min(2 * best_so_far + 0.05f, kLongMilliseconds)) return first;
   // Short kernels run back to back for about a millisecond, which hides the cost of a launch.
   const int runs = static_cast<int>(std::clamp(1 / first, 1.f, 10.f));
   return std::min({first, mean_of(runs), mean_of(runs)});

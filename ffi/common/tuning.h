@@ -24,7 +24,7 @@ struct Tuning {
 Tuning ReadTuning(const Call& call);
 
 // Milliseconds for one `launch`, which queues work on `stream` and must have run before. One that
-// is clearly slower than `best_so_far` is run only once.
+// is long, or clearly slower than `best_so_far`, is run only once.
 float Time(cudaStream_t stream, const std::function<void()>& launch,
            float best_so_far = std::numeric_limits<float>::infinity());
 

@@ -9,14 +9,20 @@ namespace {
 void Run(Call& call, const Problem& problem, const Addresses& at) {
   call.describe = [problem] { return problem.ToString(); };
   const Tuning tuning = ReadTuning(call);
-  CachedPlan(call.device, std::pair(problem, tuning), [&] {
-    return Plan(call, problem, tuning, at);
-  }).Run(call, at);
+  Plan& plan = CachedPlan(call.device, std::pair(problem, tuning),
+                          [&] { return Plan(call, problem, tuning); });
+  call.is_initializing ? plan.Prepare(call) : plan.Run(call, at);
 }
 
+// An exported program may be given an input shorter than its window, and so an empty `y`.
 void Run(Call& call, Pass pass, const Buffer& x, const Buffer& w, const Buffer& y) {
-  Run(call, ReadProblem(call, pass, x, w, y),
-      {x.untyped_data(), w.untyped_data(), y.untyped_data()});
+  if (y.element_count()) {
+    return Run(call, ReadProblem(call, pass, x, w, y),
+               {x.untyped_data(), w.untyped_data(), y.untyped_data()});
+  }
+  if (call.is_initializing) return;
+  const Buffer& result = pass == Pass::kBackwardData ? x : w;
+  JC_CHECK(cudaMemsetAsync(result.untyped_data(), 0, result.size_bytes(), call.device.stream()));
 }
 
 }  // namespace
@@ -25,6 +31,7 @@ void Run(Call& call, Pass pass, const Buffer& x, const Buffer& w, const Buffer& 
 void Forward(Call& call) {
   const auto [x, w, bias, residual] = call.Operands<4>();
   const auto [y] = call.Results<1>();
+  if (y.element_count() == 0) return;
   Problem problem = ReadProblem(call, Pass::kForward, x, w, y);
   problem.bias = bias.element_count() > 0;
   problem.residual = residual.element_count() > 0;

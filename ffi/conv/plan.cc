@@ -1,73 +1,58 @@
 #include "conv/plan.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 
-#include "conv/audit.h"
 #include "conv/epilogue.h"
 
 namespace jax_cudnn::conv {
-namespace {
 
-// Some engines compile for a second and some run for as long, so the search has two bounds.
-constexpr int kMostTimed = 32;
-constexpr std::chrono::milliseconds kSearchTime{700};
-
-}  // namespace
-
-Plan::Plan(Call& call, const Problem& problem, const Tuning& tuning, const Addresses& at)
+Plan::Plan(Call& call, const Problem& problem, const Tuning& tuning)
     : problem_(problem), tuning_(tuning) {
   // A name belongs to one of the three passes. The other two choose as usual.
   if (!tuning.algorithm.starts_with(Concat(problem.PassName(), ":"))) tuning_.algorithm.clear();
   if (problem.HasEpilogue()) {
     try {
-      AddCandidates(call, problem, at);
+      AddCandidates(call, problem);
     } catch (const LibraryError&) {
       // cuDNN can't fuse this one.
     }
   }
   Problem bare = problem;
   bare.bias = bare.residual = bare.relu = false;
-  AddCandidates(call, bare, at);
+  AddCandidates(call, bare);
   Require(tuning_.algorithm.empty() || !candidates_.empty(), "cuDNN offers no algorithm named ",
           tuning_.algorithm);
-  std::ranges::stable_sort(candidates_, {}, &Candidate::milliseconds);
 }
 
-void Plan::Run(Call& call, const Addresses& at) {
-  std::exception_ptr failure;
-  size_t room = std::numeric_limits<size_t>::max();
-  for (auto candidate = candidates_.begin(); candidate != candidates_.end(); ++candidate) {
-    if (!Build(*candidate) || *candidate->workspace > room) continue;
-    try {
-      const Scratch workspace = call.Allocate(*candidate->workspace);
-      Audit(call, *candidate, at, workspace.get());
-      Launch(call, *candidate, at, workspace.get());
-    } catch (const OutOfMemory&) {
-      if (tuning_.deterministic) throw;  // another engine would give other bits
-      failure = std::current_exception();
-      room = *candidate->workspace / 2;  // XLA takes seconds to refuse
-      continue;
-    } catch (const LibraryError&) {
-      failure = std::current_exception();
-      continue;
-    }
-    if (candidate != candidates_.begin() || !has_reported_) {
-      std::rotate(candidates_.begin(), candidate, candidate + 1);
-      ReportChoice(call);
-      has_reported_ = true;
-    }
-    return;
+void Plan::Prepare(Call& call) {
+  if (!is_settled_ && (!chosen_ || retries_.IsDue(call.device.run()))) {
+    is_settled_ = true;
+    chosen_ = nullptr;
+    for (Candidate& candidate : candidates_) candidate.failure = nullptr;
+    call.device.Drain();
+    if (tuning_.timed && tuning_.algorithm.empty()) Search(call);
   }
-  if (failure) std::rethrow_exception(failure);
-  throw LibraryError("cuDNN has no engine for this precision, determinism and workspace_limit");
+  Choose(call);
 }
 
-void Plan::AddCandidates(Call& call, const Problem& problem, const Addresses& at) {
+// Only when something has gone wrong since `Prepare` does this choose again.
+void Plan::Run(Call& call, const Addresses& at) {
+  if (!chosen_) Prepare(call);
+  for (;;) {
+    Candidate& candidate = *chosen_;
+    try {
+      return Launch(call, candidate, at, call.memory.Allocate(*candidate.workspace).get());
+    } catch (const std::runtime_error&) {
+      Fail(call, candidate);
+    }
+    Choose(call);
+  }
+}
+
+void Plan::AddCandidates(Call& call, const Problem& problem) {
   Engines& engines = engines_.emplace_back(call.device.Cudnn(), problem, tuning_.deterministic);
   const bool separate_epilogue = problem_.HasEpilogue() && !problem.HasEpilogue();
-  const size_t first = candidates_.size();
   for (int64_t index = 0; index < engines.size(); ++index) {
     const auto name =
         Concat(problem.PassName(), ":", engines.Name(index), problem.HasEpilogue() ? "_fused" : "");
@@ -76,36 +61,6 @@ void Plan::AddCandidates(Call& call, const Problem& problem, const Addresses& at
       candidates_.push_back({&engines, index, separate_epilogue, name});
     }
   }
-  if (tuning_.timed && tuning_.algorithm.empty()) {
-    TimeCandidates(call, std::span(candidates_).subspan(first), at);
-  }
-}
-
-void Plan::TimeCandidates(Call& call, std::span<Candidate> candidates, const Addresses& at) {
-  using Clock = std::chrono::steady_clock;
-  // An engine that wants far more room than the tensors take is kept as a last resort.
-  const size_t ample = (size_t{256} << 20) + 4 * xla::ffi::ByteWidth(problem_.dtype) *
-                                                 (Elements(problem_.x) + Elements(problem_.y));
-  float best = std::numeric_limits<float>::infinity();
-  auto deadline = Clock::time_point::max();
-  int timed = 0;
-  for (Candidate& candidate : candidates) {
-    if (timed == kMostTimed || Clock::now() > deadline) break;
-    if (!Build(candidate) || *candidate.workspace > ample) continue;
-    try {
-      const Scratch workspace = call.Allocate(*candidate.workspace);
-      const auto launch = [&] { Launch(call, candidate, at, workspace.get()); };
-      launch();
-      candidate.milliseconds = Time(call.device.stream(), launch, best);
-    } catch (const OutOfMemory&) {
-      break;
-    } catch (const LibraryError&) {
-      continue;
-    }
-    best = std::min(best, candidate.milliseconds);
-    // The first run also loads cuDNN's libraries and waits for earlier work.
-    if (timed++ == 0) deadline = Clock::now() + kSearchTime;
-  }
 }
 
 bool Plan::Build(Candidate& candidate) const {
@@ -113,14 +68,62 @@ bool Plan::Build(Candidate& candidate) const {
   return candidate.workspace && std::cmp_less_equal(*candidate.workspace, tuning_.workspace_limit);
 }
 
-void Plan::Audit(Call& call, Candidate& candidate, const Addresses& at, void* workspace) const {
-  if (!candidate.is_wrong.has_value()) {
-    candidate.is_wrong = IsProvenWrong(
-        call, problem_, at, [&](const Addresses& own) { Launch(call, candidate, own, workspace); });
+void Plan::Choose(Call& call) {
+  Candidate* const previous = std::exchange(chosen_, nullptr);
+  // If no workspace fits, `Run` asks for one all the same and reports the refusal.
+  for (bool must_fit : {true, false}) {
+    for (Candidate& candidate : candidates_) {
+      if (candidate.failure || candidate.is_right == false || !Build(candidate)) continue;
+      const bool fits = call.memory.PoolHasRoom(*candidate.workspace);
+      if (must_fit && !fits && !tuning_.deterministic) continue;
+      if (&candidate != previous) Audit(call, candidate);
+      if (candidate.failure || candidate.is_right == false) continue;
+      chosen_ = &candidate;
+      if (chosen_ != previous) ReportChoice(call);
+      return;
+    }
   }
-  if (*candidate.is_wrong) {
-    throw LibraryError(Concat("cuDNN's engine ", candidate.name, " gives wrong numbers"));
+  for (const Candidate& candidate : candidates_) {
+    if (candidate.failure) std::rethrow_exception(candidate.failure);
+    if (candidate.is_right == false) {
+      throw LibraryError(Concat("cuDNN's engine ", candidate.name, " gives wrong numbers"));
+    }
   }
+  throw LibraryError("cuDNN has no engine for this precision, determinism and workspace_limit");
+}
+
+// This is also the engine's first launch, which loads its kernels.
+void Plan::Audit(Call& call, Candidate& candidate) {
+  if (candidate.is_right.has_value()) return;
+  call.device.Drain();
+  try {
+    const Trial trial(call, problem_);
+    const Scratch workspace = call.memory.AllocateForTrial(*candidate.workspace);
+    candidate.is_right =
+        trial.IsAnsweredBy([&] { Launch(call, candidate, trial.addresses(), workspace.get()); });
+  } catch (const OutOfMemory&) {
+    TryAgainLater(call);
+  } catch (const LibraryError&) {
+    Fail(call, candidate);
+  }
+}
+
+// Sets a candidate aside for the exception in hand, though not for good if memory may be the cause.
+void Plan::Fail(Call& call, Candidate& candidate) {
+  try {
+    throw;
+  } catch (const LibraryError&) {
+    if (Memory::HasRoomBesidePool(0)) return void(candidate.failure = std::current_exception());
+  } catch (const OutOfMemory&) {
+  }
+  if (tuning_.deterministic) throw;  // another engine would give other bits
+  candidate.failure = std::current_exception();
+  TryAgainLater(call);
+}
+
+void Plan::TryAgainLater(Call& call) {
+  is_settled_ = false;
+  retries_.Postpone(call.device.run());
 }
 
 void Plan::Launch(Call& call, const Candidate& candidate, const Addresses& at,
@@ -135,11 +138,10 @@ void Plan::ReportChoice(Call& call) const {
   std::map<std::string, float> times;
   for (const Candidate& candidate : candidates_) {
     if (std::isfinite(candidate.milliseconds)) times[candidate.name] = candidate.milliseconds;
-    if (candidate.is_wrong.value_or(false)) times[candidate.name] = INFINITY;
+    if (candidate.is_right == false) times[candidate.name] = INFINITY;
   }
-  const Candidate& chosen = candidates_.front();
-  Report(
-      {problem_.ToString(), call.device.ordinal(), "cudnn", chosen.name, *chosen.workspace, times});
+  Report({problem_.ToString(), call.device.ordinal(), "cudnn", chosen_->name, *chosen_->workspace,
+          times});
 }
 
 }  // namespace jax_cudnn::conv

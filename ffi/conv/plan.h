@@ -1,20 +1,26 @@
 #pragma once
 
+#include <exception>
 #include <limits>
 #include <list>
+#include <set>
 #include <vector>
 
+#include "common/backoff.h"
 #include "common/tuning.h"
 #include "conv/engines.h"
+#include "conv/trial.h"
 
 namespace jax_cudnn::conv {
 
-// The ways to run a problem, best first.
+// The ways to run a problem, and which of them to take.
 class Plan {
  public:
-  // Timing runs on the call's own buffers: a convolution only overwrites its result.
-  Plan(Call& call, const Problem& problem, const Tuning& tuning, const Addresses& at);
+  Plan(Call& call, const Problem& problem, const Tuning& tuning);
 
+  // Takes the best engine that is right and whose workspace fits in this run. Whatever a lack of
+  // memory leaves untimed or unaudited is tried again in later runs.
+  void Prepare(Call& call);
   void Run(Call& call, const Addresses& at);
 
  private:
@@ -24,23 +30,35 @@ class Plan {
     bool separate_epilogue;
     std::string name;
     std::optional<size_t> workspace = std::nullopt;  // known once it is built
-    std::optional<bool> is_wrong = std::nullopt;     // known once it has been chosen
+    std::optional<bool> is_right = std::nullopt;     // known once it is audited
+    std::exception_ptr failure = nullptr;
     float milliseconds = std::numeric_limits<float>::infinity();
-  };
 
-  void AddCandidates(Call& call, const Problem& problem, const Addresses& at);
-  void TimeCandidates(Call& call, std::span<Candidate> candidates, const Addresses& at);
+    // The name without its knobs.
+    std::string Family() const;
+  };
+  using Families = std::optional<std::set<std::string>>;
+
+  void AddCandidates(Call& call, const Problem& problem);
   bool Build(Candidate& candidate) const;
-  // Throws LibraryError for an engine that gives wrong numbers. Only the first call costs anything.
-  void Audit(Call& call, Candidate& candidate, const Addresses& at, void* workspace) const;
+  void Search(Call& call);
+  Families ScreenFamilies(Call& call) const;
+  void TimeCandidates(Call& call, const Engines& engines, const Trial& trial,
+                      const Families& families);
+  void Choose(Call& call);
+  void Audit(Call& call, Candidate& candidate);
+  void Fail(Call& call, Candidate& candidate);
+  void TryAgainLater(Call& call);
   void Launch(Call& call, const Candidate& candidate, const Addresses& at, void* workspace) const;
   void ReportChoice(Call& call) const;
 
   Problem problem_;
   Tuning tuning_;
   std::list<Engines> engines_;
-  std::vector<Candidate> candidates_;
-  bool has_reported_ = false;
+  std::list<Candidate> candidates_;  // best first
+  Candidate* chosen_ = nullptr;
+  bool is_settled_ = false;
+  Backoff retries_;
 };
 
 }  // namespace jax_cudnn::conv

@@ -1,5 +1,7 @@
 #include "handlers.h"
 
+#include <algorithm>
+
 #include "common/plan_cache.h"
 #include "common/tuning.h"
 #include "ctc/kernels.h"
@@ -9,6 +11,10 @@ namespace {
 
 // Told of fewer labels, cuDNN writes past the end of its shared memory.
 constexpr int kFewestLabels = 15;
+constexpr int kMostLabels = 2047, kMostDeterministicLabels = 255;
+// cuDNN fails from 65,536 of either. Well before that, packing the labels takes longer than the
+// loss, and so many frames give a loss that must be redone anyway.
+constexpr int kMostSequences = 4096, kMostFrames = 16384;
 
 struct Problem {
   Shape scores;  // [time, batch, classes]
@@ -22,32 +28,87 @@ struct Problem {
   }
 };
 
-struct Plan {
-  Owner<cudnnCTCLossDescriptor_t, cudnnDestroyCTCLossDescriptor> loss;
-  TensorDescriptor scores;
-  cudnnCTCLossAlgo_t algorithm;
-  size_t workspace_bytes;
-};
+// cuDNN and then our own kernel, or past cuDNN's limits that kernel alone.
+class Plan {
+ public:
+  Plan(Call& call, const Problem& problem) {
+    const int64_t frames = problem.scores[0], batch = problem.scores[1];
+    sizes_.frames = Narrow(frames, "the number of frames");
+    sizes_.size = Narrow(batch, "the batch size");
+    sizes_.classes = Narrow(2 * problem.scores[2], "twice the number of labels") / 2;
+    sizes_.max_labels = sizes_.classes - 1;
+    const int labels = std::max(sizes_.max_labels, kFewestLabels);
+    const char* algorithm = "float64";
+    if (frames <= kMostFrames && batch <= kMostSequences &&
+        labels <= (problem.deterministic ? kMostDeterministicLabels : kMostLabels) &&
+        std::in_range<int32_t>(frames * batch * (2 * labels + 1) * sizeof(float))) {
+      Describe(call.device.Cudnn(), problem.scores, labels);
+      const bool is_deterministic = algorithm_ == CUDNN_CTC_LOSS_ALGO_DETERMINISTIC;
+      algorithm = is_deterministic ? "deterministic" : "non_deterministic";
+    }
+    WarmUp(call);
+    Report({problem.ToString(), call.device.ordinal(), "cudnn", algorithm, cudnn_bytes_, {}});
+  }
 
-Plan Build(Device& device, const Problem& problem) {
-  Plan plan;
-  plan.scores = DescribeTensor(DataType::F32, problem.scores);
-  plan.algorithm = problem.deterministic ? CUDNN_CTC_LOSS_ALGO_DETERMINISTIC
-                                         : CUDNN_CTC_LOSS_ALGO_NON_DETERMINISTIC;
-  JC_CHECK(cudnnCreateCTCLossDescriptor(plan.loss.Receive()));
-  JC_CHECK(cudnnSetCTCLossDescriptor_v9(
-      plan.loss, CUDNN_DATA_FLOAT, CUDNN_LOSS_NORMALIZATION_SOFTMAX, CUDNN_CTC_ZERO_OOB_GRADIENTS,
-      std::max(Narrow(problem.max_labels, "the number of labels"), kFewestLabels)));
-  JC_CHECK(cudnnGetCTCLossWorkspaceSize_v8(device.Cudnn(), plan.algorithm, plan.loss, plan.scores,
-                                           plan.scores, &plan.workspace_bytes));
-  Report({problem.ToString(),
-          device.ordinal(),
-          "cudnn",
-          problem.deterministic ? "deterministic" : "non_deterministic",
-          plan.workspace_bytes,
-          {}});
-  return plan;
-}
+  const Batch& sizes() const { return sizes_; }
+  size_t WorkspaceBytes() const {
+    return PackedBytes() + std::max(cudnn_bytes_, RescueWorkspaceBytes(sizes_));
+  }
+
+  void Run(Device& device, const Batch& arrays, void* workspace) const {
+    void* const rest = static_cast<char*>(workspace) + PackedBytes();
+    if (loss_) {
+      int* const first = static_cast<int*>(workspace);
+      const Packed packed{first + 2 * arrays.size, first, first + arrays.size};
+      Pack(arrays, packed, device.stream());
+      JC_CHECK(cudnnCTCLoss_v8(device.Cudnn(), algorithm_, loss_, scores_, arrays.log_probabilities,
+                               packed.labels, packed.label_counts, packed.frame_counts, arrays.loss,
+                               scores_, arrays.gradient, cudnn_bytes_, rest));
+    }
+    Rescue(arrays, /*takes_all=*/!loss_, static_cast<double*>(rest), device.stream());
+  }
+
+ private:
+  void Describe(cudnnHandle_t cudnn, const Shape& scores, int labels) {
+    scores_ = DescribeTensor(DataType::F32, scores);
+    // Where it can run, the deterministic algorithm is as fast.
+    algorithm_ = labels <= kMostDeterministicLabels ? CUDNN_CTC_LOSS_ALGO_DETERMINISTIC
+                                                    : CUDNN_CTC_LOSS_ALGO_NON_DETERMINISTIC;
+    JC_CHECK(cudnnCreateCTCLossDescriptor(loss_.Receive()));
+    JC_CHECK(cudnnSetCTCLossDescriptor_v9(loss_, CUDNN_DATA_FLOAT, CUDNN_LOSS_NORMALIZATION_SOFTMAX,
+                                          CUDNN_CTC_ZERO_OOB_GRADIENTS, labels));
+    JC_CHECK(
+        cudnnGetCTCLossWorkspaceSize_v8(cudnn, algorithm_, loss_, scores_, scores_, &cudnn_bytes_));
+  }
+
+  // A first launch loads the kernels. Zeros are sequences of one frame and no labels.
+  void WarmUp(Call& call) const {
+    LoadKernels();
+    if (!loss_) return;
+    const size_t table = Aligned(sizeof(float) * sizes_.frames * sizes_.size * sizes_.classes);
+    try {
+      const Scratch scratch = call.memory.AllocateForTrial(3 * table + WorkspaceBytes());
+      char* const at = static_cast<char*>(scratch.get());
+      JC_CHECK(cudaMemsetAsync(at, 0, table, call.device.stream()));
+      Batch zeros = sizes_;
+      zeros.log_probabilities = reinterpret_cast<float*>(at);
+      zeros.labels = zeros.label_counts = zeros.frame_counts = reinterpret_cast<int*>(at);
+      zeros.loss = reinterpret_cast<float*>(at + table);
+      zeros.gradient = reinterpret_cast<float*>(at + 2 * table);
+      Run(call.device, zeros, at + 3 * table);
+    } catch (const OutOfMemory&) {
+      // The call itself may still fit.
+    }
+  }
+
+  size_t PackedBytes() const { return Aligned(sizeof(int) * sizes_.size * (sizes_.classes + 1)); }
+
+  Batch sizes_{};
+  Owner<cudnnCTCLossDescriptor_t, cudnnDestroyCTCLossDescriptor> loss_;
+  TensorDescriptor scores_;
+  cudnnCTCLossAlgo_t algorithm_{};
+  size_t cudnn_bytes_ = 0;
+};
 
 }  // namespace
 
@@ -66,23 +127,16 @@ void LossAndGradient(Call& call) {
   RequireType(frame_counts, "frame_counts", DataType::S32, {batch});
   RequireType(loss, "loss", DataType::F32, {batch});
   RequireType(gradient, "gradient", DataType::F32, problem.scores);
-  const Plan& plan = CachedPlan(call.device, problem, [&] { return Build(call.device, problem); });
-  const Batch arrays{int(problem.scores[0]),         int(batch),
-                     int(problem.scores[2]),         int(problem.max_labels),
-                     scores.typed_data<float>(),     labels.typed_data<int>(),
-                     label_counts.typed_data<int>(), frame_counts.typed_data<int>(),
-                     loss.typed_data<float>(),       gradient.typed_data<float>()};
-  const Scratch integers = call.Allocate(sizeof(int) * batch * (problem.max_labels + 2));
-  const Scratch workspace =
-      call.Allocate(std::max(plan.workspace_bytes, RescueWorkspaceBytes(arrays)));
-  int* const first = static_cast<int*>(integers.get());
-  const Packed packed{first + 2 * batch, first, first + batch};
-  Pack(arrays, packed, call.device.stream());
-  JC_CHECK(cudnnCTCLoss_v8(call.device.Cudnn(), plan.algorithm, plan.loss, plan.scores,
-                           arrays.log_probabilities, packed.labels, packed.label_counts,
-                           packed.frame_counts, arrays.loss, plan.scores, arrays.gradient,
-                           plan.workspace_bytes, workspace.get()));
-  Rescue(arrays, static_cast<double*>(workspace.get()), call.device.stream());
+  const Plan& plan = CachedPlan(call.device, problem, [&] { return Plan(call, problem); });
+  if (call.is_initializing) return void(call.memory.PoolHasRoom(plan.WorkspaceBytes()));
+  Batch arrays = plan.sizes();
+  arrays.log_probabilities = scores.typed_data<float>();
+  arrays.labels = labels.typed_data<int>();
+  arrays.label_counts = label_counts.typed_data<int>();
+  arrays.frame_counts = frame_counts.typed_data<int>();
+  arrays.loss = loss.typed_data<float>();
+  arrays.gradient = gradient.typed_data<float>();
+  plan.Run(call.device, arrays, call.memory.Allocate(plan.WorkspaceBytes()).get());
 }
 
 }  // namespace jax_cudnn::ctc

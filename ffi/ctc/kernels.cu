@@ -1,12 +1,15 @@
 #include <math_constants.h>
 
+#include <algorithm>
+
 #include "common/error.h"
 #include "ctc/kernels.h"
 
 namespace jax_cudnn::ctc {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kPackThreads = 256, kMostThreads = 1024;
+constexpr int kSpareRows = 3;
 constexpr float kLeastSafeLogProbability = -60;
 constexpr float kLargestSafeLoss = 4096;  // up to here cuDNN's gradient is within about 0.003
 
@@ -48,11 +51,11 @@ __global__ void PackKernel(const __grid_constant__ Batch batch, Packed packed) {
   if (threadIdx.x == 0) start = 0;
   __syncthreads();
   int earlier = 0;
-  for (int i = threadIdx.x; i < blockIdx.x; i += kThreads)
+  for (int i = threadIdx.x; i < blockIdx.x; i += blockDim.x)
     earlier += Sequence::LabelCount(batch, i);
   if (earlier) atomicAdd(&start, earlier);
   __syncthreads();
-  for (int n = threadIdx.x; n < sequence.labels; n += kThreads)
+  for (int n = threadIdx.x; n < sequence.labels; n += blockDim.x)
     packed.labels[start + n] = sequence.Label(n);
   if (threadIdx.x == 0) {
     packed.label_counts[blockIdx.x] = sequence.labels;
@@ -60,27 +63,59 @@ __global__ void PackKernel(const __grid_constant__ Batch batch, Packed packed) {
   }
 }
 
+// Only the largest term needs float64's digits: the others add less than 1.1 to it.
 __device__ double LogSum(double a, double b, double c) {
-  const double top = fmax(a, fmax(b, c));
-  return top == -CUDART_INF ? a + b + c : top + log(exp(a - top) + exp(b - top) + exp(c - top));
+  const double high = fmax(a, b), top = fmax(high, c);
+  if (top == -CUDART_INF || isnan(a + b + c)) return a + b + c;
+  return top + log1pf(expf(fmin(a, b) - top) + expf(fmin(high, c) - top));
 }
 
 __device__ bool NeedsRescue(const Sequence& sequence) {
   const Batch& batch = sequence.batch;
   bool is_unsafe = sequence.labels == 0 || !(batch.loss[blockIdx.x] <= kLargestSafeLoss);
-  for (int i = threadIdx.x; i < sequence.frames * batch.classes; i += kThreads) {
+  for (int i = threadIdx.x; i < sequence.frames * batch.classes; i += blockDim.x) {
     const int64_t offset = sequence.Offset(i / batch.classes) + i % batch.classes;
     is_unsafe |= !(batch.log_probabilities[offset] >= kLeastSafeLogProbability);
   }
   return __syncthreads_or(is_unsafe);
 }
 
-__global__ void RescueKernel(const __grid_constant__ Batch batch, double* workspace) {
+// Each class's gradient is its probability, less the shares of its states. A warp takes a frame.
+// Shares are summed in a fixed order, along a list of the labels of each class.
+__device__ void WriteGradient(const Sequence& sequence, const double* shares, int64_t width,
+                              int* lists) {
+  const Batch& batch = sequence.batch;
+  int *const first = lists, *const next = lists + batch.classes;
+  for (int k = 1 + threadIdx.x; k < batch.classes; k += blockDim.x) {
+    int later = -1;
+    for (int n = sequence.labels - 1; n >= 0; --n) {
+      if (sequence.Label(n) == k) next[n] = later, later = n;
+    }
+    first[k] = later;
+  }
+  __syncthreads();
+  const int lane = threadIdx.x % 32;
+  for (int t = threadIdx.x / 32; t < sequence.frames; t += blockDim.x / 32) {
+    const double* row = shares + t * width;
+    double blanks = 0;
+    for (int n = lane; n <= sequence.labels; n += 32) blanks += row[2 * n];
+    for (int apart = 16; apart; apart /= 2) blanks += __shfl_xor_sync(~0u, blanks, apart);
+    for (int k = lane; k < batch.classes; k += 32) {
+      double share = k ? 0 : blanks;
+      for (int n = k ? first[k] : -1; n >= 0; n = next[n]) share += row[2 * n + 1];
+      const int64_t offset = sequence.Offset(t) + k;
+      batch.gradient[offset] = expf(batch.log_probabilities[offset]) - share;
+    }
+  }
+}
+
+__global__ void __launch_bounds__(kMostThreads)
+    RescueKernel(const __grid_constant__ Batch batch, bool takes_all, double* workspace) {
   const Sequence sequence(batch);
-  if (!NeedsRescue(sequence)) return;
+  if (!takes_all && !NeedsRescue(sequence)) return;
   const int states = sequence.states, last = sequence.frames - 1;
   const int64_t width = 2 * batch.max_labels + 1;
-  double* const rows = workspace + blockIdx.x * (batch.frames + int64_t{2}) * width;
+  double* const rows = workspace + blockIdx.x * (batch.frames + int64_t{kSpareRows}) * width;
   const auto at = [&](int64_t row, int state) -> double& { return rows[row * width + state]; };
   const auto read = [&](int64_t row, int state, bool exists) {
     return exists ? at(row, state) : -CUDART_INF;
@@ -88,7 +123,7 @@ __global__ void RescueKernel(const __grid_constant__ Batch batch, double* worksp
 
   // Row t: the paths up to and including frame t, by the state that they end in.
   for (int t = 0; t <= last; ++t) {
-    for (int s = threadIdx.x; s < states; s += kThreads) {
+    for (int s = threadIdx.x; s < states; s += blockDim.x) {
       const double before = t == 0 ? (s < 2 ? 0 : -CUDART_INF)
                                    : LogSum(at(t - 1, s), read(t - 1, s - 1, s >= 1),
                                             read(t - 1, s - 2, sequence.Jumps(s)));
@@ -104,42 +139,47 @@ __global__ void RescueKernel(const __grid_constant__ Batch batch, double* worksp
   // Two spare rows take turns to hold the paths from frame t on. Row t becomes each state's share.
   for (int t = last; t >= 0; --t) {
     const int64_t now = batch.frames + t % 2, later = batch.frames + (t + 1) % 2;
-    for (int s = threadIdx.x; s < states; s += kThreads) {
+    for (int s = threadIdx.x; s < states; s += blockDim.x) {
       const double after = t == last ? (s >= states - 2 ? 0 : -CUDART_INF)
                                      : LogSum(at(later, s), read(later, s + 1, s + 1 < states),
                                               read(later, s + 2, sequence.Jumps(s + 2)));
       at(now, s) = after + sequence.Emission(t, s);
-      at(t, s) = exp(at(t, s) + after - total);
+      at(t, s) = expf(at(t, s) + after - total);
     }
     __syncthreads();
   }
-  // A thread takes a whole frame, so that shares of one class are summed in a fixed order.
-  for (int t = threadIdx.x; t <= last; t += kThreads) {
-    float* gradient = batch.gradient + sequence.Offset(t);
-    for (int k = 0; k < batch.classes; ++k)
-      gradient[k] = expf(batch.log_probabilities[sequence.Offset(t) + k]);
-    for (int s = 0; s < states; ++s) gradient[sequence.ClassOf(s)] -= at(t, s);
-  }
+  WriteGradient(sequence, rows, width, reinterpret_cast<int*>(&at(batch.frames + int64_t{2}, 0)));
 }
 
-template <typename Second>
-void Launch(void (*kernel)(Batch, Second), Batch batch, Second second, cudaStream_t stream) {
-  void* arguments[] = {&batch, &second};
-  JC_CHECK(cudaLaunchKernel(kernel, batch.size, kThreads, arguments, 0, stream));
+template <typename... Rest>
+void Launch(void (*kernel)(Batch, Rest...), int threads, cudaStream_t stream, Batch batch,
+            Rest... rest) {
+  void* arguments[] = {&batch, &rest...};
+  JC_CHECK(cudaLaunchKernel(kernel, batch.size, threads, arguments, 0, stream));
 }
 
 }  // namespace
 
 void Pack(const Batch& batch, const Packed& packed, cudaStream_t stream) {
-  Launch(PackKernel, batch, packed, stream);
+  Launch(PackKernel, kPackThreads, stream, batch, packed);
 }
 
-void Rescue(const Batch& batch, double* workspace, cudaStream_t stream) {
-  Launch(RescueKernel, batch, workspace, stream);
+void Rescue(const Batch& batch, bool takes_all, double* workspace, cudaStream_t stream) {
+  // A thread for each state, and more to share out a long sequence's frames.
+  const int threads = std::max(2 * batch.max_labels + 1, std::min(batch.frames, 256));
+  Launch(RescueKernel, std::min((threads - 1) / 32 + 1, kMostThreads / 32) * 32, stream, batch,
+         takes_all, workspace);
 }
 
 size_t RescueWorkspaceBytes(const Batch& batch) {
-  return sizeof(double) * batch.size * (batch.frames + size_t{2}) * (2 * batch.max_labels + 1);
+  return sizeof(double) * batch.size * (batch.frames + size_t{kSpareRows}) *
+         (2 * batch.max_labels + 1);
+}
+
+void LoadKernels() {
+  cudaFuncAttributes attributes;
+  JC_CHECK(cudaFuncGetAttributes(&attributes, PackKernel));
+  JC_CHECK(cudaFuncGetAttributes(&attributes, RescueKernel));
 }
 
 }  // namespace jax_cudnn::ctc

@@ -27,8 +27,11 @@ void Pack(const Batch& batch, const Packed& packed, cudaStream_t stream);
 
 // cuDNN takes the softmax in float32, so a probability below e^-87 becomes 0; its gradient loses
 // digits as the loss grows; and it gives no loss for no labels. This redoes those sequences in
-// float64 logarithms, and returns at once for all others.
-void Rescue(const Batch& batch, double* workspace, cudaStream_t stream);
+// float64 logarithms, and returns at once for all others. With `takes_all` it needs no cuDNN.
+void Rescue(const Batch& batch, bool takes_all, double* workspace, cudaStream_t stream);
 size_t RescueWorkspaceBytes(const Batch& batch);
+
+// Otherwise their first launches would.
+void LoadKernels();
 
 }  // namespace jax_cudnn::ctc

@@ -39,7 +39,7 @@ struct Arguments {
   float* biases;     // [M, D, 2, G, H]; its gradient is in parts, [M, D, B, 2, G, H]
   void* y;           // [M, T, B, D, H]
   // What training keeps. Each may be null.
-  void* activations;              // [M, T, B, D, activations, H]
+  void* sums;                     // [M, T, B, D, sums, H], from before the activations
   void *previous_h, *previous_c;  // [M, T, B, D, H]
 };
 

@@ -71,7 +71,7 @@ class BackwardPass {
       if (at_.IsReal(group)) Load(group, inputs[group]);
     }
     for (int step = 0; step < arguments_.steps; ++step) {
-      AdvanceAll(activations_, previous_, dy_, flags_);
+      AdvanceAll(sums_, previous_, dy_, flags_);
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
         // Only what lies from `AddShares` to `Publish` holds up the product warps.
@@ -95,7 +95,7 @@ class BackwardPass {
 
  private:
   struct Inputs {
-    Pack<T, kUnits> activations[kSums], previous, dy;
+    Pack<T, kUnits> sums[kSums], previous, dy;
     Pack<uint8_t, 1> flags = {kSkip};
   };
 
@@ -111,14 +111,14 @@ class BackwardPass {
 
   __device__ void Load(int group, Inputs& inputs) const {
 #pragma unroll
-    for (int n = 0; n < kSums; ++n) inputs.activations[n] = activations_.Load(group, n);
+    for (int n = 0; n < kSums; ++n) inputs.sums[n] = sums_.Load(group, n);
     if (Cell::kNeeds != Needs::kNothing) inputs.previous = previous_.Load(group);
     inputs.dy = dy_.Load(group);
     inputs.flags = flags_.Load(group);
   }
 
   __device__ void Prefetch(int group) const {
-    activations_.Prefetch(group), dy_.Prefetch(group), flags_.Prefetch(group);
+    sums_.Prefetch(group), dy_.Prefetch(group), flags_.Prefetch(group);
     if (Cell::kNeeds != Needs::kNothing) previous_.Prefetch(group);
   }
 
@@ -127,10 +127,10 @@ class BackwardPass {
     Record record = {.is_skipped = bool(flags & kSkip), .is_reset = bool(flags & kReset)};
 #pragma unroll
     for (int u = 0; u < kUnits; ++u) {
-      float activations[kSums];
+      float sums[kSums];
 #pragma unroll
-      for (int n = 0; n < kSums; ++n) activations[n] = inputs.activations[n][u];
-      record.cells[u] = Cell::Backward::At(activations, inputs.previous[u], arguments_.cell);
+      for (int n = 0; n < kSums; ++n) sums[n] = inputs.sums[n][u];
+      record.cells[u] = Cell::Backward::At(sums, inputs.previous[u], arguments_.cell);
       record.dy[u] = Early(inputs.dy[u]);
     }
     return record;
@@ -231,7 +231,7 @@ class BackwardPass {
   typename GateChannel::Port scales_{shared_.gates, ScaleOffset(at_.sequence)};
 
   Flags<Tiling> flags_{arguments_, at_};
-  Sequence<T, Tiling, kSums> activations_{arguments_.activations, arguments_, at_};
+  Sequence<T, Tiling, kSums> sums_{arguments_.sums, arguments_, at_};
   Sequence<T, Tiling> previous_{
       Cell::kNeeds == Needs::kC ? arguments_.previous_c : arguments_.previous_h, arguments_, at_};
   Sequence<T, Tiling> dy_{arguments_.y, arguments_, at_};

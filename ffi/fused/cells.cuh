@@ -1,9 +1,10 @@
 // The cells: what one unit does with its gates, forward and backward.
 //
 // A cell has `kSums` sums. The input's product for gate n adds to sum n, and the state's to sum
-// `SumFromState(n)`. `Forward` turns the sums into the activations to keep, and steps the state.
+// `SumFromState(n)`. `Forward` steps the state. The sums are kept, and not their activations: one
+// near 1 would lose its derivative in 16 bits.
 //
-// `Backward` is built from those activations, while the gradient is still on its way. It then takes
+// `Backward` is built from what was kept, while the gradient is still on its way. It then takes
 // the new state's gradient, and leaves the sums' and the old state's, less the part that passes
 // through the recurrent weights.
 #pragma once
@@ -46,13 +47,6 @@ __device__ float Clip(float c, const CellOptions& options) {
   return raised;
 }
 
-// A gate that holds memory is often so near 1 that 16 bits would round it there, and gradients
-// would never fade. So above a half, what is kept is its distance from 1, with the sign bit set.
-__device__ inline float Fold(float gate) {
-  return Select(gate > 0.5f, copysignf(1 - gate, -1), gate);
-}
-__device__ inline float Unfold(float kept) { return Select(signbit(kept), 1 + kept, kept); }
-
 // Which part of the previous state `Backward` is given.
 enum class Needs { kNothing, kH, kC };
 
@@ -64,22 +58,27 @@ struct Lstm {
   static constexpr Needs kNeeds = Needs::kC;
   __device__ static constexpr int SumFromState(int gate) { return gate; }
 
-  __device__ static void Forward(float (&sums)[4], State& state, const CellOptions& options) {
-    auto& [i, f, g, o] = sums;
-    i = Sigmoid(i), f = Sigmoid(f), g = Tanh(g), o = Sigmoid(o);
+  struct Gates {
+    float i, f, g, o;
+
+    __device__ static Gates Of(const float (&sums)[4]) {
+      return {Sigmoid(sums[0]), Sigmoid(sums[1]), Tanh(sums[2]), Sigmoid(sums[3])};
+    }
+  };
+
+  __device__ static void Forward(const float (&sums)[4], State& state, const CellOptions& options) {
+    const auto [i, f, g, o] = Gates::Of(sums);
     state.c = Clip<kClips>(fmaf(f, state.c, i * g), options);
     state.h = o * Tanh(state.c);
-    f = Fold(f);
   }
 
   struct Backward {
     float c_by_i, c_by_f, c_by_g, c_by_previous, h_by_o, h_by_c;
     bool is_clipped;
 
-    __device__ static Backward At(const float (&activations)[4], float previous_c,
+    __device__ static Backward At(const float (&sums)[4], float previous_c,
                                   const CellOptions& options) {
-      const auto [i, folded_f, g, o] = activations;
-      const float f = Unfold(folded_f);
+      const auto [i, f, g, o] = Gates::Of(sums);
       const float c = fmaf(f, previous_c, i * g), clipped = Clip<kClips>(c, options),
                   squashed = Tanh(clipped);
       return {.c_by_i = Early(g * i * (1 - i)),
@@ -107,22 +106,27 @@ struct Gru {
   static constexpr Needs kNeeds = Needs::kH;
   __device__ static constexpr int SumFromState(int gate) { return gate == 2 ? 3 : gate; }
 
-  __device__ static void Forward(float (&sums)[4], State& state, const CellOptions&) {
-    auto& [r, z, n, from_state] = sums;
-    r = Sigmoid(r), z = Sigmoid(z), n = Tanh(n + r * from_state);
+  struct Gates {
+    float r, z, n;
+
+    __device__ static Gates Of(const float (&sums)[4]) {
+      const float r = Sigmoid(sums[0]);
+      return {r, Sigmoid(sums[1]), Tanh(fmaf(r, sums[3], sums[2]))};
+    }
+  };
+
+  __device__ static void Forward(const float (&sums)[4], State& state, const CellOptions&) {
+    const auto [r, z, n] = Gates::Of(sums);
     state.h = n + z * (state.h - n);
-    z = Fold(z);
   }
 
   struct Backward {
     float h_by_sum[4], h_by_previous;
 
-    __device__ static Backward At(const float (&activations)[4], float previous_h,
-                                  const CellOptions&) {
-      const auto [r, folded_z, n, from_state] = activations;
-      const float z = Unfold(folded_z);
+    __device__ static Backward At(const float (&sums)[4], float previous_h, const CellOptions&) {
+      const auto [r, z, n] = Gates::Of(sums);
       const float by_n = (1 - z) * (1 - n * n);
-      return {{Early(by_n * from_state * r * (1 - r)), Early((previous_h - n) * z * (1 - z)),
+      return {{Early(by_n * sums[3] * r * (1 - r)), Early((previous_h - n) * z * (1 - z)),
                Early(by_n), Early(by_n * r)},
               Early(z)};
     }
@@ -135,23 +139,23 @@ struct Gru {
   };
 };
 
+// Its derivative follows from y, so it keeps no sums.
 struct Plain {
   static constexpr bool kClips = false;
   static constexpr int kGates = 1, kSums = 1;
   static constexpr Needs kNeeds = Needs::kNothing;
   __device__ static constexpr int SumFromState(int gate) { return gate; }
 
-  __device__ static void Forward(float (&sums)[1], State& state, const CellOptions& options) {
-    state.h = sums[0] = Select(options.relu, Select(sums[0] < 0, 0, sums[0]), Tanh(sums[0]));
+  __device__ static void Forward(const float (&sums)[1], State& state, const CellOptions& options) {
+    state.h = Select(options.relu, Select(sums[0] < 0, 0, sums[0]), Tanh(sums[0]));
   }
 
   struct Backward {
     float slope;
     bool is_off;  // not a slope of 0, which would pass on a NaN
 
-    __device__ static Backward At(const float (&activations)[1], float,
-                                  const CellOptions& options) {
-      const float h = activations[0];
+    __device__ static Backward At(const float (&y)[1], float, const CellOptions& options) {
+      const float h = y[0];
       return {Early(Select(options.relu, 1, 1 - h * h)), options.relu && !(h > 0)};
     }
 

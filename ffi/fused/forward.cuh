@@ -76,7 +76,7 @@ class ForwardPass {
         if (at_.IsReal(group)) Save(group, record);
       }
       sums_.Leave(step);
-      AdvanceAll(y_, previous_h_, previous_c_, activations_);
+      AdvanceAll(y_, previous_h_, previous_c_, kept_sums_);
     }
     states_.WriteOut(arguments_, at_);
   }
@@ -88,7 +88,7 @@ class ForwardPass {
   };
 
   struct Record {
-    float sums[kUnits][kSums];  // after the step, the activations
+    float sums[kUnits][kSums];
     State previous[kUnits];
     bool is_skipped, is_reset;
   };
@@ -184,21 +184,20 @@ class ForwardPass {
   }
 
   __device__ void Save(int group, const Record& record) {
-    // A lone activation is y.
-    constexpr bool kKeepsC = Cell::kNeeds == Needs::kC, kKeepsActivations = kSums > 1;
+    constexpr bool kKeepsC = Cell::kNeeds == Needs::kC, kKeepsSums = kSums > 1;
     y_.Store(group, 0, [&](int u) { return record.is_skipped ? 0 : states_[group][u].h; });
     if (!arguments_.previous_h) return;
     if (record.is_skipped) {
       previous_h_.StoreZeros(group);
       if (kKeepsC) previous_c_.StoreZeros(group);
-      if (kKeepsActivations) activations_.StoreZeros(group);
+      if (kKeepsSums) kept_sums_.StoreZeros(group);
       return;
     }
     previous_h_.Store(group, 0, [&](int u) { return record.previous[u].h; });
     if (kKeepsC) previous_c_.Store(group, 0, [&](int u) { return record.previous[u].c; });
 #pragma unroll
-    for (int n = 0; n < kSums * kKeepsActivations; ++n)
-      activations_.Store(group, n, [&](int u) { return record.sums[u][n]; });
+    for (int n = 0; n < kSums * kKeepsSums; ++n)
+      kept_sums_.Store(group, n, [&](int u) { return record.sums[u][n]; });
   }
 
   const Arguments& arguments_;
@@ -214,7 +213,7 @@ class ForwardPass {
 
   Flags<Tiling> flags_{arguments_, at_};
   Sequence<T, Tiling, kGates> from_input_{arguments_.from_input, arguments_, at_};
-  Sequence<T, Tiling, kSums> activations_{arguments_.activations, arguments_, at_};
+  Sequence<T, Tiling, kSums> kept_sums_{arguments_.sums, arguments_, at_};
   Sequence<T, Tiling> y_{arguments_.y, arguments_, at_};
   Sequence<T, Tiling> previous_h_{arguments_.previous_h, arguments_, at_};
   Sequence<T, Tiling> previous_c_{arguments_.previous_c, arguments_, at_};

@@ -59,9 +59,9 @@ class Pass {
   }
 
   void Run() const {
-    CachedPlan(call_.device, problem_, [&] {
-      return Plan(call_.device, problem_);
-    }).Launch(arguments, call_.device.stream());
+    Device& device = call_.device;
+    const Plan& plan = CachedPlan(device, problem_, [&] { return Plan(device, problem_); });
+    if (!call_.is_initializing) plan.Launch(arguments, device.stream());
   }
 
   Arguments arguments{};
@@ -69,17 +69,17 @@ class Pass {
  private:
   std::array<int64_t, 5> Sizes() const { return {y_[0], y_[1], y_[2], y_[3], y_[4]}; }
 
-  static void* Checked(const Buffer& buffer, const char* name, DataType dtype, const Shape& shape) {
+  void* Checked(const Buffer& buffer, const char* name, DataType dtype, const Shape& shape) const {
     RequireType(buffer, name, dtype, shape);
     const size_t alignment =
         dtype == DataType::U8 ? 1 : kUnitAlignment * xla::ffi::ByteWidth(dtype);
-    Require(buffer.size_bytes() == 0 ||
+    Require(call_.is_initializing || buffer.size_bytes() == 0 ||
                 reinterpret_cast<uintptr_t>(buffer.untyped_data()) % alignment == 0,
             name, " must be aligned to ", alignment, " bytes");
     return buffer.untyped_data();
   }
 
-  static float* Floats(const Buffer& buffer, const char* name, const Shape& shape) {
+  float* Floats(const Buffer& buffer, const char* name, const Shape& shape) const {
     return static_cast<float*>(Checked(buffer, name, DataType::F32, shape));
   }
 
@@ -93,7 +93,7 @@ class Pass {
 // Inference passes an empty `previous_h`, and then nothing is kept.
 void Forward(Call& call) {
   const auto [from_input, weights, biases, flags, h, c] = call.Operands<6>();
-  const auto [y, final_h, final_c, activations, previous_h, previous_c] = call.Results<6>();
+  const auto [y, final_h, final_c, sums, previous_h, previous_c] = call.Results<6>();
   Pass pass(call, y, /*backward=*/false);
   pass.SetCommon(weights, biases, flags);
   pass.SetStates(h, c, final_h, final_c);
@@ -101,15 +101,15 @@ void Forward(Call& call) {
   if (previous_h.element_count()) {
     pass.arguments.previous_h = pass.Sequence(previous_h, "previous_h");
     if (pass.IsLstm()) pass.arguments.previous_c = pass.Sequence(previous_c, "previous_c");
-    if (pass.Gates() > 1) pass.arguments.activations = pass.Sequence(activations, "activations", 4);
+    if (pass.Gates() > 1) pass.arguments.sums = pass.Sequence(sums, "sums", 4);
   }
   pass.Run();
 }
 
 // `previous` is the LSTM's previous c, and any other cell's previous h. Only a GRU has a
-// `dfrom_state` that differs from `dfrom_input`.
+// `dfrom_state` that differs from `dfrom_input`. A plain cell passes y for its sums.
 void Backward(Call& call) {
-  const auto [activations, previous, weights, flags, dy, dfinal_h, dfinal_c] = call.Operands<7>();
+  const auto [sums, previous, weights, flags, dy, dfinal_h, dfinal_c] = call.Operands<7>();
   const auto [dfrom_input, dfrom_state, dbiases, dh, dc] = call.Results<5>();
   Pass pass(call, dy, /*backward=*/true);
   pass.SetCommon(weights, dbiases, flags);
@@ -117,7 +117,7 @@ void Backward(Call& call) {
   pass.arguments.from_input = pass.Sequence(dfrom_input, "dfrom_input", pass.Gates());
   if (pass.IsGru())
     pass.arguments.from_state = pass.Sequence(dfrom_state, "dfrom_state", pass.Gates());
-  pass.arguments.activations = pass.Sequence(activations, "activations", pass.Gates() > 1 ? 4 : 1);
+  pass.arguments.sums = pass.Sequence(sums, "sums", pass.Gates() > 1 ? 4 : 1);
   (pass.IsLstm() ? pass.arguments.previous_c : pass.arguments.previous_h) =
       pass.Sequence(previous, "previous");
   pass.Run();

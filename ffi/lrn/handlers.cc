@@ -1,5 +1,8 @@
 #include "handlers.h"
 
+#include <algorithm>
+#include <vector>
+
 #include "common/plan_cache.h"
 
 namespace jax_cudnn::lrn {
@@ -16,26 +19,59 @@ struct Problem {
   auto operator<=>(const Problem&) const = default;
 };
 
-struct Plan {
-  Owner<cudnnLRNDescriptor_t, cudnnDestroyLRNDescriptor> window;
-  TensorDescriptor tensor;
-};
+// cuDNN indexes in 32 bits, so it gets the rows in pieces of up to this many elements.
+constexpr int64_t kMostElements = 1 << 30;
+constexpr int64_t kWarmUpElements = 1 << 20;
 
-Plan Build(const Problem& problem) {
-  const Shape& shape = problem.shape;
-  Narrow(shape[0] * shape[1], "the size of x");
-  Plan plan;
-  JC_CHECK(cudnnCreateLRNDescriptor(plan.window.Receive()));
-  JC_CHECK(cudnnSetLRNDescriptor(plan.window, Narrow(problem.size, "size"), problem.alpha,
-                                 problem.beta, problem.k));
-  JC_CHECK(cudnnCreateTensorDescriptor(plan.tensor.Receive()));
-  JC_CHECK(cudnnSetTensor4dDescriptor(plan.tensor, CUDNN_TENSOR_NHWC, CUDNN_DATA_DOUBLE, 1,
-                                      int(shape[1]), int(shape[0]), 1));
-  return plan;
+// Launches a pass, given the piece's descriptor and the address of each array.
+using Pass = void (*)(cudnnHandle_t, cudnnLRNDescriptor_t, cudnnTensorDescriptor_t, double* const*);
+
+void ForwardPass(cudnnHandle_t cudnn, cudnnLRNDescriptor_t window, cudnnTensorDescriptor_t tensor,
+                 double* const* at) {
+  JC_CHECK(cudnnLRNCrossChannelForward(cudnn, window, CUDNN_LRN_CROSS_CHANNEL_DIM1, &kOne, tensor,
+                                       at[0], &kZero, tensor, at[1]));
 }
 
+void BackwardPass(cudnnHandle_t cudnn, cudnnLRNDescriptor_t window, cudnnTensorDescriptor_t tensor,
+                  double* const* at) {
+  JC_CHECK(cudnnLRNCrossChannelBackward(cudnn, window, CUDNN_LRN_CROSS_CHANNEL_DIM1, &kOne, tensor,
+                                        at[1], tensor, at[2], tensor, at[0], &kZero, tensor,
+                                        at[3]));
+}
+
+class Plan {
+ public:
+  Plan(Call& call, const Problem& problem) : channels_(Narrow(problem.shape[1], "the channels")) {
+    JC_CHECK(cudnnCreateLRNDescriptor(window_.Receive()));
+    JC_CHECK(cudnnSetLRNDescriptor(window_, Narrow(problem.size, "size"), problem.alpha,
+                                   problem.beta, problem.k));
+    JC_CHECK(cudnnCreateTensorDescriptor(tensor_.Receive()));
+    // A first launch loads the kernels.
+    const int64_t rows = std::min(problem.shape[0], RowsIn(kWarmUpElements));
+    const Scratch scratch = call.memory.AllocateForTrial(sizeof(double) * rows * channels_);
+    const std::vector at(4, static_cast<double*>(scratch.get()));
+    for (Pass pass : {ForwardPass, BackwardPass}) Run(call, pass, rows, at);
+  }
+
+  void Run(Call& call, Pass pass, int64_t rows, std::vector<double*> at) const {
+    for (int64_t piece; (piece = std::min(rows, RowsIn(kMostElements))) > 0; rows -= piece) {
+      JC_CHECK(cudnnSetTensor4dDescriptor(tensor_, CUDNN_TENSOR_NHWC, CUDNN_DATA_DOUBLE, 1,
+                                          channels_, int(piece), 1));
+      pass(call.device.Cudnn(), window_, tensor_, at.data());
+      for (double*& address : at) address += piece * channels_;
+    }
+  }
+
+ private:
+  int64_t RowsIn(int64_t elements) const { return std::max<int64_t>(elements / channels_, 1); }
+
+  int channels_;
+  Owner<cudnnLRNDescriptor_t, cudnnDestroyLRNDescriptor> window_;
+  TensorDescriptor tensor_;
+};
+
 // All of an LRN's arrays are alike, and float64.
-const Plan& PlanFor(Call& call, std::initializer_list<Buffer> arrays) {
+void Run(Call& call, Pass pass, std::initializer_list<Buffer> arrays) {
   const Buffer& x = *arrays.begin();
   const Problem problem{ShapeOf(x, "x", 2), call.Attribute<int64_t>("size"),
                         call.Attribute<double>("alpha"), call.Attribute<double>("beta"),
@@ -44,29 +80,22 @@ const Plan& PlanFor(Call& call, std::initializer_list<Buffer> arrays) {
     return Concat("local_response_norm ", ToString(problem.shape), " size=", problem.size);
   };
   Require(problem == problem, "alpha, beta and k must not be NaN");
-  for (const Buffer& array : arrays) RequireType(array, "each array", DataType::F64, problem.shape);
-  return CachedPlan(call.device, problem, [&] { return Build(problem); });
+  std::vector<double*> at;
+  for (const Buffer& array : arrays) {
+    RequireType(array, "each array", DataType::F64, problem.shape);
+    at.push_back(array.typed_data<double>());
+  }
+  const Plan& plan = CachedPlan(call.device, problem, [&] { return Plan(call, problem); });
+  if (!call.is_initializing) plan.Run(call, pass, problem.shape[0], at);
 }
 
 }  // namespace
 
-void Forward(Call& call) {
-  const auto [x] = call.Operands<1>();
-  const auto [y] = call.Results<1>();
-  const Plan& plan = PlanFor(call, {x, y});
-  JC_CHECK(cudnnLRNCrossChannelForward(call.device.Cudnn(), plan.window,
-                                       CUDNN_LRN_CROSS_CHANNEL_DIM1, &kOne, plan.tensor,
-                                       x.untyped_data(), &kZero, plan.tensor, y.untyped_data()));
-}
+void Forward(Call& call) { Run(call, ForwardPass, {call.Operands<1>()[0], call.Results<1>()[0]}); }
 
 void Backward(Call& call) {
   const auto [x, y, dy] = call.Operands<3>();
-  const auto [dx] = call.Results<1>();
-  const Plan& plan = PlanFor(call, {x, y, dy, dx});
-  JC_CHECK(cudnnLRNCrossChannelBackward(
-      call.device.Cudnn(), plan.window, CUDNN_LRN_CROSS_CHANNEL_DIM1, &kOne, plan.tensor,
-      y.untyped_data(), plan.tensor, dy.untyped_data(), plan.tensor, x.untyped_data(), &kZero,
-      plan.tensor, dx.untyped_data()));
+  Run(call, BackwardPass, {x, y, dy, call.Results<1>()[0]});
 }
 
 }  // namespace jax_cudnn::lrn

@@ -57,6 +57,7 @@ class Pass {
 
   void WriteAlgorithm(const Buffer& algorithm) {
     RequireType(algorithm, "algorithm", DataType::U8, {problem_.batch});
+    if (call_.is_initializing) return;
     JC_CHECK(cudaMemsetAsync(algorithm.untyped_data(), plan_->algorithm(), problem_.batch,
                              call_.device.stream()));
   }
@@ -66,8 +67,13 @@ class Pass {
     const Work work = [&](cudaStream_t stream, Addresses at) {
       (plan_->*method)(device, stream, at);
     };
-    const int variant = (method == &Plan::Backward) + (slots_[kDWeights].bytes > 0);
-    if (IsLaunchBound() && RunInArena(device, {plan_->id(), variant}, slots_, work)) return;
+    const WorkId id(plan_->id(), (method == &Plan::Backward) + (slots_[kDWeights].bytes > 0));
+    if (call_.is_initializing) {
+      const bool is_recorded = IsLaunchBound() && RecordInArena(device, id, slots_, work);
+      if (!is_recorded) call_.memory.PoolHasRoom(slots_[kWorkspace].bytes);
+      return;
+    }
+    if (ReplayInArena(device, id, slots_)) return;
     const Slot& reserve = slots_[kReserve];
     if (reserve.copy_to)
       JC_CHECK(cudaMemsetAsync(reserve.tag, 0, sizeof(uint64_t), device.stream()));
@@ -75,7 +81,7 @@ class Pass {
       JC_CHECK(cudaMemcpyAsync(addresses_[kReserve], reserve.copy_from, reserve.bytes,
                                cudaMemcpyDeviceToDevice, device.stream()));
     }
-    const Scratch workspace = call_.Allocate(slots_[kWorkspace].bytes);
+    const Scratch workspace = call_.memory.Allocate(slots_[kWorkspace].bytes);
     addresses_[kWorkspace] = workspace.get();
     work(device.stream(), addresses_);
   }

@@ -21,6 +21,7 @@ class Plan {
  public:
   Plan(cudnnHandle_t cudnn, const Problem& problem, cudnnRNNAlgo_t algorithm);
 
+  const Problem& problem() const { return problem_; }
   uint64_t id() const { return id_; }  // never reused
   cudnnRNNAlgo_t algorithm() const { return algorithm_; }
   size_t Bytes(Role role) const;

@@ -9,8 +9,11 @@
 namespace jax_cudnn::rnn {
 namespace {
 
-// A persistent algorithm can win by 10 times or lose by 20, so it is tried on a short prefix.
-constexpr int64_t kTrialSteps = 64;
+// A persistent algorithm can win by 10 times or lose by 20, and by far more on a huge batch. So it
+// is tried only up to some batch, and on a part of the problem.
+constexpr int64_t kMostPersistentSequences = 4096;
+constexpr int64_t kTrialSteps = 64, kTrialLayers = 4, kTrialInputs = 4096, kTrialCells = 1 << 17;
+constexpr int64_t kMostWarmUpSteps = 2048;
 constexpr size_t kMaxRankings = 16384;
 
 struct Trial {
@@ -27,37 +30,87 @@ std::vector<cudnnRNNAlgo_t> PromisingAlgorithms(const Problem& problem, bool tim
   // approximate, which costs float32 two of its digits.
   const bool is_loose_float32 = problem.dtype == DataType::F32 && !problem.highest_precision;
   const bool may_persist = (is_loose_float32 || problem.dtype == DataType::F16) &&
-                           !problem.IsProjected() && problem.hidden <= 1024;
+                           !problem.IsProjected() && problem.hidden <= 1024 &&
+                           problem.batch <= kMostPersistentSequences;
   const bool sure_to_win = problem.hidden <= 128 && problem.batch <= 32 && problem.steps >= 16;
   if (!may_persist || !(timed || sure_to_win)) return {CUDNN_RNN_ALGO_STANDARD};
   return {CUDNN_RNN_ALGO_PERSIST_STATIC_SMALL_H, CUDNN_RNN_ALGO_PERSIST_STATIC,
           CUDNN_RNN_ALGO_STANDARD};
 }
 
-// Runs both passes on scratch buffers, since only that shows whether cuDNN supports an algorithm.
+Problem PartOf(Problem problem) {
+  problem.layers = std::min(problem.layers, kTrialLayers);
+  problem.input = std::min(problem.input, kTrialInputs);
+  const int64_t affordable = kTrialCells / (problem.batch * problem.layers * problem.directions);
+  problem.steps = std::min({problem.steps, kTrialSteps, affordable});
+  return problem;
+}
+
+// Both passes of a plan, on zeros.
+class Rehearsal {
+ public:
+  static size_t Bytes(const Plan& plan) {
+    size_t bytes = 0;
+    for (int role = 0; role < kRoleCount; ++role) bytes += RoomFor(plan, role);
+    return bytes;
+  }
+
+  Rehearsal(Call& call, const Plan& plan)
+      : device_(call.device), plan_(plan), memory_(call.memory.AllocateForTrial(Bytes(plan))) {
+    char* next = static_cast<char*>(memory_.get());
+    JC_CHECK(cudaMemsetAsync(next, 0, Bytes(plan), device_.stream()));
+    for (int role = 0; role < kRoleCount; next += RoomFor(plan, role++)) {
+      addresses_[role] = RoomFor(plan, role) ? next : nullptr;
+    }
+  }
+
+  void operator()(cudaStream_t stream) const {
+    plan_.Forward(device_, stream, addresses_);
+    if (plan_.problem().training) plan_.Backward(device_, stream, addresses_);
+  }
+
+ private:
+  static size_t RoomFor(const Plan& plan, int role) {
+    const bool is_gradient = role >= kDWeights && role <= kDFinalC;
+    return is_gradient && !plan.problem().training ? 0 : Aligned(plan.Bytes(Role(role)));
+  }
+
+  Device& device_;
+  const Plan& plan_;
+  Scratch memory_;
+  std::array<void*, kRoleCount> addresses_;
+};
+
+// Only running an algorithm shows whether cuDNN supports it.
 Trial Try(Call& call, const Problem& problem, cudnnRNNAlgo_t algorithm, bool timed) {
   Device& device = call.device;
   const Plan plan(device.Cudnn(), problem, algorithm);
-  std::vector<Scratch> buffers;
-  std::vector<void*> addresses;
-  for (int role = 0; role < kRoleCount; ++role) {
-    const bool is_gradient = role >= kDWeights && role <= kDFinalC;
-    const size_t bytes = is_gradient && !problem.training ? 0 : plan.Bytes(Role(role));
-    addresses.push_back(buffers.emplace_back(call.Allocate(bytes)).get());
-    if (bytes) JC_CHECK(cudaMemsetAsync(addresses.back(), 0, bytes, device.stream()));
-  }
-  const auto step = [&](cudaStream_t stream) {
-    plan.Forward(device, stream, addresses);
-    if (problem.training) plan.Backward(device, stream, addresses);
-  };
-  step(device.stream());
+  const Rehearsal rehearsal(call, plan);
+  rehearsal(device.stream());
   Trial trial{algorithm};
   if (timed) {
-    const Graph graph(device, step);
+    const Graph graph(device, std::cref(rehearsal));
     trial.milliseconds = Time(device.stream(), [&] { graph.Launch(device.stream()); });
   }
   device.Drain();
   return trial;
+}
+
+// cuDNN loads its kernels and sets itself up in a plan's first launch. A plan that is very long, or
+// has no room, leaves that to a shorter one.
+void WarmUp(Call& call, const Plan& plan) {
+  Problem shorter = plan.problem();
+  const bool fits = Memory::HasRoomBesidePool(Rehearsal::Bytes(plan));
+  if (shorter.steps > kMostWarmUpSteps || (shorter.steps > 2 && !fits)) {
+    shorter.steps = std::clamp<int64_t>(shorter.steps / 8, 2, kMostWarmUpSteps);
+    return WarmUp(call, Plan(call.device.Cudnn(), shorter, plan.algorithm()));
+  }
+  try {
+    Rehearsal(call, plan)(call.device.stream());
+    call.device.Drain();
+  } catch (const OutOfMemory&) {
+    // The call itself may still fit.
+  }
 }
 
 std::vector<Trial> Rank(Call& call, const Problem& problem, bool timed) {
@@ -90,14 +143,13 @@ std::vector<Trial> Candidates(Call& call, const Problem& problem, const Tuning& 
   if (tuning.deterministic || PromisingAlgorithms(problem, tuning.timed).size() == 1) {
     return {{CUDNN_RNN_ALGO_STANDARD}};
   }
-  Problem prefix = problem;
-  prefix.steps = std::min(problem.steps, kTrialSteps);
+  const Problem part = PartOf(problem);
   auto& rankings = call.device.Own<Rankings>();
-  const std::pair key(prefix, tuning.timed);
+  const std::pair key(part, tuning.timed);
   if (const auto found = rankings.find(key); found != rankings.end()) return found->second;
   // An untimed ranking comes out the same each time, so it need not be kept.
-  if (rankings.size() >= kMaxRankings) return Rank(call, prefix, /*timed=*/false);
-  return rankings[key] = Rank(call, prefix, tuning.timed);
+  if (rankings.size() >= kMaxRankings) return Rank(call, part, /*timed=*/false);
+  return rankings[key] = Rank(call, part, tuning.timed);
 }
 
 }  // namespace
@@ -114,6 +166,7 @@ Plan ChoosePlan(Call& call, const Problem& problem, const Tuning& tuning) {
     const size_t workspace = plan.Bytes(kWorkspace);
     least_workspace = std::min(least_workspace, workspace);
     if (std::cmp_greater(workspace, tuning.workspace_limit)) continue;
+    WarmUp(call, plan);
     Report({problem.ToString(), call.device.ordinal(), "cudnn",
             std::string(kAlgorithmNames[trial.algorithm]), workspace, times});
     return plan;

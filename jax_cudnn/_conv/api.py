@@ -1,9 +1,8 @@
 """`conv` and `conv_transpose`: checks a call, brings it to normal form, and hands it on."""
 
-import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -12,16 +11,21 @@ import jax.numpy as jnp
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_cudnn._arguments import as_count, as_real_array, check_choice, check_shape, product_dtype
-from jax_cudnn._conv import arguments, cudnn, xla
+from jax_cudnn._arguments import (
+    as_count,
+    as_flag,
+    as_real_array,
+    check_choice,
+    check_shape,
+    product_dtype,
+)
+from jax_cudnn._conv import arguments, choice, cudnn, xla
 from jax_cudnn._conv.geometry import Axis
 from jax_cudnn._conv.problem import Problem, channels_last_numbers, lax_arguments
-from jax_cudnn._dispatch import choose
 from jax_cudnn._precision import resolve_precision
-from jax_cudnn._transforms import is_on_mesh, per_shard
-from jax_cudnn._tuning import Tuning
-
-IMPLEMENTATIONS = {"cudnn": cudnn, "xla": xla}
+from jax_cudnn._shapes import as_size
+from jax_cudnn._transforms import Use, is_on_mesh, per_shard, run_best
+from jax_cudnn._tuning import Tuning, is_free
 
 PerAxis = int | Sequence[int]
 Padding = str | int | Sequence[int | tuple[int, int]]
@@ -80,7 +84,7 @@ def conv(
         sizes, reaches, strides = zip(*((a.size, a.reach, a.stride) for a in axes), strict=True)
         pairs = jax.lax.padtype_to_pads(sizes, reaches, strides, pairs)
     axes = [
-        axis._replace(before=int(before), after=int(after))
+        axis._replace(before=as_size(before), after=as_size(after))
         for axis, (before, after) in zip(axes, pairs, strict=True)
     ]
     options = (dtype, precision, implementation, tuning)
@@ -116,6 +120,7 @@ def conv_transpose(
     """
     x, w = arguments.read_operands(x, w)
     groups, rank = as_count("groups", groups), w.ndim - 2
+    transpose_kernel = as_flag("transpose_kernel", transpose_kernel)
     arguments.check_channels(x, w, groups, transpose_kernel)
     crops = arguments.read_padding(padding, rank, ("SAME", "VALID"))
     extras = arguments.per_axis("output_padding", output_padding, rank, minimum=0)
@@ -162,42 +167,46 @@ def _convolve(
     implementation: str | None,
     tuning: Tuning | None,
 ) -> jax.Array:
-    dtype = product_dtype(dtype, x, w)
+    dtype, tuning = product_dtype(dtype, x, w), arguments.read_tuning(tuning)
     problem = Problem(
         axes=tuple(axes),
         dimension_numbers=channels_last_numbers(len(axes)),
         groups=groups,
         dtype=dtype,
         precision=resolve_precision(precision, dtype),
-        tuning=arguments.read_tuning(tuning),
+        tuning=tuning,
         strict=implementation is not None,
         relu=relu,
+        is_free=is_free(implementation, tuning),
     )
-    for axis in axes:
-        if axis.before + axis.after + axis.input_dilation * max(axis.size - 1, 0) + 1 < 0:
-            raise ValueError(f"padding crops more than a spatial axis of x {x.shape} holds")
     shape = (*x.shape[: -1 - len(axes)], *(axis.output_size for axis in axes), w.shape[-1])
+    arguments.check_geometry(axes, shape)
     if bias is not None:
         bias = as_real_array("bias", bias)
         check_shape("bias", bias, shape[-1:], "the output channels")
     if residual is not None:
         residual = as_real_array("residual", residual)
         check_shape("residual", residual, shape, "that of the result")
-    chosen = choose(IMPLEMENTATIONS, implementation, problem)
+    chosen = choice.first_choice(problem, implementation)
     if x.size == 0 or 0 in shape:
-        chosen = xla  # there is nothing to launch
-    elif chosen is xla and is_on_mesh(x, w):
-        # `vmap` turns a weight gradient into a grouped convolution, which XLA partitions wrongly.
-        # Our own rules for the three passes avoid that.
-        chosen, problem = cudnn, dataclasses.replace(problem, on_xla=True)
-    return _run(chosen, problem, x, w, bias, residual)
+        return _run(xla, problem, w, x, bias, residual)  # there is nothing to launch
+    if chosen is xla:
+        return _run(*choice.on_xla(problem, is_on_mesh(x, w)), w, x, bias, residual)
+    if not problem.is_free:
+        return _run(chosen, problem, w, x, bias, residual)
+    sizes = choice.Sizes(x, w, shape)
+
+    def best(use: Use) -> Callable[..., Any]:
+        return lambda *operands: [_run(*sizes.for_use(problem, use), *operands)]
+
+    return run_best(best, w, x, bias, residual)[0]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _run(implementation: ModuleType, problem: Problem, *operands: Any) -> jax.Array:
-    batch_rank = operands[0].ndim - 1 - len(problem.axes)
+    batch_rank = operands[1].ndim - 1 - len(problem.axes)
 
-    def run_shard(x: jax.Array, w: jax.Array, bias: Any, residual: Any) -> tuple[jax.Array]:
+    def run_shard(w: jax.Array, x: jax.Array, bias: Any, residual: Any) -> tuple[jax.Array]:
         batch_shape = x.shape[:batch_rank]
         x, residual = jax.tree.map(
             lambda array: array.reshape(math.prod(batch_shape), *array.shape[batch_rank:]),
@@ -206,4 +215,4 @@ def _run(implementation: ModuleType, problem: Problem, *operands: Any) -> jax.Ar
         y = implementation.run(problem, x, w, bias, residual)
         return (y.reshape(*batch_shape, *y.shape[1:]),)
 
-    return per_shard(run_shard, operands, (0, None, None, 0), (0,), batch_rank)[0]
+    return per_shard(run_shard, operands, (None, 0, None, 0), (0,), batch_rank)[0]

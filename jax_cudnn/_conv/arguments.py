@@ -6,8 +6,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_cudnn._arguments import as_count, as_real_array, check_choice, is_integer
+from jax_cudnn._arguments import (
+    MAX_SIZE,
+    as_count,
+    as_real_array,
+    check_choice,
+    check_elements,
+    is_integer,
+)
+from jax_cudnn._conv.geometry import Axis
 from jax_cudnn._conv.kernels import PASSES
+from jax_cudnn._shapes import Size, exceeds
 from jax_cudnn._tuning import Tuning, resolve_tuning
 
 
@@ -58,7 +67,22 @@ def read_padding(padding: Any, rank: int, names: Sequence[str]) -> str | list[tu
             f"padding must be one of {', '.join(map(repr, names))}, an integer, or an integer or "
             f"(before, after) pair for each of the {rank} spatial axes, got {padding!r}"
         )
-    return [(int(before), int(after)) for before, after in pairs]
+    return [
+        (as_count("padding", a, -MAX_SIZE), as_count("padding", b, -MAX_SIZE)) for a, b in pairs
+    ]
+
+
+def check_geometry(axes: Sequence[Axis], result_shape: Sequence[Size]) -> None:
+    """Refuses sizes that XLA would abort or stall on."""
+    cause = "stride, dilation and padding"
+    for axis in axes:
+        if exceeds(-axis.padded_size, 0):
+            raise ValueError(f"padding crops more than a spatial axis of {axis.size} holds")
+        lengths = *map(abs, filter(is_integer, axis[2:])), axis.reach, axis.padded_size
+        if longest := next((each for each in lengths if exceeds(each, MAX_SIZE)), None):
+            raise ValueError(f"{cause} may span at most {MAX_SIZE:,} positions, got {longest:,}")
+    check_elements(cause, [axis.padded_size for axis in axes])
+    check_elements(cause, result_shape)
 
 
 def read_tuning(tuning: Tuning | None) -> Tuning:

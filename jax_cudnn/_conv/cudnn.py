@@ -14,9 +14,11 @@ import numpy as np
 from jax_cudnn._arguments import FLOAT_DTYPES
 from jax_cudnn._conv import blocks, geometry, xla
 from jax_cudnn._conv.geometry import Axis, Translation
-from jax_cudnn._conv.kernels import BackwardData, Forward, pad
+from jax_cudnn._conv.kernels import BackwardData, Forward
 from jax_cudnn._conv.problem import Problem
+from jax_cudnn._dispatch import device_refusals
 from jax_cudnn._precision import precision_refusal
+from jax_cudnn._shapes import is_symbolic
 from jax_cudnn._transforms import apply
 
 _FEW_CHANNELS = 4
@@ -31,6 +33,7 @@ def refusals(problem: Problem) -> Iterator[str]:
         yield "cuDNN has no batch groups"
     if reason := precision_refusal(problem.precision, problem.dtype):
         yield reason
+    yield from device_refusals(problem.dtype)
 
 
 def run(
@@ -77,7 +80,7 @@ def _forward(
     problem: Problem, x: jax.Array, w: jax.Array, bias: jax.Array | None, residual: jax.Array | None
 ) -> jax.Array:
     steps, inner, w = _translate(problem, problem.axes, w)
-    x = pad(problem, x, [step.margins for step in steps])
+    x = xla.pad(problem, x, [step.margins for step in steps])
     if _has_blocks(steps):
         x = blocks.gather_input(x, steps)
     terms = [each.astype(problem.dtype) for each in (bias, residual) if each is not None]
@@ -91,7 +94,7 @@ def _transposed(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
     (y,) = apply(BackwardData(inner, w.shape), x, w)
     if _has_blocks(steps):
         y = blocks.scatter_input(y, steps, channels)
-    y = pad(problem, y, [(-step.margins[0], -step.margins[1]) for step in steps])
+    y = xla.pad(problem, y, [(-step.margins[0], -step.margins[1]) for step in steps])
     for axis, position in zip(problem.axes, problem.dimension_numbers.lhs_spec[2:], strict=True):
         y = jax.lax.slice_in_dim(y, 0, None, axis.stride, position)
     return y
@@ -109,6 +112,7 @@ def _translate(
         and all(axis.dilation == 1 and axis.stride <= axis.window for axis in axes)
         and problem.groups == 1
         and spec[1] != 1
+        and not any(is_symbolic(*axis) for axis in axes)
     )
     steps = list(
         map(geometry.translate_to_blocks if gains_from_blocks else geometry.translate, axes)

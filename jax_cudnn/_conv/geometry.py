@@ -2,11 +2,15 @@
 
 from typing import NamedTuple
 
+from jax.core import max_dim
+
+from jax_cudnn._shapes import Size, is_symbolic
+
 
 class Axis(NamedTuple):
     """One spatial axis of a convolution."""
 
-    size: int
+    size: Size
     window: int
     stride: int = 1
     dilation: int = 1
@@ -19,10 +23,12 @@ class Axis(NamedTuple):
         return self.dilation * (self.window - 1) + 1
 
     @property
-    def output_size(self) -> int:
-        spread = self.input_dilation * (self.size - 1) + 1 if self.size else 0
-        padded = self.before + spread + self.after
-        return 0 if padded < max(self.reach, 1) else (padded - self.reach) // self.stride + 1
+    def padded_size(self) -> Size:
+        return self.before + max_dim(0, self.input_dilation * (self.size - 1) + 1) + self.after
+
+    @property
+    def output_size(self) -> Size:
+        return max_dim(0, (self.padded_size - max(self.reach, 1)) // self.stride + 1)
 
 
 class Translation(NamedTuple):
@@ -50,6 +56,8 @@ def adjoint(axis: Axis) -> Axis:
 
 def translate(axis: Axis) -> Translation:
     """Leaves cuDNN the padding that it takes: none negative, and none as wide as the window."""
+    if is_symbolic(*axis):
+        return _translate_symbolic(axis)
     widest = axis.reach - 1
     before = min(max(axis.before, 0), widest)
     # Any padding from here up to a stride more gives the same output.
@@ -60,6 +68,17 @@ def translate(axis: Axis) -> Translation:
     margins = (axis.before - before, 0 if after in equivalent else least_after - after)
     if axis.size + sum(margins) <= 0:  # the windows read nothing but padding
         before, after, margins = 0, 0, (axis.before, least_after)
+    size = axis.size + sum(margins)
+    return Translation(margins, axis._replace(size=size, before=before, after=after))
+
+
+def _translate_symbolic(axis: Axis) -> Translation:
+    """cuDNN's padding is part of the program, so it gets none that depends on the size."""
+    before, after = (
+        0 if is_symbolic(pad) else min(max(pad, 0), axis.reach - 1)
+        for pad in (axis.before, axis.after)
+    )
+    margins = (axis.before - before, axis.after - after)
     size = axis.size + sum(margins)
     return Translation(margins, axis._replace(size=size, before=before, after=after))
 

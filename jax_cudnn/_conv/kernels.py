@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +14,12 @@ from jax_cudnn._conv import xla
 from jax_cudnn._conv.geometry import adjoint, even_out
 from jax_cudnn._conv.problem import Problem
 from jax_cudnn._transforms import DifferentiableKernel, apply
-from jax_cudnn._transforms.kernel import Arrays, BatchAxes
+from jax_cudnn._transforms.kernel import Arrays, BatchAxes, Gradients
+from jax_cudnn._transforms.rules import apply_folded
 from jax_cudnn._transforms.sharding import vary_alike
 from jax_cudnn._tuning import tuning_attributes
 
 PASSES = ("forward", "backward_data", "backward_weights")
-
-Gradients = tuple[jax.Array | None, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,14 +29,44 @@ class _Pass(DifferentiableKernel):
     problem: Problem
     w_shape: tuple[int, ...]
 
-    @property
-    def runs_as_reference(self) -> bool:
+    # Which of x, w and y the two operands are, and then the result.
+    roles: ClassVar[str]
+
+    def runs_as_reference(self, *types: Any) -> bool:
         return self.problem.on_xla
 
-    def forward(self, *operands: jax.Array) -> tuple[Arrays, Any]:
-        return apply(self, *operands), operands
+    @property
+    def xla_may_partition_reference(self) -> bool:
+        return not self.problem.is_mapped
 
-    def _run(self, other: type["_Pass"], *operands: jax.Array) -> jax.Array:
+    def forward(self, wanted: tuple[bool, ...], *operands: jax.Array) -> tuple[Arrays, Any]:
+        (result,) = apply(self, *operands)
+        first, second = operands[:2]
+        residuals = first if wanted[1] else None, second if wanted[0] else None
+        return (result,), (*residuals, result if self.problem.relu else None)
+
+    def transpose(self, operands: Sequence[jax.Array | None], cotangents: Arrays) -> Gradients:
+        wanted = tuple(each is None for each in operands)
+        if self.problem.relu or all(wanted[:2]):
+            return super().transpose(operands, cotangents)
+        return self.backward(wanted, (*operands[:2], None), cotangents)
+
+    def mapped(self, operands: Arrays, dims: BatchAxes, size: int) -> Arrays:
+        """One call, with a group for each member. Members that share x or y just add channels."""
+        channel, problem = self._channel_axis, self.problem
+        shared = [role for role, dim in zip(self.roles, dims, strict=False) if dim is None]
+        axes: dict[str, int | None] = {"x": channel, "w": 0, "y": channel}
+        if problem.groups == 1 and shared:
+            axes |= {"x": None} if shared == ["x"] else {"y": None, "w": channel}
+        else:
+            problem = dataclasses.replace(problem, groups=problem.groups * size)
+        w_shape = tuple(n * size if i == axes["w"] else n for i, n in enumerate(self.w_shape))
+        kernel = type(self)(dataclasses.replace(problem, is_mapped=True), w_shape)
+        *operand_axes, axis = (axes[role] for role in self.roles)
+        (result,) = apply_folded(kernel, operands, dims, size, tuple(operand_axes), (axis,))
+        return (jnp.moveaxis(result, axis or 0, 0),)
+
+    def _run(self, other: type["_Pass"], *operands: Any) -> jax.Array:
         plain = dataclasses.replace(self.problem, relu=False)
         return apply(other(plain, self.w_shape), *operands)[0]
 
@@ -82,6 +111,7 @@ class Forward(_Pass):
     has_bias: bool = False
     has_residual: bool = False
 
+    roles = "xwy"
     result_axes = (0,)
 
     @property
@@ -92,16 +122,22 @@ class Forward(_Pass):
         x, w, *terms = operands
         sizes = [axis.output_size for axis in self.problem.axes]
         bias, residual = self._name_terms(terms, absent=jnp.zeros(0, x.dtype))
-        shape = self._shape(len(x), sizes, len(w))
+        shape = self._shape(x.shape[0], sizes, w.shape[0])
         return self._call("forward", shape, x, w, bias, residual, relu=self.problem.relu)
 
     def reference(self, *operands: jax.Array) -> Arrays:
         x, w, *terms = operands
         return (xla.run(self.problem, x, w, *self._name_terms(terms, absent=None)),)
 
-    def forward(self, *operands: jax.Array) -> tuple[Arrays, Any]:
-        (y,) = apply(self, *operands)
-        return (y,), (*operands[:2], y if self.problem.relu else None)
+    def mapped(self, operands: Arrays, dims: BatchAxes, size: int) -> Arrays:
+        if len(operands) == 2 and not self.problem.relu:
+            return super().mapped(operands, dims, size)
+
+        def apart(x: jax.Array, w: jax.Array, *terms: jax.Array) -> Arrays:
+            y = self._run(Forward, x, w)
+            return (xla.epilogue(self.problem, y, *self._name_terms(terms, absent=None)),)
+
+        return jax.vmap(apart, dims)(*operands)
 
     def backward(self, wanted: tuple[bool, ...], residuals: Any, cotangents: Arrays) -> Gradients:
         (x, w, y), (dy,) = residuals, cotangents
@@ -124,26 +160,27 @@ class Forward(_Pass):
 class BackwardData(_Pass):
     """`(dy, w) -> dx`, which is also a transposed convolution."""
 
+    roles = "ywx"
     operand_axes = (0, None)
     result_axes = (0,)
 
     def launch(self, *operands: jax.Array) -> Arrays:
         (dy, w), problem = operands, self.problem
-        is_depthwise = problem.groups == len(w) > 1 and w.shape[self._channel_axis] == 1
+        is_depthwise = 1 != problem.groups == w.shape[0] and w.shape[self._channel_axis] == 1
         if is_depthwise and all(axis.stride == 1 for axis in problem.axes):
             # The same sums as a forward pass, for which cuDNN's kernel is twice as fast.
             axes = tuple(map(adjoint, problem.axes))
             flipped = jnp.flip(w, problem.dimension_numbers.rhs_spec[2:])
             return Forward(dataclasses.replace(problem, axes=axes), w.shape).launch(dy, flipped)
-        return self._call("backward_data", self._x_shape(len(dy)), dy, w)
+        return self._call("backward_data", self._x_shape(dy.shape[0]), dy, w)
 
     def reference(self, *operands: jax.Array) -> Arrays:
         dy, w = operands
-        shape = self._x_shape(len(dy))
+        shape = self._x_shape(dy.shape[0])
         return self._transpose_reference(lambda x: xla.run(self.problem, x, w), shape, dy)
 
     def backward(self, wanted: tuple[bool, ...], residuals: Any, cotangents: Arrays) -> Gradients:
-        (dy, w), (x,) = residuals, cotangents
+        (dy, w, _), (x,) = residuals, cotangents
         return (
             self._run(Forward, x, w) if wanted[0] else None,
             self._run(BackwardWeights, x, dy) if wanted[1] else None,
@@ -154,13 +191,14 @@ class BackwardData(_Pass):
 class BackwardWeights(_Pass):
     """`(x, dy) -> dw`."""
 
+    roles = "xyw"
     operand_axes = (0, 0)
     result_axes = (None,)
 
     def launch(self, *operands: jax.Array) -> Arrays:
         # Some of cuDNN's engines take uneven padding, and then give a wrong gradient.
         (x, dy), steps = operands, list(map(even_out, self.problem.axes))
-        x = pad(self.problem, x, [step.margins for step in steps])
+        x = xla.pad(self.problem, x, [step.margins for step in steps])
         problem = dataclasses.replace(self.problem, axes=tuple(step.axis for step in steps))
         return BackwardWeights(problem, self.w_shape)._call("backward_weights", self.w_shape, x, dy)
 
@@ -169,17 +207,8 @@ class BackwardWeights(_Pass):
         return self._transpose_reference(lambda w: xla.run(self.problem, x, w), self.w_shape, dy)
 
     def backward(self, wanted: tuple[bool, ...], residuals: Any, cotangents: Arrays) -> Gradients:
-        (x, dy), (w,) = residuals, cotangents
+        (x, dy, _), (w,) = residuals, cotangents
         return (
             self._run(BackwardData, dy, w) if wanted[0] else None,
             self._run(Forward, x, w) if wanted[1] else None,
         )
-
-
-def pad(problem: Problem, x: jax.Array, margins: Sequence[tuple[int, int]]) -> jax.Array:
-    """Pads each spatial axis with zeros, or crops it."""
-    if not any(map(any, margins)):
-        return x
-    by_position = dict(zip(problem.dimension_numbers.lhs_spec[2:], margins, strict=True))
-    widths = [(*by_position.get(position, (0, 0)), 0) for position in range(x.ndim)]
-    return jax.lax.pad(x, jnp.zeros((), x.dtype), widths)

@@ -9,6 +9,7 @@ import numpy as np
 
 from jax_cudnn._conv.geometry import Axis
 from jax_cudnn._precision import ResolvedPrecision
+from jax_cudnn._shapes import as_size
 from jax_cudnn._tuning import Tuning
 
 
@@ -26,6 +27,8 @@ class Problem:
     batch_groups: int = 1
     relu: bool = False
     on_xla: bool = False  # whether XLA, not cuDNN, runs the three passes
+    is_free: bool = False  # whether speed alone may decide what runs it
+    is_mapped: bool = False  # whether `vmap` made some of its groups or channels
 
 
 def lax_arguments(function: Callable[..., jax.Array], *operands: Any) -> tuple[dict[str, Any], Any]:
@@ -46,8 +49,8 @@ def axes_of(arguments: dict[str, Any], x: jax.Array, w: jax.Array) -> tuple[Axis
             window=w.shape[w_spec[2 + i]],
             stride=int(arguments["window_strides"][i]),
             dilation=int(arguments["rhs_dilation"][i]),
-            before=int(before),
-            after=int(after),
+            before=as_size(before),
+            after=as_size(after),
             input_dilation=int(arguments["lhs_dilation"][i]),
         )
         for i, (before, after) in enumerate(arguments["padding"])

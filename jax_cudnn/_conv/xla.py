@@ -1,6 +1,6 @@
 """Convolution in `jax.lax`: the definition of the operation, and the path for every platform."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from jax_cudnn._arguments import accumulator_dtype
 from jax_cudnn._conv.problem import Problem
 from jax_cudnn._dispatch import defaults_to_cpu
 from jax_cudnn._precision import precision_refusal
+from jax_cudnn._shapes import is_symbolic
 
 
 def refusals(problem: Problem) -> Iterator[str]:
@@ -27,13 +28,17 @@ def run(
     x, w = x.astype(problem.dtype), w.astype(problem.dtype)
     if defaults_to_cpu():  # where float16 would also be summed in float16
         x, w = (each.astype(accumulator_dtype(problem.dtype)) for each in (x, w))
+    axes = problem.axes
+    if any(is_symbolic(axis.before, axis.after) for axis in axes):  # which `jax.lax` won't take
+        x = pad(problem, x, [(axis.before, axis.after) for axis in axes])
+        axes = tuple(axis._replace(before=0, after=0) for axis in axes)
     y = jax.lax.conv_general_dilated(
         x,
         w,
-        window_strides=[axis.stride for axis in problem.axes],
-        padding=[(axis.before, axis.after) for axis in problem.axes],
-        lhs_dilation=[axis.input_dilation for axis in problem.axes],
-        rhs_dilation=[axis.dilation for axis in problem.axes],
+        window_strides=[axis.stride for axis in axes],
+        padding=[(axis.before, axis.after) for axis in axes],
+        lhs_dilation=[axis.input_dilation for axis in axes],
+        rhs_dilation=[axis.dilation for axis in axes],
         dimension_numbers=problem.dimension_numbers,
         feature_group_count=problem.groups,
         precision=problem.precision,
@@ -50,3 +55,12 @@ def epilogue(
         if term is not None:
             y += jnp.broadcast_to(term.astype(y.dtype), y.shape)
     return (jax.nn.relu(y) if problem.relu else y).astype(problem.dtype)
+
+
+def pad(problem: Problem, x: jax.Array, margins: Sequence[tuple[int, int]]) -> jax.Array:
+    """Pads each spatial axis with zeros, or crops it."""
+    if all(margin == (0, 0) for margin in margins):
+        return x
+    by_position = dict(zip(problem.dimension_numbers.lhs_spec[2:], margins, strict=True))
+    widths = [(*by_position.get(position, (0, 0)), 0) for position in range(x.ndim)]
+    return jax.lax.pad(x, jnp.zeros((), x.dtype), widths)

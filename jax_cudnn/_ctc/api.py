@@ -6,13 +6,16 @@ from types import ModuleType
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jax_cudnn._arguments import (
     accumulator_dtype,
     as_array,
     as_count,
+    as_flag,
     as_float_dtype,
+    as_real_array,
     check_shape,
 )
 from jax_cudnn._ctc import cudnn, xla
@@ -31,6 +34,7 @@ def ctc_loss(
     label_paddings: ArrayLike,
     *,
     blank_id: int = 0,
+    log_epsilon: ArrayLike | None = None,
     zero_infinity: bool = False,
     implementation: str | None = None,
     tuning: Tuning | None = None,
@@ -43,8 +47,9 @@ def ctc_loss(
         labels: Integers `[*batch, max_labels]`. One outside `[0, classes)` makes its loss NaN.
         label_paddings: `[*batch, max_labels]`: 1 or True at the padded labels, on the right.
         blank_id: The blank's class. A negative one counts from the end.
-        zero_infinity: Whether labels that no alignment can produce have loss 0 rather than `+inf`.
-            Their gradient is 0 either way.
+        log_epsilon: As in optax, what stands for the logarithm of 0. If given, labels that no
+            alignment can produce have loss `-log_epsilon` rather than `+inf`.
+        zero_infinity: Whether such labels have loss 0 instead. Their gradient is always 0.
         implementation: `"cudnn"`, `"xla"`, or None for the fastest that supports the call.
         tuning: Only `deterministic` matters here.
 
@@ -74,30 +79,40 @@ def ctc_loss(
     chosen = choose(IMPLEMENTATIONS, implementation, problem)
     if 0 in logits.shape[:-2]:
         chosen = xla  # there is nothing to launch
-    options = (chosen, problem, int(blank_id) % classes, bool(zero_infinity))
-    return _run(*options, logits, ~frame_paddings.astype(bool), labels, ~paddings.astype(bool))
+    impossible = _cost_of_impossible(log_epsilon, as_flag("zero_infinity", zero_infinity))
+    arrays = logits, ~frame_paddings.astype(bool), labels, ~paddings.astype(bool)
+    return _run(chosen, problem, int(blank_id) % classes, impossible, *arrays)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _cost_of_impossible(log_epsilon: ArrayLike | None, zero_infinity: bool) -> ArrayLike:
+    if log_epsilon is not None:
+        array = as_real_array("log_epsilon", log_epsilon)
+        check_shape("log_epsilon", array, (), "a scalar")
+        if not isinstance(log_epsilon, jax.core.Tracer) and not np.asarray(log_epsilon) < 0:
+            raise ValueError(f"log_epsilon must be negative, got {log_epsilon}")
+    return 0.0 if zero_infinity else math.inf if log_epsilon is None else -array
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _run(
     implementation: ModuleType,
     problem: Problem,
     blank: int,
-    zero_infinity: bool,
+    impossible: jax.Array,
     *arrays: jax.Array,
 ) -> jax.Array:
     rank = arrays[0].ndim - 2
 
-    def run_shard(*arrays: jax.Array) -> tuple[jax.Array]:
+    def run_shard(impossible: jax.Array, *arrays: jax.Array) -> tuple[jax.Array]:
         batch_shape = arrays[0].shape[:rank]
         flat = (each.reshape(math.prod(batch_shape), *each.shape[rank:]) for each in arrays)
         inputs, is_possible, is_in_range = _normal_form(problem, blank, *flat)
         loss = implementation.run(problem, inputs)
         is_possible &= ~(loss > -LOG_ZERO / 2)  # every alignment meets a logit of -inf
-        loss = jnp.where(is_possible, loss, 0 if zero_infinity else jnp.inf)
+        loss = jnp.where(is_possible, loss, impossible.astype(loss.dtype))
         return (jnp.where(is_in_range, loss, jnp.nan).reshape(batch_shape),)
 
-    return per_shard(run_shard, arrays, (0,) * 4, (0,), rank)[0]
+    return per_shard(run_shard, (impossible, *arrays), (None, 0, 0, 0, 0), (0,), rank)[0]
 
 
 def _normal_form(

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax_cudnn import _extension
 from jax_cudnn._ctc import xla
 from jax_cudnn._ctc.problem import Inputs, Problem
+from jax_cudnn._shapes import exceeds
 from jax_cudnn._transforms import DifferentiableKernel, Kernel, apply
-from jax_cudnn._transforms.kernel import Arrays
+from jax_cudnn._transforms.kernel import Arrays, Gradients
 
 MAX_LABELS = 2047
 MAX_DETERMINISTIC_LABELS = 255
@@ -21,7 +22,7 @@ def refusals(problem: Problem) -> Iterator[str]:
     if problem.dtype != jnp.float32:
         yield f"cuDNN's CTC has no {problem.dtype} form"
     limit = MAX_DETERMINISTIC_LABELS if problem.deterministic else MAX_LABELS
-    if problem.max_labels > limit:
+    if exceeds(problem.max_labels, limit):
         kind = "deterministic CTC" if problem.deterministic else "CTC"
         yield f"cuDNN's {kind} takes up to {limit} labels, got {problem.max_labels}"
 
@@ -34,7 +35,7 @@ def run(problem: Problem, inputs: Inputs) -> jax.Array:
 
 
 def _valid_frames(array: jax.Array, frame_counts: jax.Array) -> jax.Array:
-    return jnp.arange(len(array), dtype=frame_counts.dtype)[:, None] < frame_counts[None]
+    return jnp.arange(array.shape[0], dtype=frame_counts.dtype)[:, None] < frame_counts[None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +52,7 @@ class _CtcKernel(Kernel):
             "ctc_loss",
             (jax.ShapeDtypeStruct(frame_counts.shape, scores.dtype), scores),
             *operands,
-            deterministic=self.problem.max_labels <= MAX_DETERMINISTIC_LABELS,  # it is as fast
+            deterministic=self.problem.deterministic,
         )
         # cuDNN leaves the padded frames unwritten.
         return loss, jnp.where(_valid_frames(scores, frame_counts)[..., None], gradient, 0)
@@ -70,13 +71,11 @@ class _Loss(_CtcKernel, DifferentiableKernel):
     def reference(self, *operands: jax.Array) -> Arrays:
         return (self._scan(*operands),)
 
-    def forward(self, *operands: jax.Array) -> tuple[Arrays, Any]:
+    def forward(self, wanted: tuple[bool, ...], *operands: jax.Array) -> tuple[Arrays, Any]:
         loss, gradient = apply(_LossAndGradient(self.problem), *operands)
         return (loss,), gradient
 
-    def backward(
-        self, wanted: tuple[bool, ...], residuals: Any, cotangents: Arrays
-    ) -> tuple[jax.Array | None, ...]:
+    def backward(self, wanted: tuple[bool, ...], residuals: Any, cotangents: Arrays) -> Gradients:
         return residuals * cotangents[0][None, :, None], None, None, None
 
 

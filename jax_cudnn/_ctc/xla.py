@@ -24,7 +24,7 @@ def _sequence_loss(
     # The states are the labels with a blank before, between and after them.
     classes = jax.lax.pad(columns, jnp.zeros((), columns.dtype), [(1, 1, 1)])
     may_jump = classes != _shifted(classes, 2, 0)
-    states = jnp.arange(len(classes), dtype=label_count.dtype)
+    states = jnp.arange(classes.shape[0], dtype=label_count.dtype)
     is_used = states <= 2 * label_count
 
     def step(paths: jax.Array, frame: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -38,8 +38,9 @@ def _sequence_loss(
 
     emissions = scores[:, classes]
     start = jnp.where(states == 0, jnp.zeros_like(emissions[0]), LOG_ZERO)
-    is_valid = jnp.arange(len(scores), dtype=frame_count.dtype) < frame_count
-    paths, offsets = jax.lax.scan(step, start, (emissions, is_valid), unroll=scan_unroll())
+    is_valid = jnp.arange(scores.shape[0], dtype=frame_count.dtype) < frame_count
+    unroll = scan_unroll(scores.shape[0])
+    paths, offsets = jax.lax.scan(step, start, (emissions, is_valid), unroll=unroll)
     return (
         -jax.nn.logsumexp(jnp.where(states >= 2 * label_count - 1, paths, LOG_ZERO)) - offsets.sum()
     )

@@ -44,9 +44,11 @@ def local_response_norm(
             raise TypeError(f"{name} must be a static, finite number, got {value!r}")
     resolve_tuning(tuning)
     strict = implementation is not None
-    problem = Problem(as_count("size", size), float(alpha), float(beta), float(k), strict)
+    problem = Problem(
+        as_count("size", size, maximum=2**63 - 1), float(alpha), float(beta), float(k), strict
+    )
     chosen = choose(IMPLEMENTATIONS, implementation, problem)
-    return _run(chosen if x.size else xla, problem, x)
+    return _run(xla if x.size == 0 else chosen, problem, x)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -13,7 +13,7 @@ from jax_cudnn._arguments import accumulator_dtype
 from jax_cudnn._lrn import xla
 from jax_cudnn._lrn.xla import Problem
 from jax_cudnn._transforms import DifferentiableKernel, Kernel, apply
-from jax_cudnn._transforms.kernel import Arrays
+from jax_cudnn._transforms.kernel import Arrays, Gradients
 
 
 def refusals(problem: Problem) -> Iterator[str]:
@@ -60,13 +60,11 @@ class _Forward(_LrnKernel, DifferentiableKernel):
     def reference(self, *operands: jax.Array) -> Arrays:
         return (xla.run(self.problem, *operands),)
 
-    def forward(self, *operands: jax.Array) -> tuple[Arrays, Any]:
+    def forward(self, wanted: tuple[bool, ...], *operands: jax.Array) -> tuple[Arrays, Any]:
         results = apply(self, *operands)
         return results, (*operands, *results)
 
-    def backward(
-        self, wanted: tuple[bool, ...], residuals: Any, cotangents: Arrays
-    ) -> tuple[jax.Array | None, ...]:
+    def backward(self, wanted: tuple[bool, ...], residuals: Any, cotangents: Arrays) -> Gradients:
         return tuple(apply(_Backward(self.problem), *residuals, *cotangents))
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -11,16 +11,17 @@ import jax.numpy as jnp
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_cudnn._arguments import as_real_array, check_choice, product_dtype
-from jax_cudnn._dispatch import choose
-from jax_cudnn._errors import UnsupportedError
+from jax_cudnn._arguments import MAX_SIZE, as_flag, as_real_array, check_choice, product_dtype
+from jax_cudnn._dispatch import choose, has_choice, require_tuned
 from jax_cudnn._precision import resolve_precision
-from jax_cudnn._rnn import arguments, cudnn, xla
+from jax_cudnn._rnn import arguments, cudnn, fused, loop, ranking, xla
 from jax_cudnn._rnn.problem import Inputs, Problem, State
-from jax_cudnn._rnn.ranking import fastest_first
 from jax_cudnn._rnn.weights import MATRICES, Layer, read_weights
-from jax_cudnn._transforms import per_shard
-from jax_cudnn._tuning import Tuning, resolve_tuning
+from jax_cudnn._transforms import Use, per_shard, run_best
+from jax_cudnn._tuning import Tuning, is_free, resolve_tuning
+
+IMPLEMENTATIONS = {"fused": fused, "cudnn": cudnn, "xla": xla}
+_CANDIDATES = IMPLEMENTATIONS | {"loop": loop}
 
 
 def lstm(
@@ -50,8 +51,8 @@ def lstm(
         cell_clip: Bounds `(lo, hi)` on the initial `c` and on each new `c`.
         clip_nan: Whether clipping also turns a NaN in `c` into `lo`.
         lengths: Integers `[*batch]`. Later steps are padding: they give 0 and affect nothing.
-        mask: In place of `lengths`, booleans shaped like `x` without features. False is padding.
-        resets: Booleans shaped like `mask`. True starts a new episode, from a state of zeros.
+        mask: In place of `lengths`, flags shaped like `x` without features. False or 0 is padding.
+        resets: Shaped like `mask`. True or non-zero starts a new episode, from a state of zeros.
         dropout: A static rate in [0, 1), applied to each layer's output but the last.
         key: The `jax.random` key that dropout draws from.
         time_major: Whether `x`, `y`, `mask` and `resets` start with `[time, *batch]`.
@@ -143,7 +144,8 @@ def _recur(
     clip_nan: bool = False,
 ) -> Sequence[jax.Array]:
     architecture, layers = read_weights(weights, cell)
-    x = as_real_array("x", x)
+    x, tuning = as_real_array("x", x), resolve_tuning(tuning)
+    time_major, clip_nan = as_flag("time_major", time_major), as_flag("clip_nan", clip_nan)
     steps, batch_shape = arguments.split_axes(x, architecture, time_major)
     check_choice("activation", activation, ("tanh", "relu"))
     if lengths is not None and mask is not None:
@@ -157,24 +159,33 @@ def _recur(
         mode=activation if cell == "rnn" else cell,
         dtype=dtype,
         precision=resolve_precision(precision, dtype),
-        tuning=resolve_tuning(tuning),
+        tuning=tuning,
         strict=implementation is not None,
         cell_clip=arguments.read_cell_clip(cell_clip, clip_nan),
-        clip_nan=bool(clip_nan),
+        clip_nan=clip_nan,
         dropout=arguments.read_dropout(dropout, key, architecture.num_layers),
         has_resets=resets is not None,
+        is_free=is_free(implementation, tuning),
     )
     arguments.check_algorithm(problem.tuning.algorithm, implementation)
-    if implementation is None and (reasons := "; ".join(cudnn.algorithm_refusals(problem))):
-        raise UnsupportedError(f"The call can't run as tuned: {reasons}.")
+    if implementation is None and problem.tuning.algorithm:
+        require_tuned(cudnn, problem)
     state = arguments.read_state(state, architecture, batch_shape, dtype)
     lengths = arguments.read_lengths(lengths, batch_shape, steps)
     flags = arguments.read_flags("mask", mask, x), arguments.read_flags("resets", resets, x)
-    chosen = choose(fastest_first(problem, steps, math.prod(batch_shape)), implementation, problem)
+    operands = layers, x, state, lengths, flags, key if problem.dropout else None
+    chosen = choose(IMPLEMENTATIONS, implementation, problem)
     if x.size == 0 or architecture.out_size == 0:
-        chosen = xla  # there is nothing to launch
-    key = key if problem.dropout else None
-    return _run(chosen, problem, bool(time_major), layers, x, state, lengths, flags, key)
+        return _run(xla, problem, time_major, *operands)  # there is nothing to launch
+    if not has_choice(implementation):
+        return _run(chosen, problem, time_major, *operands)
+
+    def best(use: Use) -> Callable[..., Any]:
+        names = ranking.fastest_first(problem, steps, math.prod(batch_shape), use)
+        fastest = choose({name: _CANDIDATES[name] for name in names}, None, problem)
+        return functools.partial(_run, fastest, problem, time_major)
+
+    return run_best(best, *operands)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -221,16 +232,18 @@ def _run_shard(
     time_axis = 0 if time_major else rank
 
     def merge_batch(array: jax.Array) -> jax.Array:
-        return array.reshape(len(array), math.prod(batch_shape), *array.shape[1 + rank :])
+        return array.reshape(array.shape[0], math.prod(batch_shape), *array.shape[1 + rank :])
 
     def split_batch(array: jax.Array) -> jax.Array:
-        return array.reshape(len(array), *batch_shape, array.shape[-1])
+        return array.reshape(array.shape[0], *batch_shape, array.shape[-1])
 
     x, (valid, resets) = jax.tree.map(
         lambda array: merge_batch(jnp.moveaxis(array, time_axis, 0)), (x, flags)
     )
     if lengths is not None:
-        lengths = jnp.minimum(lengths, min(steps, jnp.iinfo(lengths.dtype).max)).astype(jnp.int32)
+        lengths = jnp.clip(lengths, 0, min(MAX_SIZE, jnp.iinfo(lengths.dtype).max)).astype(
+            jnp.int32
+        )
         valid = jnp.arange(steps, dtype=jnp.int32)[:, None] < lengths.reshape(1, x.shape[1])
     x = x.astype(problem.dtype)
     if valid is not None:

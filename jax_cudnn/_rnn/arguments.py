@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cudnn._arguments import as_array, check_choice, check_shape
+from jax_cudnn._arguments import as_array, as_flag, as_real_array, check_choice, check_shape
 from jax_cudnn._rnn.kernels import ALGORITHMS
 from jax_cudnn._rnn.problem import State
 from jax_cudnn._rnn.weights import Architecture
+from jax_cudnn._shapes import is_symbolic
 
 
 def split_axes(
@@ -60,7 +61,7 @@ def read_lengths(lengths: Any, batch_shape: tuple[int, ...], steps: int) -> jax.
     check_shape("lengths", array, batch_shape, "the batch axes of x")
     if array.size and all(map(_is_on_hand, jax.tree.leaves(lengths))):
         values = np.asarray(lengths)
-        if values.min() < 0 or values.max() > steps:
+        if values.min() < 0 or (not is_symbolic(steps) and values.max() > steps):
             raise ValueError(
                 f"lengths must lie in [0, {steps}], got {values.min()} to {values.max()}"
             )
@@ -74,11 +75,9 @@ def _is_on_hand(value: Any) -> bool:
 def read_flags(name: str, flags: Any, x: jax.Array) -> jax.Array | None:
     if flags is None:
         return None
-    array = as_array(name, flags)
-    if array.dtype != jnp.bool_:
-        raise TypeError(f"{name} must be booleans, got {array.dtype}")
+    array = as_real_array(name, flags)
     check_shape(name, array, x.shape[:-1], "that of x without its features")
-    return array
+    return array.astype(bool)
 
 
 def read_dropout(dropout: Any, key: Any, num_layers: int) -> float:
@@ -114,7 +113,7 @@ def check_algorithm(algorithm: str | None, implementation: str | None) -> None:
 
 def read_cell_clip(cell_clip: Any, clip_nan: bool) -> tuple[float, float] | None:
     if cell_clip is None:
-        if clip_nan:
+        if as_flag("clip_nan", clip_nan):
             raise ValueError("clip_nan=True needs cell_clip=(lo, hi), since NaN becomes lo")
         return None
     try:

@@ -3,14 +3,17 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
+import jax
 import jax.numpy as jnp
 
+from jax_cudnn._dispatch import device_refusals
 from jax_cudnn._precision import precision_refusal
-from jax_cudnn._rnn import ragged
+from jax_cudnn._rnn import ragged, xla
 from jax_cudnn._rnn.kernels import Stack
 from jax_cudnn._rnn.problem import Inputs, Outputs, Problem, direction_by_direction, layer_by_layer
 from jax_cudnn._rnn.weights import Layer, flatten
 from jax_cudnn._rnn.widening import run_widened
+from jax_cudnn._shapes import exceeds, is_symbolic
 from jax_cudnn._transforms import apply
 
 MAX_STEPS = 65_535  # cuDNN refuses a longer sequence
@@ -25,10 +28,7 @@ def refusals(problem: Problem) -> Iterator[str]:
         yield "cuDNN needs a projection to be narrower than the hidden size"
     if reason := precision_refusal(problem.precision, problem.dtype):
         yield reason
-    yield from algorithm_refusals(problem)
-
-
-def algorithm_refusals(problem: Problem) -> Iterator[str]:
+    yield from device_refusals(problem.dtype)
     algorithm = problem.tuning.algorithm
     if algorithm not in (None, "standard"):
         if problem.dtype == jnp.float64:
@@ -39,7 +39,20 @@ def algorithm_refusals(problem: Problem) -> Iterator[str]:
 
 def run(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Outputs:
     inputs = inputs._replace(state=tuple(each.astype(problem.dtype) for each in inputs.state))
-    too_long_both_ways = len(inputs.x) > MAX_STEPS and len(layers[0]) == 2
+    steps, batch, _ = inputs.x.shape
+    if problem.strict or not is_symbolic(steps, batch):
+        return _run_stack(problem, layers, inputs)
+
+    # Unknown sizes can't be cut into parts. XLA drops one of these branches once it knows them.
+    def on_xla() -> Outputs:
+        return jax.tree.map(lambda a: a.astype(problem.dtype), xla.run(problem, layers, inputs))
+
+    fits = (jnp.asarray(steps) <= MAX_STEPS) & (jnp.asarray(batch) <= 2**30)
+    return jax.lax.cond(fits, lambda: _run_stack(problem, layers, inputs), on_xla)
+
+
+def _run_stack(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Outputs:
+    too_long_both_ways = exceeds(inputs.x.shape[0], MAX_STEPS) and len(layers[0]) == 2
     if inputs.valid is not None or inputs.kept or too_long_both_ways:
         y, state = layer_by_layer(_run_layer, problem, layers, inputs)
     else:
@@ -50,7 +63,7 @@ def run(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Outputs:
 def _run_layer(problem: Problem, layer: Layer, inputs: Inputs) -> Outputs:
     if inputs.valid is not None:
         return ragged.run_layer(_run_layer, problem, layer, inputs)
-    if len(inputs.x) <= MAX_STEPS:
+    if not exceeds(inputs.x.shape[0], MAX_STEPS):
         return _run_dense(problem, [layer], inputs)
 
     def run_direction(direction: str, inputs: Inputs) -> Outputs:
@@ -75,7 +88,9 @@ def _run_dense(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Out
 
 def _run_chunks(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Outputs:
     weights, state, chunks = flatten(layers, problem.dtype), list(inputs.state), []
-    for start in range(0, len(inputs.x), MAX_STEPS):
-        y, *state = apply(Stack(problem), weights, inputs.x[start : start + MAX_STEPS], *state)
+    steps = inputs.x.shape[0]
+    starts = range(MAX_STEPS, steps, MAX_STEPS) if exceeds(steps, MAX_STEPS) else ()
+    for x in jnp.split(inputs.x, starts) if starts else [inputs.x]:
+        y, *state = apply(Stack(problem), weights, x, *state)
         chunks.append(y)
     return Outputs(jnp.concatenate(chunks), tuple(state))

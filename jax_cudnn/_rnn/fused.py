@@ -10,12 +10,11 @@ import jax.numpy as jnp
 from jax_cudnn import _extension
 from jax_cudnn._dispatch import cuda_devices
 from jax_cudnn._precision import precision_refusal
-from jax_cudnn._rnn.fused_kernels import Recurrence
+from jax_cudnn._rnn import recurrence
 from jax_cudnn._rnn.kernels import ALGORITHMS
 from jax_cudnn._rnn.problem import Inputs, Outputs, Problem, layer_by_layer
-from jax_cudnn._rnn.weights import BIASES, Layer
+from jax_cudnn._rnn.weights import Layer
 from jax_cudnn._rnn.widening import run_widened
-from jax_cudnn._transforms import apply
 
 _LARGEST_HIDDEN = 512
 _UNIT_ALIGNMENT = 4  # the kernels move up to this many units at once
@@ -50,31 +49,14 @@ def run(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Outputs:
     hidden = problem.architecture.hidden_size
     hidden += -hidden % _UNIT_ALIGNMENT
 
+    def run_widened_layer(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Outputs:
+        return recurrence.run_layer(problem, layers[0], inputs)
+
     def run_layer(problem: Problem, layer: Layer, inputs: Inputs) -> Outputs:
         problem = dataclasses.replace(problem, dropout=0.0)
-        return run_widened(_run_layer, hidden, problem, [layer], inputs)
+        return run_widened(run_widened_layer, hidden, problem, [layer], inputs)
 
     return layer_by_layer(run_layer, problem, layers, inputs)
-
-
-def _run_layer(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Outputs:
-    (layer,), shapes = layers, problem.architecture.shapes(0)
-
-    def stacked(name: str) -> jax.Array:
-        dtype = jnp.float32 if name in BIASES else problem.dtype
-        absent = jnp.zeros(shapes[name], dtype)
-        return jnp.stack([each.get(name, absent).astype(dtype) for each in layer.values()])
-
-    everywhere = jnp.ones(inputs.x.shape[:2], bool)
-    operands = (
-        *map(stacked, shapes),
-        everywhere if inputs.valid is None else inputs.valid,
-        ~everywhere if inputs.resets is None else inputs.resets,
-        inputs.x,
-        *(each.astype(jnp.float32) for each in inputs.state),
-    )
-    y, *state = (each[0] for each in apply(Recurrence(problem), *(a[None] for a in operands)))
-    return Outputs(y, tuple(state))
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """Fresh weights and states."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -8,7 +8,15 @@ import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
-from jax_cudnn._arguments import accumulator_dtype, as_count, as_float_dtype, is_integer
+from jax_cudnn._arguments import (
+    accumulator_dtype,
+    as_count,
+    as_flag,
+    as_float_dtype,
+    as_real_array,
+    check_elements,
+    is_integer,
+)
 from jax_cudnn._rnn.weights import (
     BIASES,
     GATES,
@@ -19,6 +27,38 @@ from jax_cudnn._rnn.weights import (
     as_weights,
     read_weights,
 )
+from jax_cudnn._shapes import is_symbolic
+
+# Which of the input's, the recurrent and the bias's initializers draws each parameter.
+INITIALIZER_OF = {"w_ih": 0, "w_hh": 1, "w_hr": 1, "b_ih": 2, "b_hh": 2}
+
+
+def checked_initializer(
+    name: str, initializer: Any, unbox: Callable[[Any], Any] = lambda drawn: drawn
+) -> Any:
+    """The initializer, or None, made to say what is wrong with it by the argument's name."""
+    expected = (
+        f"{name} must be an initializer, from (key, shape, dtype) to an array of that shape, such "
+        "as jax.nn.initializers.orthogonal() with its brackets"
+    )
+
+    def checked(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+        try:
+            drawn = unbox(initializer(key, shape, dtype))
+        except (TypeError, ValueError) as error:
+            if isinstance(error, _BadInitializer):
+                raise
+            raise _BadInitializer(f"{expected}; for shape {shape} it raised: {error}") from error
+        if getattr(drawn, "shape", None) != shape:
+            got = getattr(drawn, "shape", f"a {type(drawn).__name__}")
+            raise _BadInitializer(f"{expected}; for shape {shape} it gave {got}")
+        return drawn
+
+    return None if initializer is None else checked
+
+
+class _BadInitializer(TypeError, ValueError):
+    """It is both, so that it is still caught wherever the initializer's own error would be."""
 
 
 def init_weights(
@@ -60,16 +100,19 @@ def init_weights(
     architecture = architecture_from_sizes(
         cell, input_size, hidden_size, num_layers, bidirectional, proj_size
     )
-    dtype = as_float_dtype(dtype)
-    if forget_bias is not None and not (cell == "lstm" and bias):
-        raise ValueError(f"forget_bias needs an LSTM with biases, got {cell=} and {bias=}")
-    initializers = {"w_ih": input_init, "w_hh": recurrent_init, "w_hr": recurrent_init}
+    dtype, bias = as_float_dtype(dtype), as_flag("bias", bias)
+    if forget_bias is not None:
+        if not (cell == "lstm" and bias):
+            raise ValueError(f"forget_bias needs an LSTM with biases, got {cell=} and {bias=}")
+        as_real_array("forget_bias", forget_bias)
+    given = {"input_init": input_init, "recurrent_init": recurrent_init, "bias_init": bias_init}
+    initializers = [checked_initializer(*each) for each in given.items()]
 
     def uniform(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
         return jax.random.uniform(key, shape, dtype, -(hidden_size**-0.5), hidden_size**-0.5)
 
     def draw(key: jax.Array, name: str, shape: tuple[int, ...]) -> jax.Array:
-        initializer: Any = initializers.get(name, bias_init) or uniform
+        initializer: Any = initializers[INITIALIZER_OF[name]] or uniform
         gates = 1 if name == "w_hr" else GATES[cell]
         gate_shape = (*shape[1:], shape[0] // gates)
         # Some initializers, such as `orthogonal`, have no 16-bit form.
@@ -105,11 +148,12 @@ def init_state(weights: Any, batch_shape: Any = (), dtype: DTypeLike | None = No
         dtype: By default, that of the weights.
     """
     architecture, layers = read_weights(weights)
-    if is_integer(batch_shape):
+    if is_integer(batch_shape) or is_symbolic(batch_shape):
         batch_shape = (batch_shape,)
     if not isinstance(batch_shape, Sequence):
         raise TypeError(f"batch_shape must be an integer or a tuple of them, got {batch_shape!r}")
-    sizes = tuple(as_count("batch_shape", size, minimum=0) for size in batch_shape)
+    sizes = tuple(n if is_symbolic(n) else as_count("batch_shape", n, 0, None) for n in batch_shape)
+    check_elements("batch_shape", architecture.state_shapes(sizes)[-1])
     if dtype is None:
         dtype = layers[0][architecture.directions[0]]["w_hh"].dtype
     dtype = as_float_dtype(dtype)

@@ -1,7 +1,9 @@
 """The three raw cuDNN calls on a dense stack: inference, and training's two passes."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -9,17 +11,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_cudnn import _extension
-from jax_cudnn._rnn import xla
-from jax_cudnn._rnn.problem import Inputs, Problem
-from jax_cudnn._rnn.weights import unflatten
-from jax_cudnn._transforms import DifferentiableKernel, Kernel, apply
-from jax_cudnn._transforms.kernel import Arrays, BatchAxes
+from jax_cudnn._rnn import loop, ranking, xla
+from jax_cudnn._rnn.problem import Inputs, Problem, h_and_c
+from jax_cudnn._rnn.weights import Architecture, unflatten
+from jax_cudnn._shapes import Size, is_symbolic
+from jax_cudnn._transforms import DifferentiableKernel, Kernel, apply, mapping
+from jax_cudnn._transforms.kernel import Arrays, BatchAxes, Function, Gradients
 from jax_cudnn._tuning import tuning_attributes
 
 ALGORITHMS = ("standard", "persist_static", "persist_small_h", "persist_dynamic")
 
 # The vectors of the hidden size that cuDNN saves for each step, layer and direction.
 _SAVED_VECTORS = {"lstm": 5, "gru": 6, "rnn": 1}
+
+
+def largest_batch(sizes: Architecture, steps: Size) -> int:
+    """The most sequences for which cuDNN's own index arithmetic stays within 32 bits."""
+    return 2**62
 
 
 def reserve_words(problem: Problem, steps: int) -> int:
@@ -70,23 +78,20 @@ class _CudnnKernel(Kernel):
         features = self.problem.architecture.output_features
         return jax.ShapeDtypeStruct((*x.shape[:2], features), x.dtype)
 
-    def _scan(self, weights: jax.Array, x: jax.Array, *state: jax.Array) -> Arrays:
+    def _scan(
+        self, scans: ModuleType, weights: jax.Array, x: jax.Array, *state: jax.Array
+    ) -> Arrays:
         layers = unflatten(weights, self.problem.architecture)
-        y, final = xla.run(self.problem, layers, Inputs(x, self.problem.clip_state(state)))
+        y, final = scans.run(self.problem, layers, Inputs(x, self.problem.clip_state(state)))
         return _cast((y, *final), x.dtype)
+
+    def largest_batch(self, *types: Any) -> int:
+        return largest_batch(self.problem.architecture, types[-len(self._data_axes)].shape[0])
 
 
 @dataclasses.dataclass(frozen=True)
 class Stack(_CudnnKernel, DifferentiableKernel):
     """`(weights, x, *state) -> (y, *state)`. It keeps no reserve unless it is differentiated."""
-
-    @property
-    def runs_as_reference(self) -> bool:
-        """XLA runs one wide float32 layer faster than cuDNN, though it trains it slower."""
-        problem, sizes = self.problem, self.problem.architecture
-        is_free = not (problem.strict or problem.tuning.deterministic or problem.tuning.algorithm)
-        is_single = sizes.num_layers == len(sizes.directions) == 1
-        return is_free and is_single and sizes.hidden_size >= 1024 and problem.dtype == jnp.float32
 
     @property
     def operand_axes(self) -> BatchAxes:
@@ -103,17 +108,15 @@ class Stack(_CudnnKernel, DifferentiableKernel):
         return _cast(results[: 1 + len(state)], self.problem.dtype)
 
     def reference(self, *operands: jax.Array) -> Arrays:
-        return self._scan(*operands)
+        return self._scan(xla, *operands)
 
-    def forward(self, *operands: jax.Array) -> tuple[Arrays, Any]:
+    def forward(self, wanted: tuple[bool, ...], *operands: jax.Array) -> tuple[Arrays, Any]:
         problem = self._as_run(operands[1])
         operands = _cast(operands, problem.dtype)
-        reserve, stamp, y, *state = apply(_Forward(problem), *operands)
+        reserve, stamp, y, *state = apply(_Forward(problem, wanted[0]), *operands)
         return _cast((y, *state), self.problem.dtype), (reserve, stamp, y, *operands)
 
-    def backward(
-        self, wanted: tuple[bool, ...], residuals: Any, cotangents: Arrays
-    ) -> tuple[jax.Array | None, ...]:
+    def backward(self, wanted: tuple[bool, ...], residuals: Any, cotangents: Arrays) -> Gradients:
         problem = self._in_dtype(residuals[-1].dtype)
         kernel = _Backward(problem, weight_gradient=wanted[0])
         gradients = apply(kernel, *residuals, *_cast(cotangents, problem.dtype))
@@ -123,8 +126,9 @@ class Stack(_CudnnKernel, DifferentiableKernel):
         """Widens small bfloat16 problems: the persistent algorithms are fast only in float32."""
         problem, sizes, (steps, batch, _) = self.problem, self.problem.architecture, x.shape
         may_persist = problem.tuning.algorithm != "standard" and not problem.tuning.deterministic
-        is_small = sizes.hidden_size <= 128 and batch <= 64 and sizes.proj_size is None
-        if problem.dtype == jnp.bfloat16 and may_persist and is_small and steps >= 16:
+        is_small = sizes.hidden_size <= 128 and sizes.proj_size is None
+        gains = is_small and not is_symbolic(steps, batch) and batch <= 64 and steps >= 16
+        if problem.dtype == jnp.bfloat16 and may_persist and gains:
             return self._in_dtype(np.dtype(jnp.float32))
         return problem
 
@@ -136,7 +140,24 @@ class Stack(_CudnnKernel, DifferentiableKernel):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Forward(_CudnnKernel):
+class _TrainingPass(_CudnnKernel):
+    """Under `vmap`, one call's reserve can't give each example or member gradients of its own."""
+
+    weight_gradient: bool
+
+    def _mapped_stack(self, maps_weights: bool, x_shape: Any, size: int) -> Function | None:
+        """A `Stack` that `vmap` needn't loop over, unless a loop is faster or was asked for."""
+        if not (maps_weights or self.weight_gradient):
+            return functools.partial(apply, Stack(self.problem))
+        if self.problem.is_free and not ranking.cudnn_loop_beats_scan(
+            self.problem, *x_shape[:2], size
+        ):
+            return functools.partial(self._scan, loop)
+        return None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Forward(_TrainingPass):
     """`(weights, x, *state) -> (reserve, stamp, y, *state)`."""
 
     opaque_result = 0
@@ -158,7 +179,21 @@ class _Forward(_CudnnKernel):
 
     def reference(self, *operands: jax.Array) -> Arrays:
         shape = self._reserve_type(operands[1]).shape
-        return jnp.zeros(shape, jnp.uint32), jnp.zeros(shape[0], jnp.uint32), *self._scan(*operands)
+        return (
+            jnp.zeros(shape, jnp.uint32),
+            jnp.zeros(shape[0], jnp.uint32),
+            *self._scan(xla, *operands),
+        )
+
+    def mapped(self, operands: Arrays, dims: BatchAxes, size: int) -> Arrays | None:
+        stack = self._mapped_stack(
+            dims[0] is not None, mapping.shape_of(operands[1], dims[1]), size
+        )
+        if stack is None:
+            return None
+        # A backward pass under the same `vmap` starts over, and JAX then drops this loop.
+        reserve, stamp, *_ = mapping.loop(functools.partial(apply, self), operands, dims)
+        return reserve, stamp, *jax.vmap(stack, dims)(*operands)
 
     def _reserve_type(self, x: jax.Array) -> jax.ShapeDtypeStruct:
         steps, batch, _ = x.shape
@@ -166,10 +201,8 @@ class _Forward(_CudnnKernel):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Backward(_CudnnKernel):
+class _Backward(_TrainingPass):
     """`(reserve, stamp, y, weights, x, *state, dy, *dstate) -> ([dweights], dx, *dstate)`."""
-
-    weight_gradient: bool
 
     opaque_operand = 0
 
@@ -193,21 +226,31 @@ class _Backward(_CudnnKernel):
             aliases={5: 4},  # cuDNN overwrites the reserve, so XLA must copy one that is used again
         )
         readable = jnp.all(stamp == _stamp(algorithm))
-        return [jnp.where(readable, each, jnp.nan) for each in gradients if each.size]
+        return [jnp.where(readable, each, jnp.nan) for each in gradients if each.shape[-1]]
 
     def reference(self, *operands: jax.Array) -> Arrays:
-        count = len(self._data_axes)
-        _, pullback = jax.vjp(self._scan, *operands[3:-count])
-        return pullback(operands[-count:])[not self.weight_gradient :]
+        return self._from_operands(functools.partial(self._scan, xla), *operands[3:])
 
+    def mapped(self, operands: Arrays, dims: BatchAxes, size: int) -> Arrays | None:
+        operands, dims = operands[3:], dims[3:]
+        maps_weights = dims[0] is not None
+        stack = self._mapped_stack(maps_weights, mapping.shape_of(operands[1], dims[1]), size)
+        if stack is None:
+            return None
+        if maps_weights or self.weight_gradient:
+            return jax.vmap(functools.partial(self._from_operands, stack), dims, axis_size=size)(
+                *operands
+            )
+        data = (mapping.fold(*each, 1, size) for each in zip(operands[1:], dims[1:], strict=True))
+        gradients = self._from_operands(stack, operands[0], *data)
+        return [jnp.moveaxis(mapping.unfold(each, 1, size), 1, 0) for each in gradients]
 
-def h_and_c(state: Arrays) -> tuple[jax.Array, jax.Array]:
-    """The state as handlers take it, with an empty `c` if the cell has none.
-
-    An empty array must go no further than its call: XLA crashes on one that enters a `shard_map`.
-    """
-    h, *c = state
-    return h, c[0] if c else jnp.zeros((*h.shape[:-1], 0), h.dtype)
+    def _from_operands(self, stack: Function, weights: jax.Array, *data: jax.Array) -> Arrays:
+        """The results without the reserve, by running `stack` forward again."""
+        inputs, cotangents = data[: len(data) // 2], data[len(data) // 2 :]
+        if self.weight_gradient:
+            return jax.vjp(stack, weights, *inputs)[1](cotangents)
+        return jax.vjp(functools.partial(stack, weights), *inputs)[1](cotangents)
 
 
 def _algorithm_type(x: jax.Array) -> jax.ShapeDtypeStruct:
@@ -219,7 +262,7 @@ def _stamp(algorithm: jax.Array) -> jax.Array:
 
     Resharded between the passes, a reserve is garbage that would give plausible gradients.
     """
-    return algorithm.astype(jnp.uint32) + np.uint32(len(ALGORITHMS) * len(algorithm) % 2**32)
+    return algorithm.astype(jnp.uint32) + jnp.uint32(algorithm.shape[0]) * len(ALGORITHMS)
 
 
 def _cast(arrays: Arrays, dtype: np.dtype) -> tuple[jax.Array, ...]:

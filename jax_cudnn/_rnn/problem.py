@@ -29,6 +29,8 @@ class Problem:
     clip_nan: bool
     dropout: float
     has_resets: bool
+    is_free: bool = False  # whether speed alone may decide what runs it
+    on_xla: bool = False  # whether a recurrence runs as scans, whatever its sizes
 
     def clip(self, c: jax.Array) -> jax.Array:
         if self.cell_clip is None:
@@ -55,6 +57,15 @@ class Inputs(NamedTuple):
 class Outputs(NamedTuple):
     y: jax.Array
     state: State
+
+
+def h_and_c(state: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """The state as handlers take it, with an empty `c` if the cell has none.
+
+    An empty array must go no further than its call: XLA crashes on one that enters a `shard_map`.
+    """
+    h, *c = state
+    return h, c[0] if c else jnp.zeros((*h.shape[:-1], 0), h.dtype)
 
 
 def layer_by_layer(

@@ -45,7 +45,7 @@ def run_layer(
     outputs, finals = [], []
     for name, order, ordered in zip(layer, orders, jnp.split(y, len(layer), axis=-1), strict=True):
         outputs.append(_permute_steps(ordered, jnp.argsort(order, axis=0)))
-        last = len(y) - lengths if name == "reverse" else lengths - 1
+        last = y.shape[0] - lengths if name == "reverse" else lengths - 1
         finals.append(jnp.take_along_axis(ordered, last[None, :, None], axis=0, mode="clip"))
     pairs = zip((jnp.concatenate(finals), *c), inputs.state, strict=True)
     return Outputs(

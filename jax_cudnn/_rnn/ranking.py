@@ -1,33 +1,26 @@
-"""Which implementation should be fastest at which sizes. The `sweep` benchmark checks it."""
+"""Which RNN implementation should be fastest, for a call as it is used."""
 
-from types import ModuleType
-
-from jax_cudnn._rnn import cudnn, fused, xla
+from jax_cudnn import _thresholds as at
 from jax_cudnn._rnn.problem import Problem
-
-_IMPLEMENTATIONS = {"fused": fused, "cudnn": cudnn, "xla": xla}
-
-_FEWEST_FUSED_STEPS = 4  # below this, loading the weights takes longer than XLA's unrolled steps
-# Above hidden size 256 an H100 holds 112 sequences at once, and loads the weights for each wave.
-_MANY_WIDE_SEQUENCES, _FEWEST_STEPS_IN_WAVES = 1024, 16
-# cuDNN costs more to start than XLA, and earns that back over many steps or much arithmetic.
-_FEWEST_CUDNN_STEPS, _LEAST_CUDNN_WORK = 8, 2**32
+from jax_cudnn._shapes import Size, is_symbolic
+from jax_cudnn._transforms import Use
 
 
-def fastest_first(problem: Problem, steps: int, batch: int) -> dict[str, ModuleType]:
-    return {name: _IMPLEMENTATIONS[name] for name in _ranking(problem, steps, batch)}
+def fastest_first(problem: Problem, steps: Size, batch: Size, use: Use) -> list[str]:
+    if not problem.is_free:
+        return ["cudnn", "fused", "xla"]
+    if is_symbolic(steps, batch, use.copies):
+        return ["fused", "cudnn", "xla"]
+    if steps < at.FEWEST_STEPS:
+        return ["xla"]
+    if use.members * use.examples > 1:
+        return ["fused", "loop", "xla"]
+    return ["fused", "cudnn", "loop", "xla"]
 
 
-def _ranking(problem: Problem, steps: int, batch: int) -> tuple[str, ...]:
-    sizes, tuning = problem.architecture, problem.tuning
-    # Only cuDNN has algorithms. "fused" and "xla" also let XLA choose their products by timing.
-    if tuning.deterministic or tuning.algorithm:
-        return "cudnn", "fused", "xla"
-    sequences = batch * len(sizes.directions)
-    work = steps * sequences * sizes.hidden_size**2
-    is_worth_cudnn = steps >= _FEWEST_CUDNN_STEPS or work >= _LEAST_CUDNN_WORK
-    unfused = ("cudnn", "xla") if is_worth_cudnn else ("xla", "cudnn")
-    runs_in_waves = sizes.hidden_size > 256 and sequences > _MANY_WIDE_SEQUENCES
-    if steps < (_FEWEST_STEPS_IN_WAVES if runs_in_waves else _FEWEST_FUSED_STEPS):
-        return unfused[0], "fused", unfused[1]
-    return "fused", *unfused
+def fused_beats_scan(problem: Problem, steps: Size, batch: Size, members: Size) -> bool:
+    return True
+
+
+def cudnn_loop_beats_scan(problem: Problem, steps: Size, batch: Size, calls: Size) -> bool:
+    return False

@@ -9,8 +9,16 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jax_cudnn._arguments import as_count, as_real_array, check_choice, check_shape
+from jax_cudnn._arguments import (
+    as_count,
+    as_flag,
+    as_real_array,
+    check_choice,
+    check_elements,
+    check_shape,
+)
 
+MAX_LAYERS = 4096
 GATES = {"lstm": 4, "gru": 3, "rnn": 1}
 DIRECTIONS = ("forward", "reverse")
 MATRICES = ("w_ih", "w_hh", "w_hr")
@@ -58,6 +66,11 @@ class Architecture:
         return shapes | {name: (rows,) for name in BIASES}
 
     @property
+    def parameter_count(self) -> int:
+        first, later = (sum(map(math.prod, self.shapes(n).values())) for n in (0, 1))
+        return len(self.directions) * (first + (self.num_layers - 1) * later)
+
+    @property
     def state_sizes(self) -> tuple[int, ...]:
         """The features of `h`, and for an LSTM of `c`."""
         return (self.out_size, self.hidden_size) if self.cell == "lstm" else (self.out_size,)
@@ -90,10 +103,11 @@ def architecture_from_sizes(
         as_count("input_size", input_size, minimum=0),
         as_count("hidden_size", hidden_size),
         None if proj_size is None else as_count("proj_size", proj_size),
-        as_count("num_layers", num_layers),
-        DIRECTIONS if bidirectional else DIRECTIONS[:1],
+        as_count("num_layers", num_layers, maximum=MAX_LAYERS),
+        DIRECTIONS if as_flag("bidirectional", bidirectional) else DIRECTIONS[:1],
     )
     _check_projection("proj_size", architecture)
+    check_elements("input_size, hidden_size and num_layers", [architecture.parameter_count])
     return architecture
 
 

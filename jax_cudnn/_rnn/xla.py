@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jax_cudnn._arguments import accumulator_dtype
 from jax_cudnn._dispatch import scan_unroll
+from jax_cudnn._rnn import cells
 from jax_cudnn._rnn.problem import (
     Inputs,
     Outputs,
@@ -45,14 +46,14 @@ def _scan(problem: Problem, parameters: Parameters, inputs: Inputs, reverse: boo
     def step(state: State, now: tuple[Any, ...]) -> tuple[State, jax.Array]:
         from_input, valid, reset = now
         if reset is not None:
-            state = _select(reset, problem.clip_state(_zeros_like(state)), state)
+            state = select(reset, problem.clip_state(zeros_like(state)), state)
         # A skipped step starts from zeros, or a NaN that it holds would reach the gradients.
-        start = state if valid is None else _select(valid, state, _zeros_like(state))
+        start = state if valid is None else select(valid, state, zeros_like(state))
         new_state = _cell(problem, parameters, from_input, start)
         y = new_state[0].astype(problem.dtype)
         if valid is None:
             return new_state, y
-        return _select(valid, new_state, state), jnp.where(valid[:, None], y, 0)
+        return select(valid, new_state, state), jnp.where(valid[:, None], y, 0)
 
     from_inputs = _affine(problem, inputs.x, parameters["w_ih"], parameters.get("b_ih"))
     state, y = jax.lax.scan(
@@ -60,47 +61,38 @@ def _scan(problem: Problem, parameters: Parameters, inputs: Inputs, reverse: boo
         tuple(each[0].astype(wide) for each in inputs.state),
         (from_inputs, inputs.valid, resets),
         reverse=reverse,
-        unroll=scan_unroll(),
+        unroll=scan_unroll(inputs.x.shape[0]),
     )
     return Outputs(y, tuple(each[None] for each in state))
 
 
 def _cell(problem: Problem, parameters: Parameters, from_input: jax.Array, state: State) -> State:
-    h = state[0]
-    from_state = _affine(problem, h, parameters["w_hh"], parameters.get("b_hh"))
-    if problem.mode == "lstm":
-        i, f, g, o = jnp.split(from_input + from_state, 4, axis=-1)
-        c = problem.clip(jax.nn.sigmoid(f) * state[1] + jax.nn.sigmoid(i) * jnp.tanh(g))
-        h = jax.nn.sigmoid(o) * jnp.tanh(c)
-        return _affine(problem, h, parameters["w_hr"]) if "w_hr" in parameters else h, c
-    if problem.mode == "gru":
-        input_r, input_z, input_n = jnp.split(from_input, 3, axis=-1)
-        state_r, state_z, state_n = jnp.split(from_state, 3, axis=-1)
-        r, z = jax.nn.sigmoid(input_r + state_r), jax.nn.sigmoid(input_z + state_z)
-        return ((1 - z) * jnp.tanh(input_n + r * state_n) + z * h,)
-    activation = jnp.tanh if problem.mode == "tanh" else jax.nn.relu
-    return (activation(from_input + from_state),)
+    from_state = _affine(problem, state[0], parameters["w_hh"], parameters.get("b_hh"))
+    h, *c = cells.step(problem, cells.sums(problem, from_input, from_state), state[-1])
+    return product(problem, h, parameters["w_hr"]) if "w_hr" in parameters else h, *c
 
 
-def _affine(
-    problem: Problem, x: jax.Array, matrix: jax.Array, bias: jax.Array | None = None
-) -> jax.Array:
-    """`x @ matrix.T + bias`, with products in the problem's dtype and sums in the matrix's."""
-    product = jax.lax.dot_general(
+def _affine(problem: Problem, x: jax.Array, matrix: jax.Array, bias: jax.Array | None) -> jax.Array:
+    result = product(problem, x, matrix)
+    return result if bias is None else result + jnp.broadcast_to(bias, result.shape)
+
+
+def product(problem: Problem, x: jax.Array, matrix: jax.Array) -> jax.Array:
+    """`x @ matrix.T`, with products in the problem's dtype and sums in at least float32."""
+    return jax.lax.dot_general(
         x.astype(problem.dtype),
         matrix.astype(problem.dtype),
         (((x.ndim - 1,), (1,)), ((), ())),
         precision=problem.precision,
-        preferred_element_type=matrix.dtype,
+        preferred_element_type=accumulator_dtype(problem.dtype),
     )
-    return product if bias is None else product + jnp.broadcast_to(bias, product.shape)
 
 
-def _zeros_like(state: State) -> State:
+def zeros_like(state: State) -> State:
     return tuple(map(jnp.zeros_like, state))
 
 
-def _select(condition: jax.Array, if_true: State, if_false: State) -> State:
+def select(condition: jax.Array, if_true: State, if_false: State) -> State:
     return jax.tree.map(lambda a, b: jnp.where(condition[:, None], a, b), if_true, if_false)
 
 
@@ -111,5 +103,5 @@ def resets_in_reverse(resets: jax.Array, valid: jax.Array | None) -> jax.Array:
         return later
     steps = jax.lax.broadcasted_iota(jnp.int32, valid.shape, 0)
     # For each step, the one just before the next valid step.
-    ends = jnp.where(jnp.roll(valid, -1, axis=0), steps, len(valid) - 1)
+    ends = jnp.where(jnp.roll(valid, -1, axis=0), steps, valid.shape[0] - 1)
     return valid & jnp.take_along_axis(later, jax.lax.cummin(ends, reverse=True), axis=0)

@@ -10,6 +10,7 @@ import jax
 Arrays = Sequence[jax.Array]
 Function = Callable[..., Arrays]
 BatchAxes = tuple[int | None, ...]
+Gradients = tuple[jax.Array | None, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,11 +33,6 @@ class Kernel(abc.ABC):
     has_members: ClassVar[bool] = False
 
     @property
-    def runs_as_reference(self) -> bool:
-        """Whether to run `reference` on a GPU too. Its derivatives stay the kernel's own."""
-        return False
-
-    @property
     @abc.abstractmethod
     def operand_axes(self) -> BatchAxes:
         """Each operand's batch axis; None for one that the batch shares, such as weights."""
@@ -52,18 +48,39 @@ class Kernel(abc.ABC):
 
     @abc.abstractmethod
     def reference(self, *operands: jax.Array) -> Arrays:
-        """The same function in `jax.lax`. It serves other platforms and forward-mode tangents."""
+        """The same function in `jax.lax`. It serves other platforms and higher derivatives."""
+
+    def runs_as_reference(self, *types: Any) -> bool:
+        """Whether to run `reference` on a GPU too. Lowering asks, when every `vmap` is known."""
+        return False
+
+    @property
+    def xla_may_partition_reference(self) -> bool:
+        return True
+
+    def largest_batch(self, *types: Any) -> int | None:
+        """The most items that one launch can take, if there is a limit."""
+        return None
+
+    def mapped(self, operands: Arrays, dims: BatchAxes, size: int) -> Arrays | None:
+        """The results of a `vmap` that can't join the batch, mapped along their first axis.
+
+        None leaves it to a loop.
+        """
+        return None
 
 
 class DifferentiableKernel(Kernel):
     """A kernel whose gradient is made of kernels too: the two halves of a `jax.custom_vjp`."""
 
     @abc.abstractmethod
-    def forward(self, *operands: jax.Array) -> tuple[Arrays, Any]:
-        """The results, and the residuals for `backward`."""
+    def forward(self, wanted: tuple[bool, ...], *operands: jax.Array) -> tuple[Arrays, Any]:
+        """The results, and only those residuals that the `wanted` gradients need."""
 
     @abc.abstractmethod
-    def backward(
-        self, wanted: tuple[bool, ...], residuals: Any, cotangents: Arrays
-    ) -> tuple[jax.Array | None, ...]:
+    def backward(self, wanted: tuple[bool, ...], residuals: Any, cotangents: Arrays) -> Gradients:
         """Each operand's gradient. One that isn't `wanted` may be None."""
+
+    def transpose(self, operands: Sequence[jax.Array | None], cotangents: Arrays) -> Gradients:
+        """For a kernel that is linear in the operands that are None, their cotangents."""
+        raise NotImplementedError("This operation is not linear, so it has no transpose.")

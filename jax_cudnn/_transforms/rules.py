@@ -17,8 +17,9 @@ from jax.sharding import PartitionSpec
 
 from jax_cudnn import _extension
 from jax_cudnn._errors import UnsupportedError
-from jax_cudnn._transforms.derivatives import differentiate
-from jax_cudnn._transforms.kernel import Arrays, BatchAxes, Kernel
+from jax_cudnn._transforms.derivatives import differentiate, transpose_kernel
+from jax_cudnn._transforms.kernel import Arrays, BatchAxes, Function, Kernel
+from jax_cudnn._transforms.mapping import fold, launch_in_parts, loop, unfold
 from jax_cudnn._transforms.sharding import ExplicitLayout, partitioned, vary_alike
 
 kernel_p = Primitive("jax_cudnn")
@@ -41,7 +42,8 @@ def _outline(*operands: jax.Array, kernel: Kernel) -> Arrays:
     The primitive carries it because JAX gives `custom_partitioning` its devices only if it finds
     one in the program before lowering.
     """
-    types = jax.eval_shape(kernel.launch, *operands)
+    run = kernel.reference if kernel.runs_as_reference(*operands) else kernel.launch
+    types = jax.eval_shape(run, *operands)
     return partitioned(kernel, lambda *_: [jnp.zeros(t.shape, t.dtype) for t in types])(*operands)
 
 
@@ -72,95 +74,86 @@ def _result_types(*operands: Any, kernel: Kernel, outline: ClosedJaxpr) -> list[
 
 
 def _jvp(
-    primals: Arrays, tangents: Sequence[Any], *, kernel: Kernel, **_: Any
+    primals: Arrays, tangents: Sequence[Any], *, kernel: Kernel, outline: ClosedJaxpr
 ) -> tuple[Arrays, list[Any]]:
-    return differentiate(kernel, functools.partial(apply, kernel), primals, tangents)
+    return differentiate(kernel, outline, functools.partial(apply, kernel), primals, tangents)
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, kernel: Kernel, **_: Any) -> list[Any]:
+    return transpose_kernel(kernel, operands, list(map(ad.instantiate_zeros, cotangents)))
 
 
 def _vmap(
-    operands: Arrays, dims: Sequence[int | None], *, kernel: Kernel, **unused: Any
+    operands: Arrays, dims: BatchAxes, *, kernel: Kernel, **unused: Any
 ) -> tuple[Arrays, Sequence[int | None]]:
     size = next(
         each.shape[dim] for each, dim in zip(operands, dims, strict=True) if dim is not None
     )
-    maps_weights = any(
-        dim is not None and axis is None
-        for dim, axis in zip(dims, kernel.operand_axes, strict=True)
-    )
     is_opaque = kernel.opaque_operand is not None or kernel.opaque_result is not None
-    if size > 0 and not (maps_weights or is_opaque or None in kernel.result_axes):
-        return _fold(kernel, operands, dims, size, kernel.operand_axes, kernel.result_axes)
+    if size != 0 and not (maps_weights(kernel, dims) or is_opaque or None in kernel.result_axes):
+        axes = kernel.result_axes
+        return apply_folded(kernel, operands, dims, size, kernel.operand_axes, axes), axes
     layout, starts = ExplicitLayout.of(operands, dims), (0,) * len(kernel.result_axes)
-    if layout:  # a loop can't run over a sharded axis
+    if layout:  # only the batch may be sharded
         operands = layout.place(operands, [None] * len(operands))
-    if size > 0 and kernel.has_members:
-        results, _ = _fold(kernel, operands, dims, size, (0,) * len(operands), starts)
-    else:
-        results = _loop(kernel, operands, dims)
+    results = None
+    if size != 0 and kernel.has_members:
+        results = apply_folded(kernel, operands, dims, size, (0,) * len(operands), starts)
+    elif size != 0:
+        results = kernel.mapped(operands, tuple(dims), size)
+    if results is None:
+        results = loop(functools.partial(apply, kernel), operands, dims)
     return layout.place(results, starts) if layout else results, starts
 
 
-def _fold(
+def maps_weights(kernel: Kernel, dims: BatchAxes) -> bool:
+    pairs = zip(dims, kernel.operand_axes, strict=True)
+    return any(dim is not None and axis is None for dim, axis in pairs)
+
+
+def apply_folded(
     kernel: Kernel,
     operands: Arrays,
-    dims: Sequence[int | None],
+    dims: BatchAxes,
     size: int,
     operand_axes: BatchAxes,
     result_axes: BatchAxes,
-) -> tuple[Arrays, BatchAxes]:
+) -> Arrays:
     """One call, with the mapped axis merged into the given axis of each array."""
-
-    def fold(operand: jax.Array, dim: int | None, axis: int | None) -> jax.Array:
-        if axis is None:
-            return operand
-        if dim is None:
-            operand, dim = jax.lax.broadcast(operand, (size,)), 0
-        return jax.lax.collapse(jnp.moveaxis(operand, dim, axis), axis, axis + 2)
-
-    def unfold(result: jax.Array, axis: Any) -> jax.Array:
-        before, (folded, *after) = result.shape[:axis], result.shape[axis:]
-        return result.reshape(*before, size, folded // size, *after)
-
-    results = apply(kernel, *map(fold, operands, dims, operand_axes))
-    return list(map(unfold, results, result_axes)), result_axes
-
-
-def _loop(kernel: Kernel, operands: Arrays, dims: Sequence[int | None]) -> Arrays:
-    def step(slices: dict[int, jax.Array]) -> Arrays:
-        return apply(kernel, *(slices.get(i, whole) for i, whole in enumerate(operands)))
-
-    mapped = {i: jnp.moveaxis(operands[i], dim, 0) for i, dim in enumerate(dims) if dim is not None}
-    return jax.lax.map(step, mapped)
+    folded = (fold(*each, size) for each in zip(operands, dims, operand_axes, strict=True))
+    return [unfold(*each, size) for each in zip(apply(kernel, *folded), result_axes, strict=True)]
 
 
 def lower_for_gpu(
     context: mlir.LoweringRuleContext, *operands: Any, kernel: Kernel, **_: Any
 ) -> Any:
-    if kernel.runs_as_reference:
+    if kernel.runs_as_reference(*context.avals_in):
         return lower_elsewhere(context, *operands, kernel=kernel)
     _extension.load()
-    return mlir.lower_fun(partitioned(kernel, kernel.launch), multiple_results=True)(
-        context, *operands
-    )
+    launch = partitioned(kernel, functools.partial(launch_in_parts, kernel))
+    return mlir.lower_fun(launch, multiple_results=True)(context, *operands)
 
 
 def lower_elsewhere(
     context: mlir.LoweringRuleContext, *operands: Any, kernel: Kernel, **_: Any
 ) -> Any:
     # Only lowering knows the platform: a process with a GPU may still place a call on its CPU.
-    if kernel.problem.strict and not kernel.runs_as_reference:
+    if kernel.problem.strict and not kernel.runs_as_reference(*context.avals_in):
         raise UnsupportedError(
             "The implementation that was named needs an NVIDIA GPU, and this call is compiled for "
             f"{', '.join(context.module_context.platforms)}. Pass implementation=None or 'xla'."
         )
+    reference: Function = kernel.reference
     is_explicit = ExplicitLayout.of(context.avals_in, kernel.operand_axes) is not None
-    reference = partitioned(kernel, kernel.reference) if is_explicit else kernel.reference
+    if is_explicit or not kernel.xla_may_partition_reference:
+        reference = partitioned(kernel, reference)
     return mlir.lower_fun(reference, multiple_results=True)(context, *operands)
 
 
 kernel_p.def_impl(_run_eagerly)
 kernel_p.def_abstract_eval(_result_types)
 ad.primitive_jvps[kernel_p] = _jvp
+ad.primitive_transposes[kernel_p] = _transpose
 batching.primitive_batchers[kernel_p] = _vmap
 mlir.register_lowering(kernel_p, lower_elsewhere)
 mlir.register_lowering(kernel_p, lower_for_gpu, platform="cuda")

@@ -1,6 +1,5 @@
 """cuDNN's flat weight buffer."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -32,7 +31,7 @@ def from_flat(
         cell, input_size, hidden_size, num_layers, bidirectional, proj_size
     )
     array = read_array("flat", flat)
-    size = sum(math.prod(shape) for *_, shape in architecture.flat_layout())
+    size = architecture.parameter_count
     if array.shape != (size,):
         raise ValueError(
             f"flat must have shape ({size},) for {cell=}, {input_size=}, {hidden_size=}, "

@@ -30,6 +30,7 @@ X, W = normal(0, (2, 6, 6, 4)), normal(1, (3, 3, 4, 8))
         (jc.conv, {"x": X.astype(int), "w": W.astype(int)}, "must be float32"),
         (jc.conv, {"implementation": "fused"}, "implementation must be one of"),
         (jc.conv, {"tuning": jc.Tuning(algorithm="standard")}, "tuning.algorithm must be"),
+        (jc.conv_transpose, {"transpose_kernel": "no"}, "transpose_kernel must be a static True"),
         (jc.conv_transpose, {"output_padding": -1}, "output_padding must be at least 0"),
         (jc.conv_transpose, {"transpose_kernel": True}, "x must have 8 channels"),
     ],
@@ -66,6 +67,10 @@ def test_what_cudnn_cannot_do_goes_to_xla(shapes, dtype, options, reason):
         np.testing.assert_array_equal(jc.lax.conv_general_dilated(*arguments, **options), expected)
     with pytest.raises(jc.UnsupportedError, match=reason):
         jc.lax.conv_general_dilated(*arguments, implementation="cudnn", **options)
+    with pytest.raises(jc.UnsupportedError, match=f"algorithm='forward:eng1'.*{reason}"):
+        jc.lax.conv_general_dilated(
+            *arguments, tuning=jc.Tuning(algorithm="forward:eng1"), **options
+        )
 
 
 @pytest.mark.parametrize("flavour", ["linen", "nnx"])

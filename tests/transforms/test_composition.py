@@ -160,7 +160,8 @@ def test_vmap_over_keys_and_lengths(implementation):
 @pytest.mark.gpu
 @each_operation
 def test_a_call_placed_on_the_cpu_runs_there(monkeypatch, operation):
-    monkeypatch.setattr("jax_cudnn._rnn.ranking._FEWEST_FUSED_STEPS", 1)
+    monkeypatch.setattr("jax_cudnn._rnn.ranking.fastest_first", lambda *_: ["fused", "cudnn"])
+    monkeypatch.setattr("jax_cudnn._conv.ranking.cudnn_beats_xla", lambda *_: True)
     operands = jax.device_put((operation.weights, operation.x), jax.devices("cpu")[0])
     actual, expected = (jax.jit(jax.grad(operation.loss(n)))(*operands) for n in (None, "xla"))
     assert_close(actual, expected)

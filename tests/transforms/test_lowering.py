@@ -31,7 +31,7 @@ def test_lowering_emits_exactly_the_handlers_that_the_module_exports():
         loss = operation.loss("cudnn")
         for function in (loss, jax.grad(loss, (0, 1))):
             emitted.update(re.findall(r"custom_call @(\w+)", lowered(function, operation)))
-    assert emitted == set(_extension.load().handlers())
+    assert emitted == set(_extension.load().handlers()) == set(_extension.TARGETS)
 
 
 def test_inference_keeps_no_reserve():

@@ -1,0 +1,85 @@
+#include "conv/trial.h"
+
+#include <algorithm>
+#include <vector>
+
+namespace jax_cudnn::conv {
+namespace {
+
+// Copies to the last axes of a probe, and puts `absent` in those before.
+void CopySpatial(std::span<const int64_t> values, int64_t absent, int64_t (&axes)[Probe::kAxes]) {
+  std::ranges::fill(axes, absent);
+  std::ranges::copy_backward(values, std::end(axes));
+}
+
+Probe ProbeOf(const Problem& problem) {
+  const auto tensor = [&](Shape shape) {
+    shape.insert(shape.begin() + 2, Probe::kAxes - shape.size(), 1);
+    Probe::Tensor tensor;
+    std::ranges::copy(shape, tensor.sizes);
+    std::ranges::copy(problem.StridesOf(shape), tensor.strides);
+    return tensor;
+  };
+  Probe probe{.pass = problem.pass,
+              .dtype = ToCudnn(problem.dtype),
+              .x = tensor(problem.x),
+              .w = tensor(problem.w),
+              .y = tensor(problem.y),
+              .stride = {},
+              .dilation = {},
+              .pad_before = {},
+              .bias = problem.bias,
+              .residual = problem.residual,
+              .relu = problem.relu};
+  CopySpatial(problem.stride, 1, probe.stride);
+  CopySpatial(problem.dilation, 1, probe.dilation);
+  CopySpatial(problem.pad_before, 0, probe.pad_before);
+  return probe;
+}
+
+}  // namespace
+
+Trial::Trial(Call& call, const Problem& problem)
+    : probe_(ProbeOf(problem)), stream_(call.device.stream()) {
+  struct Array {
+    Probe::Role role;
+    void** address;
+    int64_t count;
+  };
+  // In the order of the passes that compute them.
+  std::vector<Array> arrays = {{Probe::kY, &addresses_.y, Elements(problem.y)},
+                               {Probe::kX, &addresses_.x, Elements(problem.x)},
+                               {Probe::kW, &addresses_.w, Elements(problem.w)}};
+  if (problem.bias) arrays.push_back({Probe::kBias, &addresses_.bias, problem.y[1]});
+  if (problem.residual) {
+    arrays.push_back({Probe::kResidual, &addresses_.residual, Elements(problem.y)});
+  }
+
+  const size_t width = xla::ffi::ByteWidth(problem.dtype);
+  size_t bytes = sizeof(bool);
+  for (const Array& array : arrays) bytes += Aligned(array.count * width);
+  memory_ = call.memory.AllocateForTrial(bytes);
+  char* next = static_cast<char*>(memory_.get());
+  for (const Array& array : arrays) {
+    FillOperand(probe_, array.role, *array.address = next, array.count, stream_);
+    next += Aligned(array.count * width);
+  }
+  const Array& result = arrays[static_cast<int>(problem.pass)];
+  result_ = *result.address;
+  result_bytes_ = result.count * width;
+  is_wrong_ = reinterpret_cast<bool*>(next);
+}
+
+bool Trial::IsAnsweredBy(const std::function<void()>& launch) const {
+  // NaNs, so that an element which is left unwritten shows.
+  JC_CHECK(cudaMemsetAsync(result_, 0xff, result_bytes_, stream_));
+  launch();
+  bool is_wrong = false;
+  JC_CHECK(cudaMemsetAsync(is_wrong_, 0, sizeof(bool), stream_));
+  CheckResult(probe_, result_, is_wrong_, stream_);
+  JC_CHECK(cudaMemcpyAsync(&is_wrong, is_wrong_, sizeof(bool), cudaMemcpyDeviceToHost, stream_));
+  JC_CHECK(cudaStreamSynchronize(stream_));
+  return !is_wrong;
+}
+
+}  // namespace jax_cudnn::conv

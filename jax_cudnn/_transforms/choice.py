@@ -1,0 +1,114 @@
+"""Puts off the choice of an implementation until JAX has shown how a call is used.
+
+`vmap` hides an axis from the function that it maps, and `grad` is no more visible. This primitive
+stands for the whole call meanwhile. It notes each `vmap`, and gives way to the chosen program when
+it is differentiated or lowered.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+from jax.custom_batching import custom_vmap
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir
+
+from jax_cudnn._transforms.derivatives import push_forward, transpose_linear
+from jax_cudnn._transforms.kernel import Arrays, Function
+
+
+class Use(NamedTuple):
+    """What JAX's transformations make of a call. Each count is a product of `vmap` sizes."""
+
+    training: bool = False
+    batches: Any = 1  # of the data alone, which join the batch
+    members: Any = 1  # each with weights of its own
+    examples: Any = 1  # of the data alone, but outside `grad`, so each has its own gradients
+
+    @property
+    def copies(self) -> Any:
+        return self.batches * self.members * self.examples
+
+    def mapped(self, size: Any, maps_weights: bool) -> Self:
+        field = "members" if maps_weights else "examples" if self.training else "batches"
+        return self._replace(**{field: getattr(self, field) * size})
+
+
+def run_best(best: Callable[[Use], Callable[..., Arrays]], weights: Any, *data: Any) -> Arrays:
+    """`best(use)(weights, *data)`, on pytrees of arrays."""
+    operands, tree = jax.tree.flatten((weights, *data))
+    if not any(isinstance(each, jax.core.Tracer) for each in operands):
+        return best(Use())(weights, *data)
+
+    def flat(use: Use) -> Function:
+        return lambda *operands: list(best(use)(*tree.unflatten(operands)))
+
+    return _bind(_Pending(flat, len(jax.tree.leaves(weights)), Use()), operands)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Pending:
+    best: Callable[[Use], Function] = dataclasses.field(repr=False)
+    weight_count: int  # the first operands are the weights
+    use: Use
+
+
+def _bind(pending: _Pending, operands: Arrays) -> Arrays:
+    program = jax.make_jaxpr(pending.best(pending.use))(*operands)
+    return choice_p.bind(*operands, pending=pending, program=program)
+
+
+def _evaluate(*operands: jax.Array, pending: _Pending, program: ClosedJaxpr) -> Arrays:
+    return jaxpr_as_fun(program)(*operands)
+
+
+def _vmap(
+    operands: Arrays, dims: Sequence[int | None], *, pending: _Pending, **_: Any
+) -> tuple[Arrays, list[int]]:
+    size = next(a.shape[dim] for a, dim in zip(operands, dims, strict=True) if dim is not None)
+    maps_weights = any(dim is not None for dim in dims[: pending.weight_count])
+    mapped = _Pending(
+        lambda use: jax.vmap(pending.best(use), in_axes=tuple(dims)),
+        pending.weight_count,
+        pending.use.mapped(size, maps_weights),
+    )
+    results = _bind(mapped, operands)
+    return results, [0] * len(results)
+
+
+def _use_in_training(pending: _Pending, primals: Arrays) -> Use:
+    """Adds the `vmap`s around the derivative, as far out as the nearest `jit` or loop."""
+    use = pending.use._replace(training=True)
+
+    @custom_vmap
+    def probe(*_: jax.Array) -> tuple[()]:
+        return ()
+
+    @probe.def_vmap
+    def note(size: Any, is_mapped: list[bool], *operands: jax.Array) -> Any:
+        nonlocal use
+        use = use.mapped(size, any(is_mapped[: pending.weight_count]))
+        return probe(*operands), ()
+
+    probe(*jax.lax.stop_gradient(primals))
+    return use
+
+
+def _jvp(primals: Arrays, tangents: Sequence[Any], *, pending: _Pending, **_: Any) -> Any:
+    return push_forward(pending.best(_use_in_training(pending, primals)), primals, tangents)
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, pending: _Pending, **_: Any) -> list[Any]:
+    cotangents = list(map(ad.instantiate_zeros, cotangents))
+    return transpose_linear(pending.best(pending.use._replace(training=True)), operands, cotangents)
+
+
+choice_p = Primitive("jax_cudnn_choice")
+choice_p.multiple_results = True
+choice_p.def_impl(_evaluate)
+choice_p.def_abstract_eval(lambda *_, pending, program: program.out_avals)
+ad.primitive_jvps[choice_p] = _jvp
+ad.primitive_transposes[choice_p] = _transpose
+batching.primitive_batchers[choice_p] = _vmap
+mlir.register_lowering(choice_p, mlir.lower_fun(_evaluate, multiple_results=True))

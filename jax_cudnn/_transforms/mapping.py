@@ -1,0 +1,72 @@
+"""Ways to run a function of a batch on more items, or on fewer at a time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_cudnn._arguments import accumulator_dtype
+from jax_cudnn._shapes import Size, exceeds
+from jax_cudnn._transforms.kernel import Arrays, BatchAxes, Function, Kernel
+
+
+def fold(array: jax.Array, dim: int | None, axis: int | None, size: Size) -> jax.Array:
+    """Merges the mapped `dim` into `axis`, as its major part. An unmapped array is repeated."""
+    if axis is None:
+        return array
+    if dim is None:
+        array, dim = jax.lax.broadcast(array, (size,)), 0
+    return jax.lax.collapse(jnp.moveaxis(array, dim, axis), axis, axis + 2)
+
+
+def unfold(array: jax.Array, axis: Any, size: Size) -> jax.Array:
+    """The inverse of `fold`, which leaves the mapped axis at `axis`."""
+    before, (folded, *after) = array.shape[:axis], array.shape[axis:]
+    return array.reshape(*before, size, folded // size, *after)
+
+
+def shape_of(array: jax.Array, dim: int | None) -> tuple[Size, ...]:
+    """The shape that the mapped function sees."""
+    return tuple(size for axis, size in enumerate(array.shape) if axis != dim)
+
+
+def loop(function: Function, operands: Arrays, dims: Sequence[int | None]) -> Arrays:
+    """`vmap` as one call after another."""
+
+    def step(slices: dict[int, jax.Array]) -> Arrays:
+        return function(*(slices.get(i, whole) for i, whole in enumerate(operands)))
+
+    mapped = {i: jnp.moveaxis(operands[i], dim, 0) for i, dim in enumerate(dims) if dim is not None}
+    return jax.lax.map(step, mapped)
+
+
+def launch_in_parts(kernel: Kernel, *operands: jax.Array) -> Arrays:
+    """Launches a kernel, as many times as its limit on the batch needs."""
+    pairs = list(zip(operands, kernel.operand_axes, strict=True))
+    batch = next(array.shape[axis] for array, axis in pairs if axis is not None)
+    most = kernel.largest_batch(*operands)
+    if most is None or not exceeds(batch, most):
+        return kernel.launch(*operands)
+    each = -(-batch // -(-batch // most))  # as even as can be, so that the parts share a plan
+
+    def launch(start: int) -> Arrays:
+        end = min(start + each, batch)
+        return kernel.launch(
+            *(
+                a if axis is None else jax.lax.slice_in_dim(a, start, end, 1, axis)
+                for a, axis in pairs
+            )
+        )
+
+    return _join(list(map(launch, range(0, batch, each))), kernel.result_axes)
+
+
+def _join(parts: Sequence[Arrays], axes: BatchAxes) -> Arrays:
+    def join(axis: int | None, *pieces: jax.Array) -> jax.Array:
+        if axis is not None:
+            return jnp.concatenate(pieces, axis)
+        dtype = pieces[0].dtype
+        return jnp.stack(pieces).sum(axis=0, dtype=accumulator_dtype(dtype)).astype(dtype)
+
+    return list(map(join, axes, *parts))
