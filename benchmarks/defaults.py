@@ -18,7 +18,8 @@ from benchmarks.timing import Entry, JaxStep, measure, with_gradients
 from jax_cudnn._rnn import ranking
 
 MOST_RATIO, ALLOWANCE_MS = 1.15, 0.02
-ROUNDS = 7
+ROUNDS = 5
+PROBLEMS_AT_ONCE = 32  # whose operands are held while they compile
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
@@ -27,9 +28,12 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     table: dict[str, Any] = {}
     for is_float64 in (False, True):
         with jax.enable_x64(is_float64):
-            own = (each for each in problems if (each.x.dtype == "float64") == is_float64)
-            rows = (entries(each, options.candidates) for each in own)
-            table |= measure(itertools.chain.from_iterable(rows), ROUNDS)
+            own = [each for each in problems if (each.x.dtype == "float64") == is_float64]
+            for start in range(0, len(own), PROBLEMS_AT_ONCE):
+                rows = (
+                    entries(p, options.candidates) for p in own[start : start + PROBLEMS_AT_ONCE]
+                )
+                table |= measure(itertools.chain.from_iterable(rows), ROUNDS)
     report.print_table(f"training with seed {options.seed}, ms", table)
     times = {name: (row["None"]["ms"], row["xla"]["ms"]) for name, row in table.items()}
     misses = {

@@ -1,12 +1,54 @@
 """The sizes at which `implementation=None` changes its mind.
 
-They were fitted on an H100, by `python -m benchmarks --suites defaults`. Each operation's
-`ranking.py` holds the rules that read them.
+They were fitted on an H100, with `python -m benchmarks --suites defaults --seed 0 --candidates`.
+Each operation's `ranking.py` holds the rules that read them.
 """
 
-# RNNs
-FEWEST_STEPS = 4
-FEWEST_CUDNN_STEPS, LEAST_CUDNN_WORK = 8, 2**32
-MANY_WIDE_SEQUENCES, FEWEST_STEPS_IN_WAVES = 1024, 16
-MOST_CUDNN_STEPS = 16384
-LEAST_LOOPED_WORK = 2**26
+
+class Fused:
+    # Below this, loading the weights takes longer than XLA's unrolled steps. A plain cell's steps
+    # are cheaper still, and each member loads weights of its own.
+    FEWEST_STEPS, FEWEST_CHEAP_STEPS = 4, 8
+    # Past these, the sequences run in waves that each load the weights. They earn that back with a
+    # step for every so many units.
+    WAVES = 256, 1024  # the hidden size, and the sequences
+    WAVES_IN_FLOAT32_TRAINING = 128, 256
+    UNITS_PER_STEP_IN_WAVES = 32
+    # A block has room for 32 units. Once the GPU is full, far fewer leave most of it idle.
+    LEAST_HIDDEN_WHEN_FULL, FULL_SEQUENCES = 8, 16384
+
+
+class CudnnRnn:
+    # It costs more to start than XLA, and earns that back over many steps or much work, which is
+    # steps * sequences * hidden².
+    FEWEST_STEPS, FEWEST_STEPS_TO_OVERLAP, LEAST_WORK = 8, 16, 2**32
+    # Beyond these it has no graph to replay, and launches bound all but the largest steps.
+    MOST_GRAPH_STEPS, MOST_GRAPH_BYTES, LEAST_STEP_WORK = 16384, 3 << 29, 2**28
+    VALUES_PER_UNIT = 16  # in the arena, at each step
+    # Its cost for each sequence outweighs all else in a narrow layer.
+    LEAST_WIDE_HIDDEN = 256
+    MOST_SEQUENCES_IN_TRAINING, MOST_SEQUENCES_IN_INFERENCE = 256, 4096
+    MOST_PERSISTENT_HIDDEN, MOST_PERSISTENT_SEQUENCES = 256, 64
+    LEAST_HIDDEN_FOR_XLA_INFERENCE = 1024  # of one float32 layer
+    MOST_PARAMETERS = 2**30
+
+
+class Loop:
+    # What it saves is a matrix's gradient at every step.
+    FEWEST_STEPS = 16
+    LEAST_WIDE_HIDDEN, FEWEST_WIDE_STEPS = 512, 4
+
+
+class Conv:
+    # Under both of these the host bounds a step, and XLA's calls cost it less than ours.
+    LEAST_POSITIONS, LEAST_PRODUCTS = 2**15, 2**27
+    CHANNEL_MULTIPLE = 8  # without it, cuDNN has only slow engines for groups and for 3-D
+    LEAST_EXAMPLE_POSITIONS = 1024  # from here XLA's per-example weight gradient is slow
+
+
+class Ctc:
+    FEWEST_FRAMES = 16
+    # A sequence has a block to itself, which few labels can't fill and many take in turns.
+    MANY_SEQUENCES, FEWEST_LABELS_OF_MANY = 4096, 8
+    FEW_SEQUENCES, MOST_LABELS_OF_FEW = 128, 640
+    MOST_LABELS_IN_INFERENCE = 255  # the kernels find the gradient whether it is wanted or not

@@ -15,7 +15,7 @@ from jax_cudnn._conv import choice, cudnn, xla
 from jax_cudnn._conv.arguments import check_geometry, read_tuning
 from jax_cudnn._conv.problem import Problem, axes_of, lax_arguments
 from jax_cudnn._precision import resolve_precision
-from jax_cudnn._transforms import Use, per_shard, run_best
+from jax_cudnn._transforms import Use, is_on_mesh, per_shard, run_best
 from jax_cudnn._tuning import Tuning, is_free
 
 __all__ = ["conv_general_dilated", "conv_transpose"]
@@ -94,16 +94,22 @@ def _drop_in(
         return in_lax(x, w)
     if 0 in (x.size, result.size, w.size):
         return in_lax(x, w)  # there is nothing to launch
-    sizes = choice.Sizes(x, w, result.shape)
+
+    def as_convolved(w: jax.Array) -> jax.Array:
+        outputs, inputs, *window = problem.dimension_numbers.rhs_spec
+        return (
+            jnp.flip(w, window).swapaxes(outputs, inputs) if options.get("transpose_kernel") else w
+        )
+
+    choice_for = choice.by_use(
+        problem, jax.eval_shape(as_convolved, w).shape, result.shape, is_on_mesh(x, w)
+    )
 
     def run(use: Use, w: jax.Array, x: jax.Array) -> list[jax.Array]:
-        chosen, own = sizes.for_use(problem, use)
+        chosen, own = choice_for(use)
         if chosen is xla:
             return [in_lax(x, w)]
-        if options.get("transpose_kernel"):
-            outputs, inputs, *window = problem.dimension_numbers.rhs_spec
-            w = jnp.flip(w, window).swapaxes(outputs, inputs)
-        return [_typed_like(result, _run_on_cudnn(own, x, w))]
+        return [_typed_like(result, _run_on_cudnn(own, x, as_convolved(w)))]
 
     if not problem.is_free:
         return run(Use(), w, x)[0]

@@ -57,7 +57,6 @@ def check_rnn() -> None:
         crowded = jax.device_get(compiled(x))
     assert _extension.load().arena_bytes() == 0, "the arena should have given way"
 
-    jc.set_arena_limit(2**31 - 1)  # a new limit makes it try again
     np.testing.assert_array_equal(compiled(x), crowded)
     before = free_device_bytes()
     held = _extension.load().arena_bytes()
@@ -71,18 +70,20 @@ def check_rnn() -> None:
 
 
 def check_conv() -> None:
-    """With x in over half the pool, an engine's audit has to look outside it, or give way."""
+    """With x in over half the pool, a trial has to look outside it, or wait for room."""
     batch = jax.devices()[0].memory_stats()["bytes_limit"] * 3 // 5 // (4 * 64 * 64 * 128)
     x = jnp.ones((batch, 64, 64, 128))
 
-    def check(outputs: int) -> None:
+    def is_timed(outputs: int) -> bool:
         y = jc.conv(x, np.ones((1, 1, 128, outputs), "f"), implementation="cudnn")
         assert (np.asarray(y) == 128).all()
+        return bool(jc.plans()[-1].candidates)
 
-    check(8)
+    assert is_timed(8)
     with full_gpu():
-        check(4)
-    print("a convolution was tuned and ran with the pool full, and with the whole GPU full")
+        assert not is_timed(4)
+    assert is_timed(4), "with room again, it should be timed and audited"
+    print("a convolution ran with the pool full, and on a full GPU, and was tuned afterwards")
 
 
 def main() -> None:

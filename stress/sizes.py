@@ -85,37 +85,39 @@ def lrn(rows: int) -> Problem:
 
 
 PROBLEMS = {
-    "step-gates-under": rnn("lstm", 1, 524_285),
-    "step-gates-over": rnn("lstm", 1, 530_000),
-    "step-gates-gru-under": rnn("gru", 1, 699_050),
-    "step-gates-gru-over": rnn("gru", 1, 700_000),
-    "step-gates-both-ways": rnn("lstm", 1, 300_000, bidirectional=True),
+    "step-under": rnn("lstm", 2, 262_140),
+    "step-over": rnn("lstm", 1, 530_000),
+    "step-gru-under": rnn("gru", 2, 262_140),
+    "step-gru-over": rnn("gru", 1, 699_050),
+    "step-projected-under": rnn("lstm", 2, 262_140, proj_size=512),
+    "step-both-ways-over": rnn("lstm", 1, 300_000, bidirectional=True),
     "all-gates-under": rnn("lstm", 32, 16_380),
     "all-gates-over": rnn("lstm", 40, 16_380),
     "all-gates-twice-over": rnn("lstm", 72, 16_380),
     "all-gates-gru": rnn("gru", 48, 16_380),
     "all-gates-float32": rnn("lstm", 34, 16_380, dtype="float32"),
     "all-gates-projected": rnn("lstm", 40, 16_380, proj_size=256),
-    "all-gates-persistent": rnn(
-        "lstm", 1100, 4095, 128, dtype="float16", algorithm="persist_static"
-    ),
+    "persistent-under": rnn("lstm", 512, 4095, 128, dtype="float16", algorithm="persist_static"),
+    "persistent-over": rnn("lstm", 1100, 4095, 128, dtype="float16", algorithm="persist_static"),
+    "persistent-timed": rnn("lstm", 2100, 2045, 128, dtype="float16"),
     "all-gates-fused": rnn("lstm", 2100, 1025, 256, implementation="fused"),
     "all-layers": rnn("lstm", 12, 16_380, num_layers=4),
-    "all-states": rnn("rnn", 1, 530_000, num_layers=4),
+    "states-over": rnn("rnn", 1, 530_000, num_layers=4),
     "all-outputs": rnn("rnn", 140, 16_380),
     "all-inputs": rnn("rnn", 140, 16_380, 8, 1024),
     "step-inputs": rnn("rnn", 1, 2_200_000, 8, 1024),
-    "all-positions": rnn("rnn", 1100, 2_000_000, 1, 1),
+    "positions-under": rnn("rnn", 1070, 2_000_000, 1, 1),
+    "positions-over": rnn("rnn", 1100, 2_000_000, 1, 1),
     "weights-under": rnn("lstm", 2, 5, 16_000, 16_000),
     "weights-over": rnn("lstm", 2, 5, 16_384, 16_392),
-    "matrix-over": rnn("lstm", 2, 5, 23_200),
+    "weights-stacked": rnn("lstm", 2, 5, 12_000, 12_000, num_layers=2),
     "conv-under": conv((8190, 64, 64, 64), (3, 3, 64, 64)),
     "conv-over": conv((8500, 64, 64, 64), (3, 3, 64, 64)),
     "conv-1d": conv((1100, 16_384, 128), (3, 128, 8), "float32", dilation=4),
     "conv-3d": conv((2100, 32, 32, 32, 32), (3, 3, 3, 32, 32)),
     "conv-depthwise": conv((8500, 64, 64, 64), (3, 3, 1, 64), groups=64),
     "conv-transposed": conv((8500, 32, 32, 64), (4, 4, 64, 64), stride=2, transposed=True),
-    "ctc-batch-under": ctc(4095, 6, 2),
+    "ctc-batch-under": ctc(1020, 6, 2),
     "ctc-batch-over": ctc(65_540, 6, 2),
     "ctc-frames-under": ctc(5, 16_384, 3),
     "ctc-frames-over": ctc(5, 16_385, 3),
@@ -145,7 +147,7 @@ def errors(problem: Problem) -> dict[str, float]:
         else:
             actual = actual.reshape(*actual.shape[:axis], copies, *expected.shape[axis:])
             expected = jnp.expand_dims(expected, axis)
-        return abs(jnp.float32(actual) - expected).max() / abs(expected).max()
+        return abs(jnp.float32(actual) - expected).max() / (abs(expected).max() + 1e-30)
 
     @jax.jit
     def prepare(key: jax.Array) -> Any:

@@ -54,6 +54,16 @@ def implementation(request):
 
 
 @pytest.fixture
+def always_ours(monkeypatch):
+    """Makes None pass over "xla" at the tests' tiny sizes too."""
+    monkeypatch.setattr(
+        "jax_cudnn._rnn.ranking.fastest_first", lambda *_: ["fused", "cudnn", "loop"]
+    )
+    for operation in ("conv", "ctc"):
+        monkeypatch.setattr(f"jax_cudnn._{operation}.ranking.cudnn_beats_xla", lambda *_: True)
+
+
+@pytest.fixture
 def x64():
     with jax.enable_x64():
         yield

@@ -140,7 +140,7 @@ def test_log_epsilon_is_the_cost_of_an_impossible_alignment(implementation, log_
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("size", "frames"), [(4096, 5), (4097, 5), (65_536, 5), (2, 16_384), (2, 70_000)]
+    ("size", "frames"), [(1024, 5), (1025, 5), (65_536, 5), (2, 16_384), (2, 70_000)]
 )
 def test_more_sequences_or_frames_than_cudnn_takes(size, frames):
     rows = [random_labels(n, n % 3, 5) for n in range(7)]

@@ -12,9 +12,9 @@ namespace {
 // Told of fewer labels, cuDNN writes past the end of its shared memory.
 constexpr int kFewestLabels = 15;
 constexpr int kMostLabels = 2047, kMostDeterministicLabels = 255;
-// cuDNN fails from 65,536 of either. Well before that, packing the labels takes longer than the
-// loss, and so many frames give a loss that must be redone anyway.
-constexpr int kMostSequences = 4096, kMostFrames = 16384;
+// cuDNN fails from 65,536 of either. Well before that, our own kernel is faster on so many
+// sequences, and so many frames give a loss that it must redo anyway.
+constexpr int kMostSequences = 1024, kMostFrames = 16384;
 
 struct Problem {
   Shape scores;  // [time, batch, classes]

@@ -18,6 +18,8 @@ cudnnMathType_t MathType(const Problem& problem) {
 
 Plan::Plan(cudnnHandle_t cudnn, const Problem& problem, cudnnRNNAlgo_t algorithm)
     : id_(++plans_built), problem_(problem), algorithm_(algorithm) {
+  Require(problem.CanIndex(/*is_persistent=*/algorithm != CUDNN_RNN_ALGO_STANDARD),
+          "the batch is too large for cuDNN's 32-bit indices");
   DescribeNetwork(cudnn);
   x_ = DescribeSequence(kX);
   y_ = DescribeSequence(kY);

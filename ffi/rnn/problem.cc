@@ -19,6 +19,13 @@ cudnnRNNMode_t ReadMode(const Call& call) {
 
 int64_t Problem::Gates() const { return mode == CUDNN_LSTM ? 4 : mode == CUDNN_GRU ? 3 : 1; }
 
+bool Problem::CanIndex(bool is_persistent) const {
+  const double units = hidden, stacked_steps = layers * steps;
+  const double each = is_persistent ? 8 * units * stacked_steps
+                                    : std::max(units * std::max<int64_t>(8, layers), stacked_steps);
+  return each * directions * batch < 0x1p31;
+}
+
 Shape Problem::ShapeOf(Role role) const {
   // A gradient has the shape of its array.
   switch (role >= kDWeights ? role - kDWeights + kWeights : role) {
@@ -70,6 +77,7 @@ Problem ReadProblem(const Call& call, const Buffer& x, const Buffer& h, bool tra
   Require(problem.out <= problem.hidden && (problem.mode == CUDNN_LSTM || !problem.IsProjected()),
           "h has ", problem.out, " features, which hidden=", problem.hidden, " doesn't allow");
   Require(problem.clip_low <= problem.clip_high, "clip_low must be at most clip_high");
+  Narrow(problem.ShapeOf(kWeights)[0], "the number of parameters");
   return problem;
 }
 

@@ -40,6 +40,8 @@ struct Problem {
   auto operator<=>(const Problem&) const = default;
 
   int64_t Gates() const;
+  // Whether cuDNN's 32-bit indices hold. `largest_batch`, in Python, says what they run over.
+  bool CanIndex(bool is_persistent) const;
   bool IsProjected() const { return out != hidden; }
   int64_t InputOf(int64_t layer) const { return layer ? directions * out : input; }
   // Not for the reserve or the workspace, whose sizes are the plan's to say.

@@ -31,7 +31,8 @@ std::vector<cudnnRNNAlgo_t> PromisingAlgorithms(const Problem& problem, bool tim
   const bool is_loose_float32 = problem.dtype == DataType::F32 && !problem.highest_precision;
   const bool may_persist = (is_loose_float32 || problem.dtype == DataType::F16) &&
                            !problem.IsProjected() && problem.hidden <= 1024 &&
-                           problem.batch <= kMostPersistentSequences;
+                           problem.batch <= kMostPersistentSequences &&
+                           problem.CanIndex(/*is_persistent=*/true);
   const bool sure_to_win = problem.hidden <= 128 && problem.batch <= 32 && problem.steps >= 16;
   if (!may_persist || !(timed || sure_to_win)) return {CUDNN_RNN_ALGO_STANDARD};
   return {CUDNN_RNN_ALGO_PERSIST_STATIC_SMALL_H, CUDNN_RNN_ALGO_PERSIST_STATIC,

@@ -194,10 +194,10 @@ def _convolve(
         return _run(*choice.on_xla(problem, is_on_mesh(x, w)), w, x, bias, residual)
     if not problem.is_free:
         return _run(chosen, problem, w, x, bias, residual)
-    sizes = choice.Sizes(x, w, shape)
+    choice_for = choice.by_use(problem, w.shape, shape, is_on_mesh(x, w))
 
     def best(use: Use) -> Callable[..., Any]:
-        return lambda *operands: [_run(*sizes.for_use(problem, use), *operands)]
+        return lambda *operands: [_run(*choice_for(use), *operands)]
 
     return run_best(best, w, x, bias, residual)[0]
 

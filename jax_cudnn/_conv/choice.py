@@ -2,43 +2,43 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
-
-import jax
 
 from jax_cudnn._conv import cudnn, ranking, xla
 from jax_cudnn._conv.problem import Problem
 from jax_cudnn._dispatch import choose, cuda_devices, require_tuned
 from jax_cudnn._shapes import Size
-from jax_cudnn._transforms import Use, is_on_mesh
+from jax_cudnn._transforms import Use
 
-IMPLEMENTATIONS = {"cudnn": cudnn, "xla": xla}
+Choice = tuple[ModuleType, Problem]
 
 
 def first_choice(problem: Problem, implementation: str | None) -> ModuleType:
     """The implementation that was named, or else the one to take unless XLA is faster."""
     if implementation is None and problem.tuning.algorithm:
         require_tuned(cudnn, problem)
-    return choose(IMPLEMENTATIONS, implementation, problem)
+    return choose({"cudnn": cudnn, "xla": xla}, implementation, problem)
 
 
-class Sizes:
-    """What the choice needs to know of the operands, beyond the problem."""
+def by_use(
+    problem: Problem, w_shape: Sequence[int], y_shape: Sequence[Size], is_on_mesh: bool
+) -> Callable[[Use], Choice]:
+    """What runs a problem that cuDNN can take."""
+    _, w_spec, y_spec = problem.dimension_numbers
+    outputs, inputs = w_shape[w_spec[0]] // problem.groups, w_shape[w_spec[1]]
+    # `conv` takes any number of batch axes, where the drop-ins have exactly one.
+    batch = math.prod(y_shape[y_spec[0] : y_spec[0] + len(y_shape) - len(y_spec) + 1])
 
-    def __init__(self, x: jax.Array, w: jax.Array, result_shape: Sequence[Size]) -> None:
-        self.elements = x.size, w.size, math.prod(result_shape)
-        self.is_on_mesh = is_on_mesh(x, w)
-
-    def for_use(self, problem: Problem, use: Use) -> tuple[ModuleType, Problem]:
-        """What runs a problem that cuDNN can take."""
-        if not problem.is_free or ranking.cudnn_beats_xla(problem, *self.elements, use):
+    def best(use: Use) -> Choice:
+        if not problem.is_free or ranking.cudnn_beats_xla(problem, batch, inputs, outputs, use):
             return cudnn, problem
-        may_be_split = self.is_on_mesh or (use.training and len(cuda_devices()) > 1)
-        return on_xla(problem, may_be_split)
+        return on_xla(problem, is_on_mesh or (use.training and len(cuda_devices()) > 1))
+
+    return best
 
 
-def on_xla(problem: Problem, may_be_split: bool) -> tuple[ModuleType, Problem]:
+def on_xla(problem: Problem, may_be_split: bool) -> Choice:
     # `vmap` turns a weight gradient into a grouped convolution, which XLA partitions wrongly. Our
     # own rules for the three passes avoid that.
     return (cudnn, dataclasses.replace(problem, on_xla=True)) if may_be_split else (xla, problem)

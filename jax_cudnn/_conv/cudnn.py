@@ -104,23 +104,24 @@ def _translate(
     problem: Problem, axes: Sequence[Axis], w: jax.Array
 ) -> tuple[list[Translation], Problem, jax.Array]:
     """Each axis's translation, the problem that cuDNN gets, and `w` as cuDNN gets it."""
-    spec = problem.dimension_numbers.lhs_spec
-    # Tensor cores idle on a few channels, as in the first layer of an image model.
-    gains_from_blocks = (
-        w.shape[1] <= _FEW_CHANNELS
+    has_blocks = gains_from_blocks(problem, axes, w.shape[1])
+    steps = list(map(geometry.translate_to_blocks if has_blocks else geometry.translate, axes))
+    if has_blocks:
+        w = blocks.gather_kernel(w, steps)
+    inner = dataclasses.replace(problem, axes=tuple(step.axis for step in steps))
+    return steps, inner, w.transpose(np.argsort(problem.dimension_numbers.lhs_spec))
+
+
+def gains_from_blocks(problem: Problem, axes: Sequence[Axis], channels: int) -> bool:
+    """Tensor cores idle on a few channels, as in the first layer of an image model."""
+    return (
+        channels <= _FEW_CHANNELS
         and math.prod(axis.stride for axis in axes) > 1
         and all(axis.dilation == 1 and axis.stride <= axis.window for axis in axes)
         and problem.groups == 1
-        and spec[1] != 1
+        and problem.dimension_numbers.lhs_spec[:2] != (0, 1)
         and not any(is_symbolic(*axis) for axis in axes)
     )
-    steps = list(
-        map(geometry.translate_to_blocks if gains_from_blocks else geometry.translate, axes)
-    )
-    if gains_from_blocks:
-        w = blocks.gather_kernel(w, steps)
-    inner = dataclasses.replace(problem, axes=tuple(step.axis for step in steps))
-    return steps, inner, w.transpose(np.argsort(spec))
 
 
 def _has_blocks(steps: Sequence[Translation]) -> bool:

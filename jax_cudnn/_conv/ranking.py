@@ -1,9 +1,45 @@
-"""Whether cuDNN should be faster than XLA, for a convolution as it is used."""
+"""Whether we should be faster than XLA, for a convolution as it is used.
 
+XLA calls cuDNN too, so the two are level on an ordinary convolution. We gain on the kinds that it
+states badly.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jax_cudnn._conv.cudnn import gains_from_blocks
 from jax_cudnn._conv.problem import Problem
-from jax_cudnn._shapes import Size
+from jax_cudnn._shapes import Size, is_symbolic
+from jax_cudnn._thresholds import Conv
 from jax_cudnn._transforms import Use
 
 
 def cudnn_beats_xla(problem: Problem, batch: Size, inputs: int, outputs: int, use: Use) -> bool:
-    return True
+    """`inputs` and `outputs` are the channels of one group."""
+    axes = problem.axes
+    own_positions = batch * use.batches * math.prod(axis.output_size for axis in axes)
+    positions = own_positions * use.members * use.examples
+    products = positions * problem.groups * inputs * outputs * math.prod(a.window for a in axes)
+    if is_symbolic(products):
+        return True
+    if positions < Conv.LEAST_POSITIONS and products < Conv.LEAST_PRODUCTS:
+        return False
+
+    is_exact = problem.dtype == jnp.float64 or problem.precision == jax.lax.Precision.HIGHEST
+    is_aligned = inputs % Conv.CHANNEL_MULTIPLE == outputs % Conv.CHANNEL_MULTIPLE == 0
+    is_transposed = any(axis.input_dilation > 1 for axis in axes)
+    is_dilated = any(axis.dilation > 1 and axis.window > 1 for axis in axes)
+    has_window = any(axis.window > 1 for axis in axes)
+    if use.members * use.examples > 1:  # these become groups
+        is_long = use.examples > 1 and own_positions >= Conv.LEAST_EXAMPLE_POSITIONS
+        gains = is_transposed or is_dilated or is_long
+        return gains and has_window and is_aligned and problem.dtype != jnp.float64
+    if is_transposed:
+        return has_window
+    if is_dilated:
+        return problem.dtype != jnp.float64
+    is_stem = len(axes) == 2 and gains_from_blocks(problem, axes, inputs)
+    is_volume = len(axes) == 3 and has_window and is_aligned and problem.groups == 1
+    return (is_stem or is_volume) and not is_exact

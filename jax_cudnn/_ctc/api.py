@@ -2,7 +2,9 @@
 
 import functools
 import math
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +20,11 @@ from jax_cudnn._arguments import (
     as_real_array,
     check_shape,
 )
-from jax_cudnn._ctc import cudnn, xla
+from jax_cudnn._ctc import cudnn, ranking, xla
 from jax_cudnn._ctc.problem import LOG_ZERO, Inputs, Problem
 from jax_cudnn._dispatch import choose
-from jax_cudnn._transforms import per_shard
-from jax_cudnn._tuning import Tuning, resolve_tuning
+from jax_cudnn._transforms import Use, per_shard, run_best
+from jax_cudnn._tuning import Tuning, is_free, resolve_tuning
 
 IMPLEMENTATIONS = {"cudnn": cudnn, "xla": xla}
 
@@ -74,14 +76,24 @@ def ctc_loss(
     classes = logits.shape[-1]
     if as_count("blank_id", blank_id, minimum=-classes) >= classes:
         raise ValueError(f"blank_id must be one of the {classes} classes, got {blank_id}")
-    deterministic = resolve_tuning(tuning).deterministic
-    problem = Problem(dtype, labels.shape[-1], deterministic, strict=implementation is not None)
+    tuning = resolve_tuning(tuning)
+    problem = Problem(
+        dtype, labels.shape[-1], tuning.deterministic, strict=implementation is not None
+    )
     chosen = choose(IMPLEMENTATIONS, implementation, problem)
     if 0 in logits.shape[:-2]:
         chosen = xla  # there is nothing to launch
     impossible = _cost_of_impossible(log_epsilon, as_flag("zero_infinity", zero_infinity))
     arrays = logits, ~frame_paddings.astype(bool), labels, ~paddings.astype(bool)
-    return _run(chosen, problem, int(blank_id) % classes, impossible, *arrays)
+    blank, sizes = int(blank_id) % classes, (math.prod(logits.shape[:-2]), logits.shape[-2])
+    if chosen is xla or not is_free(implementation, tuning):
+        return _run(chosen, problem, blank, impossible, *arrays)
+
+    def best(use: Use) -> Callable[..., Any]:
+        fastest = cudnn if ranking.cudnn_beats_xla(*sizes, problem.max_labels, use) else xla
+        return lambda _, *operands: [_run(fastest, problem, blank, *operands)]
+
+    return run_best(best, (), impossible, *arrays)[0]
 
 
 def _cost_of_impossible(log_epsilon: ArrayLike | None, zero_infinity: bool) -> ArrayLike:

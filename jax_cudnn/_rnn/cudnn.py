@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 import jax
 import jax.numpy as jnp
 
+from jax_cudnn._arguments import MAX_SIZE
 from jax_cudnn._dispatch import device_refusals
 from jax_cudnn._precision import precision_refusal
 from jax_cudnn._rnn import ragged, xla
-from jax_cudnn._rnn.kernels import Stack
+from jax_cudnn._rnn.kernels import Stack, largest_batch
 from jax_cudnn._rnn.problem import Inputs, Outputs, Problem, direction_by_direction, layer_by_layer
 from jax_cudnn._rnn.weights import Layer, flatten
 from jax_cudnn._rnn.widening import run_widened
@@ -26,6 +27,9 @@ def refusals(problem: Problem) -> Iterator[str]:
         yield "cuDNN can't express resets"
     if architecture.proj_size == architecture.hidden_size:
         yield "cuDNN needs a projection to be narrower than the hidden size"
+    count = max(map(architecture.parameters_in, {0, architecture.num_layers - 1}))
+    if count > MAX_SIZE:
+        yield f"cuDNN takes up to {MAX_SIZE:,} parameters in a layer, got {count:,}"
     if reason := precision_refusal(problem.precision, problem.dtype):
         yield reason
     yield from device_refusals(problem.dtype)
@@ -40,20 +44,22 @@ def refusals(problem: Problem) -> Iterator[str]:
 def run(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Outputs:
     inputs = inputs._replace(state=tuple(each.astype(problem.dtype) for each in inputs.state))
     steps, batch, _ = inputs.x.shape
-    if problem.strict or not is_symbolic(steps, batch):
+    if not problem.is_free or not is_symbolic(steps, batch):
         return _run_stack(problem, layers, inputs)
 
     # Unknown sizes can't be cut into parts. XLA drops one of these branches once it knows them.
     def on_xla() -> Outputs:
         return jax.tree.map(lambda a: a.astype(problem.dtype), xla.run(problem, layers, inputs))
 
-    fits = (jnp.asarray(steps) <= MAX_STEPS) & (jnp.asarray(batch) <= 2**30)
+    most = largest_batch(problem, steps) // 2  # which leaves room to widen the layers
+    fits = (jnp.asarray(steps) <= MAX_STEPS) & (jnp.asarray(batch) <= jnp.asarray(most))
     return jax.lax.cond(fits, lambda: _run_stack(problem, layers, inputs), on_xla)
 
 
 def _run_stack(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Outputs:
     too_long_both_ways = exceeds(inputs.x.shape[0], MAX_STEPS) and len(layers[0]) == 2
-    if inputs.valid is not None or inputs.kept or too_long_both_ways:
+    too_large = problem.architecture.parameter_count > MAX_SIZE // 2
+    if inputs.valid is not None or inputs.kept or too_long_both_ways or too_large:
         y, state = layer_by_layer(_run_layer, problem, layers, inputs)
     else:
         y, state = _run_dense(problem, layers, inputs)  # whole, so that cuDNN pipelines the layers

@@ -9,11 +9,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import max_dim
 
 from jax_cudnn import _extension
-from jax_cudnn._rnn import loop, ranking, xla
+from jax_cudnn._arguments import MAX_SIZE
+from jax_cudnn._rnn import loop, xla
 from jax_cudnn._rnn.problem import Inputs, Problem, h_and_c
-from jax_cudnn._rnn.weights import Architecture, unflatten
+from jax_cudnn._rnn.weights import unflatten
 from jax_cudnn._shapes import Size, is_symbolic
 from jax_cudnn._transforms import DifferentiableKernel, Kernel, apply, mapping
 from jax_cudnn._transforms.kernel import Arrays, BatchAxes, Function, Gradients
@@ -25,9 +27,19 @@ ALGORITHMS = ("standard", "persist_static", "persist_small_h", "persist_dynamic"
 _SAVED_VECTORS = {"lstm": 5, "gru": 6, "rnn": 1}
 
 
-def largest_batch(sizes: Architecture, steps: Size) -> int:
-    """The most sequences for which cuDNN's own index arithmetic stays within 32 bits."""
-    return 2**62
+def largest_batch(problem: Problem, steps: Size) -> Size:
+    """The most sequences for which cuDNN's 32-bit indices hold. `problem.cc` checks the same.
+
+    They run over one step's gates and saved vectors, over a whole state, and over the steps of all
+    sequences. In a persistent algorithm they run over all steps' gates.
+    """
+    sizes = problem.architecture
+    ways, layers = len(sizes.directions), sizes.num_layers
+    if problem.tuning.algorithm in ALGORITHMS[1:]:
+        each = 8 * sizes.hidden_size * layers * steps
+    else:
+        each = max_dim(sizes.hidden_size * max(8, layers), layers * steps)
+    return max_dim(MAX_SIZE // (ways * each), 1)
 
 
 def reserve_words(problem: Problem, steps: int) -> int:
@@ -85,8 +97,8 @@ class _CudnnKernel(Kernel):
         y, final = scans.run(self.problem, layers, Inputs(x, self.problem.clip_state(state)))
         return _cast((y, *final), x.dtype)
 
-    def largest_batch(self, *types: Any) -> int:
-        return largest_batch(self.problem.architecture, types[-len(self._data_axes)].shape[0])
+    def largest_batch(self, *types: Any) -> Size:
+        return largest_batch(self.problem, types[-len(self._data_axes)].shape[0])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,15 +157,11 @@ class _TrainingPass(_CudnnKernel):
 
     weight_gradient: bool
 
-    def _mapped_stack(self, maps_weights: bool, x_shape: Any, size: int) -> Function | None:
-        """A `Stack` that `vmap` needn't loop over, unless a loop is faster or was asked for."""
+    def _mapped_stack(self, maps_weights: bool) -> Function | None:
+        """The same function as `Stack` in a form that `vmap` needn't loop over, if one may run."""
         if not (maps_weights or self.weight_gradient):
             return functools.partial(apply, Stack(self.problem))
-        if self.problem.is_free and not ranking.cudnn_loop_beats_scan(
-            self.problem, *x_shape[:2], size
-        ):
-            return functools.partial(self._scan, loop)
-        return None
+        return functools.partial(self._scan, loop) if self.problem.is_free else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -186,9 +194,7 @@ class _Forward(_TrainingPass):
         )
 
     def mapped(self, operands: Arrays, dims: BatchAxes, size: int) -> Arrays | None:
-        stack = self._mapped_stack(
-            dims[0] is not None, mapping.shape_of(operands[1], dims[1]), size
-        )
+        stack = self._mapped_stack(maps_weights=dims[0] is not None)
         if stack is None:
             return None
         # A backward pass under the same `vmap` starts over, and JAX then drops this loop.
@@ -234,7 +240,7 @@ class _Backward(_TrainingPass):
     def mapped(self, operands: Arrays, dims: BatchAxes, size: int) -> Arrays | None:
         operands, dims = operands[3:], dims[3:]
         maps_weights = dims[0] is not None
-        stack = self._mapped_stack(maps_weights, mapping.shape_of(operands[1], dims[1]), size)
+        stack = self._mapped_stack(maps_weights)
         if stack is None:
             return None
         if maps_weights or self.weight_gradient:

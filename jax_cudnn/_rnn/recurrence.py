@@ -71,12 +71,10 @@ class _Pass(Kernel):
     def _has_projection(self) -> bool:
         return self.problem.architecture.proj_size is not None
 
-    def _takes_scan(self, flags: Any) -> bool:
+    def _takes_scan(self, flags: Any, training: bool) -> bool:
         members, steps, batch, _ = flags.shape
-        return self.problem.on_xla or (
-            self.problem.is_free
-            and not ranking.fused_beats_scan(self.problem, steps, batch, members)
-        )
+        is_slower = not ranking.fused_beats_scan(self.problem, steps, batch, members, training)
+        return self.problem.on_xla or (self.problem.is_free and is_slower)
 
     def _call(self, handler: str, results: Sequence[Any], *operands: jax.Array) -> Arrays:
         problem = self.problem
@@ -132,7 +130,7 @@ class _Forward(_Pass):
         return tuple(self.keeps * each for each in (sums, *sizes.state_sizes, 0)[:3])
 
     def runs_as_reference(self, *types: Any) -> bool:
-        return self._takes_scan(types[3])
+        return self._takes_scan(types[3], training=self.keeps)
 
     def launch(self, *operands: jax.Array) -> Arrays:
         w_ih, w_hh, biases, flags, x, *state = operands
@@ -157,7 +155,8 @@ class _Forward(_Pass):
     def _from_input(self, x: jax.Array, w_ih: jax.Array) -> jax.Array:
         # With so few results a product is bound by memory, so all of float32's digits are free.
         is_narrow = x.dtype == jnp.float32 and w_ih.shape[2] <= _NARROW_GATE_UNITS
-        precision = jax.lax.Precision.HIGHEST if is_narrow else self.problem.precision
+        is_exact = is_narrow and not self.problem.on_xla
+        precision = jax.lax.Precision.HIGHEST if is_exact else self.problem.precision
         return jnp.einsum("mtbi,mdgi->mtbdg", x, w_ih, precision=precision)
 
 
@@ -240,7 +239,7 @@ class _Backward(_Pass):
         return (_BATCH,) * (1 + self._state_count + steps)
 
     def runs_as_reference(self, *types: Any) -> bool:
-        return self._takes_scan(types[1])
+        return self._takes_scan(types[1], training=True)
 
     def launch(self, *operands: jax.Array) -> Arrays:
         w_hh, flags, sums, last, dy, *dstate = operands

@@ -65,10 +65,12 @@ class Architecture:
             shapes["w_hr"] = (self.proj_size, self.hidden_size)
         return shapes | {name: (rows,) for name in BIASES}
 
+    def parameters_in(self, layer: int) -> int:
+        return len(self.directions) * sum(map(math.prod, self.shapes(layer).values()))
+
     @property
     def parameter_count(self) -> int:
-        first, later = (sum(map(math.prod, self.shapes(n).values())) for n in (0, 1))
-        return len(self.directions) * (first + (self.num_layers - 1) * later)
+        return self.parameters_in(0) + (self.num_layers - 1) * self.parameters_in(1)
 
     @property
     def state_sizes(self) -> tuple[int, ...]:

@@ -42,7 +42,7 @@ def run_best(best: Callable[[Use], Callable[..., Arrays]], weights: Any, *data: 
         return best(Use())(weights, *data)
 
     def flat(use: Use) -> Function:
-        return lambda *operands: list(best(use)(*tree.unflatten(operands)))
+        return lambda *operands: list(best(use)(*jax.tree.unflatten(tree, operands)))
 
     return _bind(_Pending(flat, len(jax.tree.leaves(weights)), Use()), operands)
 

@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 
 import jax
 
+from jax_cudnn._shapes import Size
+
 Arrays = Sequence[jax.Array]
 Function = Callable[..., Arrays]
 BatchAxes = tuple[int | None, ...]
@@ -58,7 +60,7 @@ class Kernel(abc.ABC):
     def xla_may_partition_reference(self) -> bool:
         return True
 
-    def largest_batch(self, *types: Any) -> int | None:
+    def largest_batch(self, *types: Any) -> Size | None:
         """The most items that one launch can take, if there is a limit."""
         return None
 

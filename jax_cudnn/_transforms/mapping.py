@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_cudnn._arguments import accumulator_dtype
-from jax_cudnn._shapes import Size, exceeds
+from jax_cudnn._shapes import Size, exceeds, is_symbolic
 from jax_cudnn._transforms.kernel import Arrays, BatchAxes, Function, Kernel
 
 
@@ -26,11 +26,6 @@ def unfold(array: jax.Array, axis: Any, size: Size) -> jax.Array:
     return array.reshape(*before, size, folded // size, *after)
 
 
-def shape_of(array: jax.Array, dim: int | None) -> tuple[Size, ...]:
-    """The shape that the mapped function sees."""
-    return tuple(size for axis, size in enumerate(array.shape) if axis != dim)
-
-
 def loop(function: Function, operands: Arrays, dims: Sequence[int | None]) -> Arrays:
     """`vmap` as one call after another."""
 
@@ -46,7 +41,7 @@ def launch_in_parts(kernel: Kernel, *operands: jax.Array) -> Arrays:
     pairs = list(zip(operands, kernel.operand_axes, strict=True))
     batch = next(array.shape[axis] for array, axis in pairs if axis is not None)
     most = kernel.largest_batch(*operands)
-    if most is None or not exceeds(batch, most):
+    if most is None or is_symbolic(most) or not exceeds(batch, most):
         return kernel.launch(*operands)
     each = -(-batch // -(-batch // most))  # as even as can be, so that the parts share a plan
 

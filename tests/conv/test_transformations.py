@@ -23,6 +23,8 @@ on_kernels_and_default = pytest.mark.parametrize(
     indirect=True,
 )
 
+pytestmark = pytest.mark.usefixtures("always_ours")
+
 KINDS = {
     "strided": lambda x, w, **o: jc.conv(x, w, stride=2, **o),
     "grouped": lambda x, w, **o: jc.conv(x, w[:, :, :2], groups=2, dilation=2, **o),

@@ -157,25 +157,3 @@ def test_bad_sizes(arguments, message):
     defaults = {"cell": "lstm", "input_size": 3, "hidden_size": 8}
     with pytest.raises((ValueError, TypeError), match=message):
         jc.init_weights(jax.random.key(0), **defaults | arguments)
-
-
-@pytest.mark.parametrize(
-    ("case", "expected"),
-    [
-        (Case(steps=1), "xla"),
-        (Case(steps=50), "fused"),
-        (Case(steps=50).but(precision="highest"), "cudnn"),
-        (Case(steps=50).but(tuning=jc.Tuning(deterministic=True)), "cudnn"),
-        (Case(steps=50, hidden=600), "cudnn"),
-        (Case(steps=50, hidden=600).but(resets=np.zeros((3, 50), bool)), "xla"),
-        (Case(steps=50, hidden=300, batch=(2000,)), "fused"),
-        (Case(steps=10, hidden=300, batch=(2000,)), "cudnn"),
-        (Case(steps=4, hidden=600), "xla"),
-    ],
-)
-def test_what_the_default_takes_on_a_gpu(monkeypatch, case, expected):
-    monkeypatch.setattr("jax_cudnn._dispatch._can_use_gpu", lambda: True)
-    monkeypatch.setattr("jax_cudnn._rnn.fused.largest_hidden", lambda: 512)
-    monkeypatch.setattr("jax_cudnn._rnn.api._run", lambda chosen, *_: (chosen.__name__, 0, 0))
-    name, _ = jc.lstm(*case.operands(), **case.options)
-    assert name.endswith(expected)

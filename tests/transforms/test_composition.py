@@ -6,7 +6,7 @@ import pytest
 
 from tests.checks import assert_close
 from tests.rnn.cases import Case
-from tests.transforms.operations import each_operation
+from tests.transforms.operations import OPERATIONS, each_operation
 
 on_kernels = pytest.mark.parametrize(
     "implementation", ["stand-in", pytest.param("cudnn", marks=pytest.mark.gpu)], indirect=True
@@ -103,9 +103,7 @@ def grad_of_jacfwd(f, w, x):
     return grad(lambda w, x: jax.jacfwd(lambda scale: f(w, scale * x))(1.0))(w, x)
 
 
-@on_kernels
-@each_operation
-@pytest.mark.parametrize(
+each_transform = pytest.mark.parametrize(
     "transform",
     [
         eager,
@@ -127,7 +125,23 @@ def grad_of_jacfwd(f, w, x):
         grad_of_jacfwd,
     ],
 )
+
+
+@on_kernels
+@each_operation
+@each_transform
 def test_transformation(implementation, operation, transform):
+    check_transformation(implementation, operation, transform)
+
+
+@pytest.mark.parametrize("implementation", ["default"], indirect=True)
+@pytest.mark.parametrize("name", ["gru-lengths", "conv"])
+@each_transform
+def test_transformation_of_a_pending_choice(implementation, always_ours, name, transform):
+    check_transformation(implementation, OPERATIONS[name], transform)
+
+
+def check_transformation(implementation, operation, transform):
     def run(name, compile_whole):
         def program(w, x):
             return transform(lambda *operands: operation.apply(name, *operands), w, x)
@@ -159,9 +173,7 @@ def test_vmap_over_keys_and_lengths(implementation):
 
 @pytest.mark.gpu
 @each_operation
-def test_a_call_placed_on_the_cpu_runs_there(monkeypatch, operation):
-    monkeypatch.setattr("jax_cudnn._rnn.ranking.fastest_first", lambda *_: ["fused", "cudnn"])
-    monkeypatch.setattr("jax_cudnn._conv.ranking.cudnn_beats_xla", lambda *_: True)
+def test_a_call_placed_on_the_cpu_runs_there(always_ours, operation):
     operands = jax.device_put((operation.weights, operation.x), jax.devices("cpu")[0])
     actual, expected = (jax.jit(jax.grad(operation.loss(n)))(*operands) for n in (None, "xla"))
     assert_close(actual, expected)

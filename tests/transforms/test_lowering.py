@@ -8,8 +8,7 @@ import pytest
 
 from jax_cudnn import _extension
 from tests.checks import run_python
-from tests.rnn.cases import Case
-from tests.transforms.operations import OPERATIONS, Operation, each_operation
+from tests.transforms.operations import OPERATIONS, each_operation
 
 pytestmark = pytest.mark.skipif(
     _extension.why_unavailable() is not None, reason="the extension is not installed"
@@ -102,22 +101,3 @@ print(sum(abs(each).sum() for each in jax.tree.leaves(gradients)))
     assert int(first[1]) > 0
     assert int(second[0]) > 0 and int(second[1]) == 0
     assert float(second[2]) == pytest.approx(float(first[2]), rel=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("steps", "hidden", "dtype", "inference", "training"),
-    [
-        (1, 64, "float32", None, None),
-        (50, 64, "float32", "fused_forward", "fused_backward"),
-        (50, 1024, "bfloat16", "rnn_inference", "rnn_backward"),
-        (50, 1024, "float32", None, "rnn_backward"),
-    ],
-)
-def test_what_none_takes(monkeypatch, steps, hidden, dtype, inference, training):
-    monkeypatch.setattr("jax_cudnn._dispatch._can_use_gpu", lambda: True)
-    case = Case(steps=steps, hidden=hidden, dtype=dtype).but(precision=None)
-    operation = Operation(lambda _, *operands: case.run(None, *operands)[0], *case.operands()[:2])
-    loss = operation.loss(None)
-    assert set(handlers_in(lowered(loss, operation))) == {inference} - {None}
-    backward = [name for name in handlers_in(lowered(jax.grad(loss), operation)) if "back" in name]
-    assert set(backward) == {training} - {None}

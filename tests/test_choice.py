@@ -1,0 +1,190 @@
+"""What `implementation=None` takes, seen in programs lowered for CUDA. This needs no GPU."""
+
+import functools
+import re
+import types
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jax_cudnn as jc
+from benchmarks.default_problems import conv, ctc, rnn
+from jax_cudnn import _dispatch, _extension
+
+pytestmark = pytest.mark.skipif(
+    _extension.why_unavailable() is not None, reason="the extension is not installed"
+)
+
+
+@pytest.fixture(autouse=True)
+def _with_a_gpu(monkeypatch):
+    monkeypatch.setattr(_dispatch, "_can_use_gpu", lambda: True)
+    monkeypatch.setattr("jax_cudnn._rnn.fused.largest_hidden", lambda: 512)
+
+
+def program(function, *operands):
+    return jax.jit(function).trace(*operands).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def taken(function, *operands):
+    """The family of our handlers that a program calls, or "xla" for none."""
+    (family,) = set(re.findall(r"@jax_cudnn_([a-z]+)_", program(function, *operands))) or ["xla"]
+    return family
+
+
+def loss_of(problem):
+    return lambda weights, x: (problem.run(None, weights, x) ** 2).sum()
+
+
+def training(loss):
+    return jax.grad(loss, (0, 1))
+
+
+def stacked(types, size):
+    return jax.tree.map(lambda each: jax.ShapeDtypeStruct((size, *each.shape), each.dtype), types)
+
+
+def summed_over(axes, loss):
+    return lambda *operands: jax.vmap(loss, axes)(*operands).sum()
+
+
+@pytest.mark.parametrize(
+    ("problem", "in_inference", "in_training"),
+    [
+        (rnn("lstm", "float32", 1, 3, 8, 64), "xla", "xla"),
+        (rnn("lstm", "float32", 50, 3, 8, 64), "fused", "fused"),
+        (rnn("lstm", "float32", 50, 2000, 8, 300), "fused", "fused"),
+        (rnn("lstm", "bfloat16", 8, 2000, 8, 300), "rnn", "rnn"),
+        (rnn("lstm", "bfloat16", 50, 3, 8, 1024), "rnn", "rnn"),
+        (rnn("lstm", "bfloat16", 50, 3, 8, 600, "resets"), "xla", "xla"),
+        (rnn("lstm", "float32", 4, 3, 8, 600), "xla", "xla"),
+        (rnn("lstm", "float32", 50, 3, 8, 1024), "xla", "xla"),
+        (rnn("lstm", "float32", 35, 20, 8, 650, num_layers=2), "rnn", "rnn"),
+        (rnn("lstm", "highest", 50, 3, 8, 64), "rnn", "xla"),
+        (rnn("relu", "highest", 20_000, 8, 8, 64, num_layers=2), "xla", "xla"),
+        (rnn("gru", "float32", 8, 500_000, 4, 4), "xla", "xla"),
+        (conv("bfloat16", (64, 14, 14, 1024), 256, 1), "xla", "xla"),
+        (conv("bfloat16", (64, 224, 224, 3), 64, 7, stride=2), "conv", "conv"),
+        (conv("bfloat16", (16, 32, 32, 64), 64, 4, transposed=True, stride=2), "conv", "conv"),
+        (conv("float32", (2, 16, 8), 8, 4, transposed=True, stride=2), "xla", "xla"),
+        (ctc("float32", 32, 400, 30, 100), "ctc", "ctc"),
+        (ctc("float32", 65_535, 4, 5, 2), "xla", "xla"),
+        (ctc("float32", 8, 3000, 30, 600), "xla", "ctc"),
+    ],
+    ids=lambda each: getattr(each, "name", each),
+)
+def test_by_size(problem, in_inference, in_training):
+    loss, operands = loss_of(problem), (problem.weights, problem.x)
+    assert (taken(loss, *operands), taken(training(loss), *operands)) == (in_inference, in_training)
+
+
+@pytest.mark.parametrize("inner", [lambda function: function, jax.jit], ids=["bare", "under jit"])
+@pytest.mark.parametrize(
+    ("problem", "size", "alone", "mapped"),
+    [
+        (rnn("gru", "float32", 8, 1, 4, 4), 500_000, "fused", "xla"),
+        (rnn("lstm", "bfloat16", 2, 1, 8, 1024), 4096, "xla", "rnn"),
+        (conv("float32", (1, 256, 16), 16, 3, dilation=2), 512, "xla", "conv"),
+        (ctc("float32", 1, 32, 5, 2), 65_536, "ctc", "xla"),
+    ],
+    ids=lambda each: getattr(each, "name", each),
+)
+def test_it_sees_the_batch_that_vmap_adds(inner, problem, size, alone, mapped):
+    loss, operands = inner(loss_of(problem)), (problem.weights, stacked(problem.x, size))
+    assert taken(training(loss), problem.weights, problem.x) == alone
+    assert taken(summed_over((None, 0), loss), *operands) == mapped
+    assert taken(training(summed_over((None, 0), loss)), *operands) == mapped
+
+
+def test_it_sees_a_vmap_around_the_gradient():
+    problem = conv("float32", (1, 32, 32, 32), 32, 3)
+    per_example = jax.vmap(training(loss_of(problem)), (None, 0))
+    assert taken(training(loss_of(problem)), problem.weights, problem.x) == "xla"
+    assert taken(per_example, problem.weights, stacked(problem.x, 128)) == "conv"
+
+
+def test_the_fused_kernels_see_a_vmap_that_jit_hid():
+    problem = rnn("gru", "float32", 8, 1, 4, 4)
+    per_example = jax.vmap(jax.jit(training(loss_of(problem))), (None, 0))
+    assert taken(per_example, problem.weights, stacked(problem.x, 500)) == "fused"
+    assert taken(per_example, problem.weights, stacked(problem.x, 500_000)) == "xla"
+
+
+@pytest.mark.parametrize("inner", [lambda function: function, jax.jit], ids=["bare", "under jit"])
+def test_members_and_examples_never_loop_over_cudnn(inner):
+    problem = rnn("lstm", "bfloat16", 20, 2, 8, 640)
+    loss, weights, x = loss_of(problem), problem.weights, problem.x
+    assert taken(training(loss), weights, x) == "rnn"
+    assert taken(training(summed_over((0, None), inner(loss))), stacked(weights, 8), x) == "xla"
+    assert taken(jax.vmap(inner(training(loss)), (0, None)), stacked(weights, 8), x) == "xla"
+    assert taken(jax.vmap(inner(training(loss)), (None, 0)), weights, stacked(x, 8)) == "xla"
+
+
+@pytest.mark.parametrize(
+    ("flags", "deterministic", "expected"),
+    [
+        ("--xla_gpu_deterministic_ops=true", False, "fused"),
+        ("--xla_gpu_deterministic_ops", True, "fused"),
+        ("--xla_gpu_deterministic_ops=false", True, "rnn"),
+    ],
+)
+def test_determinism(monkeypatch, flags, deterministic, expected):
+    jax.devices()  # so that XLA has read its real flags
+    monkeypatch.setenv("XLA_FLAGS", flags)
+    problem = rnn("lstm", "float32", 50, 3, 8, 64)
+    lstm = functools.partial(jc.lstm, tuning=jc.Tuning(deterministic=deterministic))
+    assert taken(lstm, problem.weights, problem.x) == expected
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [rnn("lstm", "bfloat16", 50, 3, 8, 1024), conv("bfloat16", (64, 999, 8), 8, 3, dilation=2)],
+    ids=["rnn", "conv"],
+)
+def test_bfloat16_before_ampere(monkeypatch, problem):
+    operands = problem.weights, problem.x
+    assert taken(loss_of(problem), *operands) == problem.operation
+    gpus = [types.SimpleNamespace(compute_capability=each) for each in ("9.0", "7.5")]
+    monkeypatch.setattr(_dispatch, "_local_gpus", lambda: gpus)
+    assert taken(loss_of(problem), *operands) == "xla"
+    with pytest.raises(
+        jc.UnsupportedError, match=r"capability 8\.0 or later for bfloat16, got 7\.5"
+    ):
+        jax.eval_shape(functools.partial(problem.run, "cudnn"), *operands)
+
+
+@pytest.mark.parametrize(
+    ("problem", "batches"),
+    [
+        (rnn("lstm", "bfloat16", 1, 262_143, 8, 1024), [262_143]),
+        (rnn("lstm", "bfloat16", 1, 530_000, 8, 1024), [176_667, 176_667, 176_666]),
+        (rnn("tanh", "bfloat16", 1, 200_000, 8, 1024, num_layers=16), [100_000] * 2),
+        (rnn("tanh", "bfloat16", 1100, 2_000_000, 1, 1), [1_000_000] * 2),
+    ],
+    ids=lambda each: getattr(each, "name", ""),
+)
+def test_no_call_of_cudnn_overflows_its_indices(problem, batches):
+    def mapped(weights, x):
+        return jax.vmap(functools.partial(problem.run, "cudnn", weights))(x)
+
+    text = program(mapped, problem.weights, problem.x)
+    found = re.findall(r"@jax_cudnn_rnn_inference.* -> \(tensor<\d+x(\d+)x", text)
+    assert list(map(int, found)) == batches
+
+
+def test_a_layer_with_more_parameters_than_cudnn_can_index():
+    problem = rnn("lstm", "bfloat16", 50, 3, 16_384, 16_384)
+    assert taken(loss_of(problem), problem.weights, problem.x) == "xla"
+    with pytest.raises(jc.UnsupportedError, match="2,147,483,647 parameters in a layer"):
+        jax.eval_shape(functools.partial(problem.run, "cudnn"), problem.weights, problem.x)
+
+
+def test_what_it_leaves_to_xla_is_the_program_of_xla():
+    problem = conv("float32", (4, 8, 8, 16), 16, 3)
+
+    def operations(name):
+        gradient = jax.grad(lambda *a: jnp.sin(problem.run(name, *a)).sum(), (0, 1))
+        return sorted(re.findall(r"stablehlo\.\w+", program(gradient, problem.weights, problem.x)))
+
+    assert operations(None) == operations("xla")
