@@ -22,7 +22,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(shell find ffi -type f)
+	$(BIN)/clang-format --dry-run --Werror $(shell find ffi -type f) stress/*.cc
 
 benchmark: $(INSTALLED)
 	$(BIN)/python -m benchmarks

@@ -4,6 +4,8 @@ They were fitted on an H100, with `python -m benchmarks --suites defaults --seed
 Each operation's `ranking.py` holds the rules that read them.
 """
 
+from typing import ClassVar
+
 
 class Fused:
     # Below this, loading the weights takes longer than XLA's unrolled steps. A plain cell's steps
@@ -21,22 +23,26 @@ class Fused:
 class CudnnRnn:
     # It costs more to start than XLA, and earns that back over many steps or much work, which is
     # steps * sequences * hidden².
-    FEWEST_STEPS, FEWEST_STEPS_TO_OVERLAP, LEAST_WORK = 8, 16, 2**32
+    FEWEST_STEPS, FEWEST_TRAINING_STEPS, LEAST_WORK = 8, 16, 2**32
     # Beyond these it has no graph to replay, and launches bound all but the largest steps.
     MOST_GRAPH_STEPS, MOST_GRAPH_BYTES, LEAST_STEP_WORK = 16384, 3 << 29, 2**28
     VALUES_PER_UNIT = 16  # in the arena, at each step
-    # Its cost for each sequence outweighs all else in a narrow layer.
-    LEAST_WIDE_HIDDEN = 256
-    MOST_SEQUENCES_IN_TRAINING, MOST_SEQUENCES_IN_INFERENCE = 256, 4096
-    MOST_PERSISTENT_HIDDEN, MOST_PERSISTENT_SEQUENCES = 256, 64
-    LEAST_HIDDEN_FOR_XLA_INFERENCE = 1024  # of one float32 layer
     MOST_PARAMETERS = 2**30
+    # Its persistent algorithms win on small layers, and its standard one on wide ones.
+    MOST_PERSISTENT_HIDDEN: ClassVar = {"float32": 256, "float16": 256, "bfloat16": 128}
+    MOST_PERSISTENT_SEQUENCES, FEWEST_PERSISTENT_STEPS = 64, 64
+    LEAST_HIDDEN = 257
+    # In float32 and float64 it trains faster only by overlapping layers or directions.
+    LEAST_HIDDEN_TO_OVERLAP, FEWEST_STEPS_TO_OVERLAP, MOST_SEQUENCES_TO_OVERLAP = 512, 32, 256
+    LEAST_HIDDEN_FOR_XLA_INFERENCE = 1024  # of one such layer
 
 
 class Loop:
-    # What it saves is a matrix's gradient at every step.
-    FEWEST_STEPS = 16
+    # What it saves is a matrix's gradient at every step. In float32 and float64 a large batch makes
+    # that product as efficient as the loop's single one.
+    FEWEST_STEPS = 32
     LEAST_WIDE_HIDDEN, FEWEST_WIDE_STEPS = 512, 4
+    MOST_SEQUENCES_ABOVE_16_BITS = 512
 
 
 class Conv:

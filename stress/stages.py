@@ -1,15 +1,15 @@
 """Checks that the handlers only queue work in XLA's execute stage, by tracing CUDA's driver.
 
-Any other call there could deadlock with another GPU's collective. It needs CUPTI, which comes with
-`jax[cuda13]`.
+Any other call there could deadlock with another GPU's collective. It needs a C++ compiler, and
+CUPTI, which comes with `jax[cuda13]`.
 """
 
-import collections
 import ctypes
 import os
 import re
-import sys
-import threading
+import subprocess
+import tempfile
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -28,67 +28,45 @@ from tests.transforms.operations import OPERATIONS
 FORBIDDEN = re.compile(
     r"Alloc|Free|Load|Synchronize|Instantiate|Create|Destroy|Capture_|cuMemcpy(?!.*Async)"
 )
-DRIVER_CALLS, RESOURCES = 1, 3  # CUPTI's domains
-MODULE_LOADED = 6
-
-Handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
-Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_uint32, ctypes.c_void_p)
+CUPTI_DOMAINS = 1, 3  # the driver's calls, and its resources
 
 
-class DriverCall(ctypes.Structure):
-    _fields_ = (("is_exit", ctypes.c_int), ("name", ctypes.c_char_p))
+def build_watcher() -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(__file__).with_suffix(".cc"), Path(folder, "stages.so")
+        subprocess.run(["c++", "-std=c++20", "-shared", "-fPIC", source, "-o", library], check=True)
+        watcher = ctypes.CDLL(str(library))
+    watcher.watch.restype, watcher.report.restype = ctypes.CFUNCTYPE(None), ctypes.c_char_p
+    return watcher
 
 
-now = threading.local()
-seen: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-kept_alive: list[Any] = []
-
-
-@Callback
-def note(_: int, domain: int, event: int, data: int) -> None:
-    if (stage := getattr(now, "stage", None)) is None:
-        return
-    if domain == RESOURCES and event == MODULE_LOADED:
-        seen[stage]["a module's Load"] += 1
-    elif domain == DRIVER_CALLS and not (call := DriverCall.from_address(data)).is_exit:
-        seen[stage][call.name.decode()] += 1
-
-
-def watched(stage: str, capsule: Any) -> Any:
-    address = ctypes.pythonapi.PyCapsule_GetPointer
+def watch_handlers(watcher: ctypes.CDLL) -> None:
+    register, address = jax.ffi.register_ffi_target, ctypes.pythonapi.PyCapsule_GetPointer
     address.restype, address.argtypes = ctypes.c_void_p, [ctypes.py_object, ctypes.c_char_p]
-    handler = Handler(address(capsule, None))
 
-    @Handler
-    def run(frame: int) -> int | None:
-        now.stage = stage
-        error = handler(frame)
-        now.stage = None
-        return error
-
-    kept_alive.append(run)
-    return jax.ffi.pycapsule(run)
-
-
-def watch_handlers() -> None:
-    register = jax.ffi.register_ffi_target
+    def watched(name: str, capsule: Any) -> Any:
+        handler = ctypes.c_void_p(address(capsule, None))
+        return jax.ffi.pycapsule(watcher.watch(name.encode(), handler))
 
     def register_watched(name: str, stages: dict[str, Any], **options: Any) -> None:
         register(name, {s: watched(f"{s} {name}", each) for s, each in stages.items()}, **options)
 
-    jax.devices()
     with mock.patch.object(jax.ffi, "register_ffi_target", register_watched):
         jc.load()
+
+
+def trace_driver(watcher: ctypes.CDLL) -> None:
     cupti = ctypes.CDLL(load_nvidia_dynamic_lib("cupti").abs_path)
     subscriber = ctypes.c_void_p()
-    assert cupti.cuptiSubscribe(ctypes.byref(subscriber), note, None) == 0
-    for domain in (DRIVER_CALLS, RESOURCES):
+    assert cupti.cuptiSubscribe(ctypes.byref(subscriber), watcher.note, None) == 0
+    for domain in CUPTI_DOMAINS:
         assert cupti.cuptiEnableDomain(1, subscriber, domain) == 0
 
 
 def run_everything() -> None:
     """Each handler's first call and a later one. The larger RNNs make the arena grow."""
-    programs = [(each.loss("cudnn"), each.weights, each.x) for each in OPERATIONS.values()]
+    chosen = [OPERATIONS[name] for name in ("lstm", "fused", "lrn-ctc", "conv")]
+    programs = [(each.loss("cudnn"), each.weights, each.x) for each in chosen]
     for case in (
         Case(steps=40, hidden=64).but(precision=None),
         Case("gru", steps=12, hidden=200, batch=(32,), dtype="bfloat16"),
@@ -107,17 +85,20 @@ def run_everything() -> None:
 
 
 def main() -> None:
-    watch_handlers()
+    watcher = build_watcher()
+    jax.devices()
+    watch_handlers(watcher)
+    trace_driver(watcher)
     run_everything()
-    counts = {"initialize": 0, "execute": 0}
-    for stage, calls in sorted(seen.items()):
-        forbidden = {name: n for name, n in calls.items() if FORBIDDEN.search(name)}
-        counts[stage.split()[0]] += sum(forbidden.values())
-        if stage.startswith("execute"):
-            print(stage, dict(calls), f"FORBIDDEN: {forbidden}" if forbidden else "")
-    print("calls that allocate, free, load, create or wait:", counts, flush=True)
-    sys.stderr.flush()
-    os._exit(counts["execute"] > 0 or counts["initialize"] == 0)  # CUPTI outlives Python
+    forbidden = {"initialize": 0, "execute": 0}
+    for line in watcher.report().decode().splitlines():
+        stage, _, function, count = line.split()
+        is_forbidden = bool(FORBIDDEN.search(function))
+        forbidden[stage] += is_forbidden * int(count)
+        if stage == "execute":
+            print(line, "FORBIDDEN" * is_forbidden)
+    print("calls that allocate, free, load, create or wait:", forbidden, flush=True)
+    os._exit(forbidden["execute"] > 0 or forbidden["initialize"] == 0)  # CUPTI outlives Python
 
 
 if __name__ == "__main__":

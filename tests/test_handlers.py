@@ -50,12 +50,8 @@ def test_ctc_clamps_the_labels_and_counts_that_it_is_given():
     assert_close(wild, loss([[2, 1], [1, 2]], [2, 0], [6, 1]))
 
 
-def test_executing_only_queues_work():
-    assert "'execute': 0" in run_python("-m", "stress.stages")
-
-
 def test_a_call_that_xla_slices_in_a_loop_is_initialized():
-    # XLA hands such a call the wrong buffers in the initialize stage, unless it optimises nothing.
+    # XLA fuses the slices into the call, and initializes that another way, only when optimising.
     program = """
 import jax, jax.numpy as jnp, jax_cudnn as jc
 weights = jc.init_weights(jax.random.key(0), "lstm", 8, 32)

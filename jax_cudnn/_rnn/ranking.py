@@ -15,17 +15,15 @@ def fastest_first(problem: Problem, steps: Size, batch: Size, use: Use) -> list[
         return ["cudnn", "fused", "xla"]
     if is_symbolic(steps, batch, use.copies):
         return ["fused", "cudnn", "xla"]
-    sizes, batch = problem.architecture, batch * use.batches * use.examples
-    has_cheap_steps = use.training and (sizes.cell == "rnn" or use.members > 1)
-    is_wide = sizes.hidden_size >= Loop.LEAST_WIDE_HIDDEN
+    batch *= use.batches
+    has_cheap_steps = use.training and (problem.architecture.cell == "rnn" or use.members > 1)
+    is_long = steps >= (Fused.FEWEST_CHEAP_STEPS if has_cheap_steps else Fused.FEWEST_STEPS)
+    fused_sizes = steps, batch * use.examples, use.members
+    is_one_call = use.members * use.examples == 1  # as cuDNN has one set of weights and gradients
     wins = {
-        "fused": steps >= (Fused.FEWEST_CHEAP_STEPS if has_cheap_steps else Fused.FEWEST_STEPS)
-        and fused_beats_scan(problem, steps, batch, use.members, use.training),
-        # cuDNN would need a call for each member, and for each example's gradient.
-        "cudnn": use.members * use.examples == 1
-        and _cudnn_wins(problem, steps, batch, use.training),
-        "loop": use.training
-        and steps >= (Loop.FEWEST_WIDE_STEPS if is_wide else Loop.FEWEST_STEPS),
+        "fused": is_long and fused_beats_scan(problem, *fused_sizes, use.training),
+        "cudnn": is_one_call and _cudnn_wins(problem, steps, batch, use.training),
+        "loop": use.training and _loop_wins(problem, steps, batch),
         "xla": True,
     }
     return [name for name, does_win in wins.items() if does_win]
@@ -46,38 +44,51 @@ def fused_beats_scan(
     return not runs_in_waves or steps * Fused.UNITS_PER_STEP_IN_WAVES >= hidden
 
 
+def _loop_wins(problem: Problem, steps: int, batch: int) -> bool:
+    if problem.dtype.itemsize > 2 and batch > Loop.MOST_SEQUENCES_ABOVE_16_BITS:
+        return False
+    is_wide = problem.architecture.hidden_size >= Loop.LEAST_WIDE_HIDDEN
+    return steps >= (Loop.FEWEST_WIDE_STEPS if is_wide else Loop.FEWEST_STEPS)
+
+
 def _cudnn_wins(problem: Problem, steps: int, batch: int, training: bool) -> bool:
+    sizes = problem.architecture
+    if sizes.proj_size is not None or sizes.parameter_count > CudnnRnn.MOST_PARAMETERS:
+        return False
+    return _persists(problem, steps, batch) or _standard_wins(problem, steps, batch, training)
+
+
+def _persists(problem: Problem, steps: int, batch: int) -> bool:
+    most_hidden = CudnnRnn.MOST_PERSISTENT_HIDDEN.get(problem.dtype.name, 0)
+    return (
+        problem.architecture.hidden_size <= most_hidden
+        and not (problem.dtype == jnp.float32 and problem.precision == jax.lax.Precision.HIGHEST)
+        and batch <= CudnnRnn.MOST_PERSISTENT_SEQUENCES
+        and steps >= CudnnRnn.FEWEST_PERSISTENT_STEPS
+    )
+
+
+def _standard_wins(problem: Problem, steps: int, batch: int, training: bool) -> bool:
     sizes, at = problem.architecture, CudnnRnn
     hidden, scans = sizes.hidden_size, sizes.num_layers * len(sizes.directions)
     step_work = batch * len(sizes.directions) * hidden**2
-    nbytes = steps * scans * batch * hidden * problem.dtype.itemsize * at.VALUES_PER_UNIT
+    nbytes = steps * scans * batch * hidden * at.VALUES_PER_UNIT * problem.dtype.itemsize
     has_graph = steps * scans <= at.MOST_GRAPH_STEPS and nbytes <= at.MOST_GRAPH_BYTES
+    is_long = steps >= (at.FEWEST_TRAINING_STEPS if training else at.FEWEST_STEPS)
     if (
-        not (has_graph or step_work >= at.LEAST_STEP_WORK)
-        or sizes.parameter_count > at.MOST_PARAMETERS
+        sizes.cell == "rnn"  # XLA runs its whole step as one kernel
+        or hidden < at.LEAST_HIDDEN
+        or not (has_graph or step_work >= at.LEAST_STEP_WORK)
+        or not (is_long or steps * step_work >= at.LEAST_WORK)
     ):
         return False
-
-    is_worth_starting = steps >= at.FEWEST_STEPS or steps * step_work >= at.LEAST_WORK
-    is_wide = hidden >= at.LEAST_WIDE_HIDDEN
+    if problem.dtype.itemsize == 2:
+        return True
     if not training:
-        is_one_wide_layer = scans == 1 and hidden >= at.LEAST_HIDDEN_FOR_XLA_INFERENCE
-        if is_one_wide_layer and problem.dtype == jnp.float32:
-            return False
-        return is_worth_starting and (is_wide or batch <= at.MOST_SEQUENCES_IN_INFERENCE)
-    if problem.dtype.itemsize == 2 and is_wide:
-        return is_worth_starting
-
-    # Otherwise it gains only by overlapping layers or directions, or by a persistent algorithm.
-    may_persist = (
-        problem.dtype == jnp.float32
-        and problem.precision != jax.lax.Precision.HIGHEST
-        and hidden <= at.MOST_PERSISTENT_HIDDEN
-        and batch <= at.MOST_PERSISTENT_SEQUENCES
-    )
+        return scans > 1 or hidden < at.LEAST_HIDDEN_FOR_XLA_INFERENCE
     return (
-        (scans > 1 or may_persist)
-        and sizes.proj_size is None
+        scans > 1
+        and hidden >= at.LEAST_HIDDEN_TO_OVERLAP
         and steps >= at.FEWEST_STEPS_TO_OVERLAP
-        and batch <= at.MOST_SEQUENCES_IN_TRAINING
+        and batch <= at.MOST_SEQUENCES_TO_OVERLAP
     )
