@@ -30,7 +30,7 @@ class CudnnRnn:
     MOST_PARAMETERS = 2**30
     # Its persistent algorithms win on small layers, and its standard one on wide ones.
     MOST_PERSISTENT_HIDDEN: ClassVar = {"float32": 256, "float16": 256, "bfloat16": 128}
-    MOST_PERSISTENT_SEQUENCES, FEWEST_PERSISTENT_STEPS = 64, 64
+    MOST_PERSISTENT_SEQUENCES, FEWEST_PERSISTENT_STEPS = 64, 128
     LEAST_HIDDEN = 257
     # In float32 and float64 it trains faster only by overlapping layers or directions.
     LEAST_HIDDEN_TO_OVERLAP, FEWEST_STEPS_TO_OVERLAP, MOST_SEQUENCES_TO_OVERLAP = 512, 32, 256

@@ -121,7 +121,7 @@ def _run(
         inputs, is_possible, is_in_range = _normal_form(problem, blank, *flat)
         loss = implementation.run(problem, inputs)
         is_possible &= ~(loss > -LOG_ZERO / 2)  # every alignment meets a logit of -inf
-        loss = jnp.where(is_possible, loss, impossible.astype(loss.dtype))
+        loss = jnp.where(is_possible, loss, jnp.asarray(impossible, loss.dtype))
         return (jnp.where(is_in_range, loss, jnp.nan).reshape(batch_shape),)
 
     return per_shard(run_shard, (impossible, *arrays), (None, 0, 0, 0, 0), (0,), rank)[0]

@@ -96,7 +96,7 @@ def _run_chunks(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Ou
     weights, state, chunks = flatten(layers, problem.dtype), list(inputs.state), []
     steps = inputs.x.shape[0]
     starts = range(MAX_STEPS, steps, MAX_STEPS) if exceeds(steps, MAX_STEPS) else ()
-    for x in jnp.split(inputs.x, starts) if starts else [inputs.x]:
+    for x in jnp.split(inputs.x, list(starts)) if starts else [inputs.x]:
         y, *state = apply(Stack(problem), weights, x, *state)
         chunks.append(y)
     return Outputs(jnp.concatenate(chunks), tuple(state))
