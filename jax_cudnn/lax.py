@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import jaxpr_as_fun
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
@@ -71,7 +72,8 @@ def _drop_in(
 ) -> jax.Array:
     x, w = as_array("lhs", lhs), as_array("rhs", rhs)
     in_lax = functools.partial(namesake, **options)
-    arguments, result = lax_arguments(in_lax, x, w)
+    arguments, program = lax_arguments(in_lax, x, w)
+    (result,) = program.out_avals
     # Widened operands give the same products, so a wider result is simply a wider convolution.
     dtype = np.dtype(result.dtype if x.dtype in FLOAT_DTYPES else x.dtype)
     tuning = read_tuning(tuning)
@@ -108,7 +110,7 @@ def _drop_in(
     def run(use: Use, w: jax.Array, x: jax.Array) -> list[jax.Array]:
         chosen, own = choice_for(use)
         if chosen is xla:
-            return [in_lax(x, w)]
+            return jaxpr_as_fun(program)(x, w)  # as the options and settings were at the call
         return [_typed_like(result, _run_on_cudnn(own, x, as_convolved(w)))]
 
     if not problem.is_free:

@@ -190,3 +190,47 @@ def test_what_it_leaves_to_xla_is_the_program_of_xla():
         return sorted(re.findall(r"stablehlo\.\w+", program(gradient, problem.weights, problem.x)))
 
     assert operations(None) == operations("xla")
+
+
+@pytest.mark.parametrize("later", [jax.grad, lambda f: lambda x: jax.vmap(f)(x[None])])
+def test_a_late_choice_keeps_the_options_and_settings_of_the_call(later):
+    def function(convolve, x):
+        dilation = [1]
+        with jax.default_matmul_precision("highest"):
+            for dilation[0] in (1, 2):
+                x = convolve(x, jnp.ones((2, 2, 3)), (1,), "SAME", rhs_dilation=dilation)
+        return (x**2).sum()
+
+    def convolutions(module):
+        inner = jax.jit(functools.partial(function, module.conv_general_dilated))
+        return sorted(re.findall(r"window = .*", program(later(inner), jnp.ones((1, 2, 9)))))
+
+    assert convolutions(jc.lax) == convolutions(jax.lax) != []
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [rnn("lstm", "float32", 40, 3, 8, 8), conv("float32", (64, 999, 8), 8, 3, True, stride=2)],
+    ids=["rnn", "conv"],
+)
+@pytest.mark.filterwarnings("error")
+def test_a_late_rule_keeps_a_local_float64(problem):
+    @jax.jit
+    def loss(*operands):
+        with jax.enable_x64():
+            wide = jax.tree.map(jnp.float64, operands)
+            return jnp.float32(problem.run(None, *wide)).sum()
+
+    lines = program(training(loss), problem.weights, problem.x).splitlines()
+    products = [line for line in lines if re.search("dot_general|@jax_cudnn_conv", line)]
+    assert products and not any("f32>" in line for line in products)
+
+
+@pytest.mark.parametrize("shapes", [("b, 9, c", "3, c, c"), ("2, 99, 4", "k, 4, 4")])
+def test_a_symbolic_kernel_goes_to_xla(shapes):
+    scope = jax.export.SymbolicScope()
+    x, w = (
+        jax.ShapeDtypeStruct(jax.export.symbolic_shape(s, scope=scope), "float32") for s in shapes
+    )
+    exported = jax.export.export(jax.jit(functools.partial(jc.conv, padding=1)), platforms=["cuda"])
+    assert "stablehlo.convolution" in exported(x, w).mlir_module()

@@ -62,7 +62,8 @@ class Arena {
     }
     graph_bytes_ += recording.Bytes();
     bytes_on_all_devices += recording.Bytes();
-    return recordings_.Insert(id, std::move(recording)).graph.has_value();
+    recordings_.Insert(id, std::move(recording));
+    return false;
   }
 
   bool Replay(Device& device, WorkId id, std::span<const Slot> slots) {

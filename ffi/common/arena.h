@@ -31,7 +31,8 @@ using Work = std::function<void(cudaStream_t, std::span<void* const>)>;
 using WorkId = std::pair<uint64_t, int>;
 
 // Records `work`, which must have run before, unless it is recorded already or there is no room.
-// Returns whether the arena holds it. This is for the initialize stage, and reads only sizes.
+// Returns whether an earlier run did so: until then, a later call may yet outgrow the arena and
+// drop it. This is for the initialize stage, and reads only the slots' sizes.
 bool RecordInArena(Device& device, WorkId id, std::span<const Slot> slots, const Work& work);
 
 // Replays work. Returns false, having queued nothing, if the arena doesn't hold it.

@@ -22,6 +22,7 @@ std::unique_ptr<ffi::Ffi> BindAt(void (*body)(Call&), Stage stage) {
                                      ffi::Dictionary attributes, auto... buffers) {
     std::optional<Call> call;
     const auto failure = [&](ffi::ErrorCode code, const std::exception& error) {
+      Device::AbandonRun();
       const auto problem = call && call->describe ? ", in " + call->describe() : "";
       return ffi::Error(code, Concat("jax_cudnn: ", error.what(), problem));
     };

@@ -67,6 +67,8 @@ cudaStream_t Device::RecordingStream() {
 
 void Device::Drain() { JC_CHECK(cudaStreamSynchronize(stream())); }
 
+void Device::AbandonRun() { last_stage = Stage::kExecute; }
+
 void Device::KeepForRun(std::shared_ptr<void> object) { kept_for_run.insert(std::move(object)); }
 
 }  // namespace jax_cudnn

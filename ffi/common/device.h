@@ -33,6 +33,8 @@ class Device {
   cudaStream_t RecordingStream();
   // Waits for all that is queued, an earlier run's collectives included.
   void Drain();
+  // After a failure, whatever this thread initializes next belongs to a new run.
+  static void AbandonRun();
   // Holds on to `object` until this thread's next run.
   void KeepForRun(std::shared_ptr<void> object);
 

@@ -29,7 +29,10 @@ void Plan::Prepare(Call& call) {
   if (!is_settled_ && (!chosen_ || retries_.IsDue(call.device.run()))) {
     is_settled_ = true;
     chosen_ = nullptr;
-    for (Candidate& candidate : candidates_) candidate.failure = nullptr;
+    for (Candidate& candidate : candidates_) {
+      candidate.failure = nullptr;
+      candidate.is_built = candidate.workspace.has_value();
+    }
     call.device.Drain();
     if (tuning_.timed && tuning_.algorithm.empty()) Search(call);
   }
@@ -64,7 +67,8 @@ void Plan::AddCandidates(Call& call, const Problem& problem) {
 }
 
 bool Plan::Build(Candidate& candidate) const {
-  if (!candidate.workspace) candidate.workspace = candidate.engines->Build(candidate.index);
+  if (!candidate.is_built) candidate.workspace = candidate.engines->Build(candidate.index);
+  candidate.is_built = true;
   return candidate.workspace && std::cmp_less_equal(*candidate.workspace, tuning_.workspace_limit);
 }
 
@@ -83,6 +87,7 @@ void Plan::Choose(Call& call) {
       return;
     }
   }
+  is_settled_ = false;  // the next call starts afresh
   for (const Candidate& candidate : candidates_) {
     if (candidate.failure) std::rethrow_exception(candidate.failure);
     if (candidate.is_right == false) {
@@ -102,9 +107,27 @@ void Plan::Audit(Call& call, Candidate& candidate) {
     candidate.is_right =
         trial.IsAnsweredBy([&] { Launch(call, candidate, trial.addresses(), workspace.get()); });
   } catch (const OutOfMemory&) {
+    if (IsWrongOnOneExample(call, candidate)) candidate.is_right = false;
     TryAgainLater(call);
   } catch (const LibraryError&) {
     Fail(call, candidate);
+  }
+}
+
+// The audit that a full GPU may still have room for.
+bool Plan::IsWrongOnOneExample(Call& call, const Candidate& candidate) const {
+  if (problem_.x[0] == 1) return false;
+  Problem example = problem_;
+  example.x[0] = example.y[0] = 1;
+  Tuning named = tuning_;
+  named.algorithm = candidate.name;
+  try {
+    Plan plan(call, example, named);
+    Candidate& same = plan.candidates_.front();
+    if (plan.Build(same)) plan.Audit(call, same);
+    return same.is_right == false;
+  } catch (const std::exception&) {
+    return false;  // cuDNN doesn't offer the engine for it
   }
 }
 

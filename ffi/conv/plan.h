@@ -29,7 +29,8 @@ class Plan {
     int64_t index;
     bool separate_epilogue;
     std::string name;
-    std::optional<size_t> workspace = std::nullopt;  // known once it is built
+    bool is_built = false;
+    std::optional<size_t> workspace = std::nullopt;  // none if it is unfit for the problem
     std::optional<bool> is_right = std::nullopt;     // known once it is audited
     std::exception_ptr failure = nullptr;
     float milliseconds = std::numeric_limits<float>::infinity();
@@ -47,6 +48,7 @@ class Plan {
                       const Families& families);
   void Choose(Call& call);
   void Audit(Call& call, Candidate& candidate);
+  bool IsWrongOnOneExample(Call& call, const Candidate& candidate) const;
   void Fail(Call& call, Candidate& candidate);
   void TryAgainLater(Call& call);
   void Launch(Call& call, const Candidate& candidate, const Addresses& at, void* workspace) const;

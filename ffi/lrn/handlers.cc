@@ -46,11 +46,11 @@ class Plan {
     JC_CHECK(cudnnSetLRNDescriptor(window_, Narrow(problem.size, "size"), problem.alpha,
                                    problem.beta, problem.k));
     JC_CHECK(cudnnCreateTensorDescriptor(tensor_.Receive()));
-    // A first launch loads the kernels.
-    const int64_t rows = std::min(problem.shape[0], RowsIn(kWarmUpElements));
-    const Scratch scratch = call.memory.AllocateForTrial(sizeof(double) * rows * channels_);
-    const std::vector at(4, static_cast<double*>(scratch.get()));
-    for (Pass pass : {ForwardPass, BackwardPass}) Run(call, pass, rows, at);
+    try {
+      WarmUp(call, std::min(problem.shape[0], RowsIn(kWarmUpElements)));
+    } catch (const OutOfMemory&) {
+      // The call itself needs no memory.
+    }
   }
 
   void Run(Call& call, Pass pass, int64_t rows, std::vector<double*> at) const {
@@ -63,6 +63,13 @@ class Plan {
   }
 
  private:
+  // A first launch loads the kernels.
+  void WarmUp(Call& call, int64_t rows) const {
+    const Scratch scratch = call.memory.AllocateForTrial(sizeof(double) * rows * channels_);
+    const std::vector at(4, static_cast<double*>(scratch.get()));
+    for (Pass pass : {ForwardPass, BackwardPass}) Run(call, pass, rows, at);
+  }
+
   int64_t RowsIn(int64_t elements) const { return std::max<int64_t>(elements / channels_, 1); }
 
   int channels_;

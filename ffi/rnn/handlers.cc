@@ -69,8 +69,8 @@ class Pass {
     };
     const WorkId id(plan_->id(), (method == &Plan::Backward) + (slots_[kDWeights].bytes > 0));
     if (call_.is_initializing) {
-      const bool is_recorded = IsLaunchBound() && RecordInArena(device, id, slots_, work);
-      if (!is_recorded) call_.memory.PoolHasRoom(slots_[kWorkspace].bytes);
+      const bool will_replay = IsLaunchBound() && RecordInArena(device, id, slots_, work);
+      if (!will_replay) call_.memory.PoolHasRoom(slots_[kWorkspace].bytes);
       return;
     }
     if (ReplayInArena(device, id, slots_)) return;

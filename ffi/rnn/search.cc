@@ -163,14 +163,19 @@ Plan ChoosePlan(Call& call, const Problem& problem, const Tuning& tuning) {
   }
   size_t least_workspace = std::numeric_limits<size_t>::max();
   for (const Trial& trial : trials) {
-    Plan plan(call.device.Cudnn(), problem, trial.algorithm);
-    const size_t workspace = plan.Bytes(kWorkspace);
-    least_workspace = std::min(least_workspace, workspace);
-    if (std::cmp_greater(workspace, tuning.workspace_limit)) continue;
-    WarmUp(call, plan);
-    Report({problem.ToString(), call.device.ordinal(), "cudnn",
-            std::string(kAlgorithmNames[trial.algorithm]), workspace, times});
-    return plan;
+    try {
+      Plan plan(call.device.Cudnn(), problem, trial.algorithm);
+      const size_t workspace = plan.Bytes(kWorkspace);
+      least_workspace = std::min(least_workspace, workspace);
+      if (std::cmp_greater(workspace, tuning.workspace_limit)) continue;
+      WarmUp(call, plan);
+      Report({problem.ToString(), call.device.ordinal(), "cudnn",
+              std::string(kAlgorithmNames[trial.algorithm]), workspace, times});
+      return plan;
+    } catch (const LibraryError&) {
+      // A persistent algorithm may take the part that was tried, and not the whole.
+      if (trials.size() == 1 || trial.algorithm == CUDNN_RNN_ALGO_STANDARD) throw;
+    }
   }
   throw std::invalid_argument(Concat("workspace_limit is ", tuning.workspace_limit,
                                      " bytes, and cuDNN needs at least ", least_workspace));

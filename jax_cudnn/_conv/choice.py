@@ -8,7 +8,7 @@ from types import ModuleType
 from jax_cudnn._conv import cudnn, ranking, xla
 from jax_cudnn._conv.problem import Problem
 from jax_cudnn._dispatch import choose, cuda_devices, require_tuned
-from jax_cudnn._shapes import Size
+from jax_cudnn._shapes import Size, is_symbolic
 from jax_cudnn._transforms import Use
 
 Choice = tuple[ModuleType, Problem]
@@ -31,7 +31,11 @@ def by_use(
     batch = math.prod(y_shape[y_spec[0] : y_spec[0] + len(y_shape) - len(y_spec) + 1])
 
     def best(use: Use) -> Choice:
-        if not problem.is_free or ranking.cudnn_beats_xla(problem, batch, inputs, outputs, use):
+        if not problem.is_free:
+            return cudnn, problem
+        if is_symbolic(*w_shape):  # how a problem is put to cuDNN depends on these
+            return xla, problem
+        if ranking.cudnn_beats_xla(problem, batch, inputs, outputs, use):
             return cudnn, problem
         return on_xla(problem, is_on_mesh or (use.training and len(cuda_devices()) > 1))
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 
 from jax_cudnn._conv.geometry import Axis
 from jax_cudnn._precision import ResolvedPrecision
@@ -31,14 +32,16 @@ class Problem:
     is_mapped: bool = False  # whether `vmap` made some of its groups or channels
 
 
-def lax_arguments(function: Callable[..., jax.Array], *operands: Any) -> tuple[dict[str, Any], Any]:
-    """What `function` passes to the convolution primitive, and the type of its result.
+def lax_arguments(
+    function: Callable[..., jax.Array], *operands: Any
+) -> tuple[dict[str, Any], ClosedJaxpr]:
+    """What `function` passes to the convolution primitive, and its whole program.
 
     This lets `jax.lax` check its own arguments and resolve its own padding rules.
     """
     traced = jax.make_jaxpr(function)(*operands)
     (equation,) = (e for e in traced.jaxpr.eqns if e.primitive is jax.lax.conv_general_dilated_p)
-    return equation.params, traced.out_avals[0]
+    return equation.params, traced
 
 
 def axes_of(arguments: dict[str, Any], x: jax.Array, w: jax.Array) -> tuple[Axis, ...]:

@@ -6,6 +6,7 @@ it is differentiated or lowered.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -36,15 +37,24 @@ class Use(NamedTuple):
 
 
 def run_best(best: Callable[[Use], Callable[..., Arrays]], weights: Any, *data: Any) -> Arrays:
-    """`best(use)(weights, *data)`, on pytrees of arrays."""
+    """`best(use)(weights, *data)`, on pytrees of arrays.
+
+    `best` may be called much later, so it must not read JAX's settings or anything mutable.
+    """
     operands, tree = jax.tree.flatten((weights, *data))
     if not any(isinstance(each, jax.core.Tracer) for each in operands):
         return best(Use())(weights, *data)
 
-    def flat(use: Use) -> Function:
-        return lambda *operands: list(best(use)(*jax.tree.unflatten(tree, operands)))
+    has_x64 = jax.enable_x64.value  # `best` may run after the caller has left its context
 
-    return _bind(_Pending(flat, len(jax.tree.leaves(weights)), Use()), operands)
+    def flat(use: Use, *operands: jax.Array) -> Arrays:
+        with jax.enable_x64(has_x64):
+            return list(best(use)(*jax.tree.unflatten(tree, operands)))
+
+    return _bind(
+        _Pending(lambda use: functools.partial(flat, use), len(jax.tree.leaves(weights)), Use()),
+        operands,
+    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -16,6 +16,7 @@ from jax.extend.core import ClosedJaxpr, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jax_cudnn._transforms.kernel import Arrays, DifferentiableKernel, Function, Kernel
+from jax_cudnn._transforms.widths import keeping_float64
 
 
 def differentiate(
@@ -111,6 +112,7 @@ class _Derivative:
         count = self.pullback_tree.num_leaves
         return jax.tree.unflatten(self.pullback_tree, operands[:count]), operands[count:]
 
+    @keeping_float64
     def __call__(self, *operands: jax.Array) -> Arrays:
         pullback, tangents = self.split(operands)
         like = tuple(map(_zeros, self.result_types))
@@ -121,6 +123,7 @@ def _evaluate(*operands: jax.Array, derivative: _Derivative, **_: Any) -> Arrays
     return derivative(*operands)
 
 
+@keeping_float64
 def _transpose(
     cotangents: Sequence[Any], *operands: Any, derivative: _Derivative, **_: Any
 ) -> list[Any]:

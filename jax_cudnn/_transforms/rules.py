@@ -21,6 +21,7 @@ from jax_cudnn._transforms.derivatives import differentiate, transpose_kernel
 from jax_cudnn._transforms.kernel import Arrays, BatchAxes, Function, Kernel
 from jax_cudnn._transforms.mapping import fold, launch_in_parts, loop, unfold
 from jax_cudnn._transforms.sharding import ExplicitLayout, partitioned, vary_alike
+from jax_cudnn._transforms.widths import keeping_float64
 
 kernel_p = Primitive("jax_cudnn")
 kernel_p.multiple_results = True
@@ -73,16 +74,19 @@ def _result_types(*operands: Any, kernel: Kernel, outline: ClosedJaxpr) -> list[
     ]
 
 
+@keeping_float64
 def _jvp(
     primals: Arrays, tangents: Sequence[Any], *, kernel: Kernel, outline: ClosedJaxpr
 ) -> tuple[Arrays, list[Any]]:
     return differentiate(kernel, outline, functools.partial(apply, kernel), primals, tangents)
 
 
+@keeping_float64
 def _transpose(cotangents: Sequence[Any], *operands: Any, kernel: Kernel, **_: Any) -> list[Any]:
     return transpose_kernel(kernel, operands, list(map(ad.instantiate_zeros, cotangents)))
 
 
+@keeping_float64
 def _vmap(
     operands: Arrays, dims: BatchAxes, *, kernel: Kernel, **unused: Any
 ) -> tuple[Arrays, Sequence[int | None]]:
@@ -124,6 +128,7 @@ def apply_folded(
     return [unfold(*each, size) for each in zip(apply(kernel, *folded), result_axes, strict=True)]
 
 
+@keeping_float64
 def lower_for_gpu(
     context: mlir.LoweringRuleContext, *operands: Any, kernel: Kernel, **_: Any
 ) -> Any:
@@ -134,6 +139,7 @@ def lower_for_gpu(
     return mlir.lower_fun(launch, multiple_results=True)(context, *operands)
 
 
+@keeping_float64
 def lower_elsewhere(
     context: mlir.LoweringRuleContext, *operands: Any, kernel: Kernel, **_: Any
 ) -> Any:
