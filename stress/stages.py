@@ -25,8 +25,9 @@ import jax_cudnn as jc
 from tests.rnn.cases import Case
 from tests.transforms.operations import OPERATIONS
 
+# Events are exempt: cuDNN makes a few in each RNN call, and they are no objects on the device.
 FORBIDDEN = re.compile(
-    r"Alloc|Free|Load|Synchronize|Instantiate|Create|Destroy|Capture_|cuMemcpy(?!.*Async)"
+    r"Alloc|Free|Load|Synchronize|Instantiate|(?<!Event)(Create|Destroy)|Capture_|Memcpy(?!.*Async)"
 )
 CUPTI_DOMAINS = 1, 3  # the driver's calls, and its resources
 
