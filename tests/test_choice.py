@@ -70,6 +70,7 @@ def summed_over(axes, loss):
         (conv("bfloat16", (64, 224, 224, 3), 64, 7, stride=2), "conv", "conv"),
         (conv("bfloat16", (16, 32, 32, 64), 64, 4, transposed=True, stride=2), "conv", "conv"),
         (conv("float32", (2, 16, 8), 8, 4, transposed=True, stride=2), "xla", "xla"),
+        (conv("float64", (8, 32, 32, 256), 512, 3, transposed=True, stride=2), "xla", "xla"),
         (ctc("float32", 32, 400, 30, 100), "ctc", "ctc"),
         (ctc("float32", 65_535, 4, 5, 2), "xla", "xla"),
         (ctc("float32", 8, 3000, 30, 600), "xla", "ctc"),
@@ -78,7 +79,9 @@ def summed_over(axes, loss):
 )
 def test_by_size(problem, in_inference, in_training):
     loss, operands = loss_of(problem), (problem.weights, problem.x)
-    assert (taken(loss, *operands), taken(training(loss), *operands)) == (in_inference, in_training)
+    with jax.enable_x64(problem.x.dtype == "float64"):
+        found = taken(loss, *operands), taken(training(loss), *operands)
+    assert found == (in_inference, in_training)
 
 
 @pytest.mark.parametrize("inner", [lambda function: function, jax.jit], ids=["bare", "under jit"])
@@ -214,7 +217,9 @@ def test_a_late_choice_keeps_the_options_and_settings_of_the_call(later):
     ids=["rnn", "conv"],
 )
 @pytest.mark.filterwarnings("error")
-def test_a_late_rule_keeps_a_local_float64(problem):
+def test_a_late_rule_keeps_a_local_float64(monkeypatch, problem):
+    monkeypatch.setattr("jax_cudnn._conv.ranking.cudnn_beats_xla", lambda *_: True)
+
     @jax.jit
     def loss(*operands):
         with jax.enable_x64():

@@ -24,10 +24,11 @@ def cudnn_beats_xla(problem: Problem, batch: Size, inputs: int, outputs: int, us
     products = positions * problem.groups * inputs * outputs * math.prod(a.window for a in axes)
     if is_symbolic(products):
         return True
+    if problem.dtype == jnp.float64:  # cuDNN's backward engines can take many times as long
+        return False
     if positions < Conv.LEAST_POSITIONS and products < Conv.LEAST_PRODUCTS:
         return False
 
-    is_exact = problem.dtype == jnp.float64 or problem.precision == jax.lax.Precision.HIGHEST
     is_aligned = inputs % Conv.CHANNEL_MULTIPLE == outputs % Conv.CHANNEL_MULTIPLE == 0
     is_transposed = any(axis.input_dilation > 1 for axis in axes)
     is_dilated = any(axis.dilation > 1 and axis.window > 1 for axis in axes)
@@ -35,11 +36,11 @@ def cudnn_beats_xla(problem: Problem, batch: Size, inputs: int, outputs: int, us
     if use.members * use.examples > 1:  # these become groups
         is_long = use.examples > 1 and own_positions >= Conv.LEAST_EXAMPLE_POSITIONS
         gains = is_transposed or is_dilated or is_long
-        return gains and has_window and is_aligned and problem.dtype != jnp.float64
+        return gains and has_window and is_aligned
     if is_transposed:
         return has_window
     if is_dilated:
-        return problem.dtype != jnp.float64
+        return True
     is_stem = len(axes) == 2 and gains_from_blocks(problem, axes, inputs)
     is_volume = len(axes) == 3 and has_window and is_aligned and problem.groups == 1
-    return (is_stem or is_volume) and not is_exact
+    return (is_stem or is_volume) and problem.precision != jax.lax.Precision.HIGHEST
