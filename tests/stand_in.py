@@ -4,6 +4,7 @@ Each raw call is computed from its operands and attributes alone, as the handler
 the RNN's backward pass depends on a reserve that is not laid out by sequence.
 """
 
+import collections
 import contextlib
 import functools
 from unittest import mock
@@ -26,6 +27,8 @@ from jax_cudnn._transforms.sharding import partitioned, vary_alike
 
 # The handler and operand shapes of each call that was compiled, as its device sees them.
 calls = []
+# The kernels that were compiled for each size of batch.
+batches = collections.defaultdict(set)
 _launching = []  # as opposed to finding the types of the results
 
 
@@ -40,6 +43,7 @@ def installed():
         )
 
     calls.clear()
+    batches.clear()
     mlir.register_lowering(rules.kernel_p, lower, platform="cpu")
     try:
         with (
@@ -52,6 +56,8 @@ def installed():
 
 
 def _launch(kernel, *operands):
+    pairs = zip(operands, kernel.operand_axes, strict=True)
+    batches[next(each.shape[axis] for each, axis in pairs if axis is not None)].add(kernel)
     _launching.append(kernel)
     try:
         return launch_in_parts(kernel, *operands)

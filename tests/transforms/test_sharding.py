@@ -46,7 +46,9 @@ def test_a_sharded_batch(implementation, operation, axis_type):
     operands = placed(make_mesh(axis_type), operation)
     check_data_parallel(operation.loss(implementation), operation, operands)
     if implementation != "xla":
-        assert any(BATCH // 4 in shape[:3] for _, shapes in stand_in.calls for shape in shapes)
+        # JAX also traces each call whole, to learn its types. All else must be one device's part.
+        assert set(stand_in.batches) - {BATCH} == {BATCH // 4}
+        assert stand_in.batches[BATCH // 4] == set().union(*stand_in.batches.values())
 
 
 @each_operation
