@@ -37,7 +37,7 @@ def both_passes(mode: str, gates: int, clip: bool, dtype: str, hidden: int, tili
     """The raw calls alone, which spares the sanitizer the products around them."""
     sequences = int(tiling.rpartition("x")[2]) - 1  # one cluster each way, not quite full
     leading, states = (1, STEPS, sequences, DIRECTIONS), (1, DIRECTIONS, sequences)
-    y, from_input, activations = (
+    y, from_input, sums = (
         normal(0, (*leading, planes * hidden), dtype)
         for planes in (1, gates, 4 if gates > 1 else 1)
     )
@@ -50,10 +50,10 @@ def both_passes(mode: str, gates: int, clip: bool, dtype: str, hidden: int, tili
     call = functools.partial(
         _extension.call, mode=mode, starts_reversed=False, clip=clip, tiling=tiling, **bounds
     )
-    results = (y, h, c, activations, y, y[..., : c.shape[-1]])
+    results = (y, h, c, sums, y, y[..., : c.shape[-1]])
     forward = call("fused_forward", results, from_input, weights, biases, flags, h, c)
     results = (from_input, from_input[..., : gates * hidden * (mode == "gru")], dbiases, h, c)
-    return forward[:3], call("fused_backward", results, activations, y, weights, flags, y, h, c)
+    return forward[:3], call("fused_backward", results, sums, y, weights, flags, y, h, c)
 
 
 def fused(n: int) -> None:
