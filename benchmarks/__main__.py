@@ -26,7 +26,7 @@ def main() -> None:
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--only", nargs="+", metavar="SHAPE", help="the shapes to time, by name")
     parser.add_argument("--no-peers", dest="peers", action="store_false", help="time only ours")
-    parser.add_argument("--seed", type=int, default=1, help="for the defaults suite's problems")
+    parser.add_argument("--seed", type=int, default=2, help="for the defaults suite's problems")
     parser.add_argument("--count", type=int, default=60, help="how many of those to draw")
     parser.add_argument("--candidates", action="store_true", help="time all that None could take")
     parser.add_argument("--json", type=Path, default=Path("benchmark.json"), help="where to save")

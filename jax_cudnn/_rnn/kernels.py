@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import max_dim
+from jax.core import max_dim, min_dim
 
 from jax_cudnn import _extension
 from jax_cudnn._arguments import MAX_SIZE
@@ -26,12 +26,16 @@ ALGORITHMS = ("standard", "persist_static", "persist_small_h", "persist_dynamic"
 # The vectors of the hidden size that cuDNN saves for each step, layer and direction.
 _SAVED_VECTORS = {"lstm": 5, "gru": 6, "rnn": 1}
 
+# cuDNN adds up a bias's gradient in long float32 runs. Over 2^30 positions, one came out 6% short.
+_MOST_POSITIONS = 2**26
+
 
 def largest_batch(problem: Problem, steps: Size) -> Size:
-    """The most sequences for which cuDNN's 32-bit indices hold. `problem.cc` checks the same.
+    """The most sequences for which cuDNN's 32-bit indices hold, and its sums stay accurate.
 
-    They run over one step's gates and saved vectors, over a whole state, and over the steps of all
-    sequences. In a persistent algorithm they run over all steps' gates.
+    The indices run over one step's gates and saved vectors, over a whole state, and over the steps
+    of all sequences. In a persistent algorithm they run over all steps' gates. `problem.cc` checks
+    them too.
     """
     sizes = problem.architecture
     ways, layers = len(sizes.directions), sizes.num_layers
@@ -39,7 +43,7 @@ def largest_batch(problem: Problem, steps: Size) -> Size:
         each = 8 * sizes.hidden_size * layers * steps
     else:
         each = max_dim(sizes.hidden_size * max(8, layers), layers * steps)
-    return max_dim(MAX_SIZE // (ways * each), 1)
+    return max_dim(min_dim(MAX_SIZE // (ways * each), _MOST_POSITIONS // max_dim(steps, 1)), 1)
 
 
 def reserve_words(problem: Problem, steps: int) -> int:

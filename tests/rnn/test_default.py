@@ -122,6 +122,14 @@ def test_a_batch_that_cudnn_would_overflow_on_runs_in_parts(implementation, monk
     assert {shapes[1][1] for _, shapes in stand_in.calls} in (set(), {2, 3})
 
 
+@pytest.mark.parametrize("implementation", ["stand-in"], indirect=True)
+def test_cudnn_never_sums_a_gradient_over_too_many_positions(implementation):
+    case = Case("tanh", inputs=1, hidden=1, has_state=False)
+    weights, x = case.operands()[0], jax.ShapeDtypeStruct((2**20, 1024, 1), "float32")
+    jax.jit(jax.grad(total(case, implementation))).lower(weights, x)
+    assert {shapes[1] for _, shapes in stand_in.calls} == {(1024, 2**16, 1)}
+
+
 @pytest.mark.parametrize("dtype", ["int32", "uint8", "float32"])
 def test_any_number_but_zero_is_true(dtype):
     case, flags = Case(), np.random.default_rng(0).integers(0, 3, (2, 3, 6))
