@@ -19,20 +19,12 @@ set(CMAKE_CXX_STANDARD 20)
 string(APPEND CMAKE_CUDA_FLAGS " -std=c++20")  # older CMake has no name for it
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 
-include_directories(ffi)
+include_directories(ffi jax_cudnn)  # the host shares two headers with the run-time kernels
 include_directories(SYSTEM
   ${XLA_INCLUDE_DIR} ${CUDNN_INCLUDE_DIR} ${CUDNN_FRONTEND_INCLUDE_DIR} ${CUDA_INCLUDE_DIR})
 
-# The recurrence kernels need clusters: code for sm_90, and PTX for later chips.
-file(GLOB fused_kernels CONFIGURE_DEPENDS ffi/fused/*.cu)
-add_library(fused OBJECT ${fused_kernels})
-set_target_properties(fused PROPERTIES
-  CUDA_ARCHITECTURES 90 POSITION_INDEPENDENT_CODE ON CUDA_VISIBILITY_PRESET hidden
-  COMPILE_WARNING_AS_ERROR ${JAX_CUDNN_WERROR})
-
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ffi/*.cc ffi/*.cu)
-list(REMOVE_ITEM sources ${fused_kernels})
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources} $<TARGET_OBJECTS:fused>)
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_compile_definitions(_native PRIVATE CUDNN_FRONTEND_SKIP_JSON_LIB)
 target_compile_options(_native PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
 target_link_libraries(_native PRIVATE ${CUDNN_LIBRARY} ${CUDART_LIBRARY} ${NVRTC_LIBRARY})

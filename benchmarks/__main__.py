@@ -25,6 +25,7 @@ def main() -> None:
     parser.add_argument("--suites", nargs="+", choices=SUITES + DIAGNOSTIC_SUITES, default=SUITES)
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--only", nargs="+", metavar="SHAPE", help="the shapes to time, by name")
+    parser.add_argument("--columns", nargs="+", help="the columns of the rnn suite to time")
     parser.add_argument("--no-peers", dest="peers", action="store_false", help="time only ours")
     parser.add_argument("--seed", type=int, default=2, help="for the defaults suite's problems")
     parser.add_argument("--count", type=int, default=60, help="how many of those to draw")

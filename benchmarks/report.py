@@ -29,7 +29,7 @@ def print_speedup(table: Table, ours: str, others: Iterable[str], suffix: str = 
     if ratios:
         worst = min(ratios, key=ratios.__getitem__)
         print(
-            f"{ours} over the fastest of {'/'.join(others)}{suffix and ', ' + suffix}: geometric "
+            f"{ours} over the fastest of {'/'.join(others)}{suffix and ',' + suffix}: geometric "
             f"mean {statistics.geometric_mean(ratios.values()):.2f}x on {len(ratios)} rows, least "
             f"{ratios[worst]:.2f}x ({worst})"
         )

@@ -1,9 +1,9 @@
-"""Ten RNN shapes in float32 and bfloat16, for inference and for training."""
+"""RNN shapes in three dtypes, for inference and for training."""
 
 import argparse
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,11 +12,11 @@ import numpy as np
 import jax_cudnn as jc
 from benchmarks import data, report
 from benchmarks.rnn_peers import SHAPES, Shape, experimental_step, torch_step, tuned_scan
-from benchmarks.timing import Entry, is_wanted, jax_step, measure
+from benchmarks.timing import Entry, GraphedTorchStep, is_wanted, jax_step, measure
 from jax_cudnn import _extension
 
-DTYPES = ("float32", "bfloat16")
-PEERS = ("scan", "experimental", "torch")
+DTYPES = ("float32", "bfloat16", "float16")
+PEERS = ("scan", "experimental", "torch", "graphed")
 OURS = ("fused", "cudnn")
 WITH_LENGTHS = ("tagger", "speech", "ptb")
 
@@ -28,16 +28,17 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     tables = {}
     for mode in options.modes:
         table = tables[mode] = measure(
-            entry
+            Entry(f"{name} {dtype}", column, build(), times_first_call=column == "cudnn")
             for name in names
             for dtype in DTYPES
-            for entry in _entries(name, dtype, mode == "training", options.peers)
+            for column, build in _columns(name, dtype, mode == "training").items()
+            if _is_wanted_column(column, options)
         )
         report.print_table(f"RNN {mode}, ms", table)
-        for implementation, dtype in itertools.product(OURS, DTYPES):
-            report.print_speedup(table, implementation, PEERS, dtype)
+        for implementation, dtype in itertools.product((*OURS, "None"), DTYPES):
+            report.print_speedup(table, implementation, PEERS, f" {dtype}")
         for dtype in DTYPES:
-            report.print_speedup(table, "fused", ["cudnn"], dtype)
+            report.print_speedup(table, "fused", ["cudnn"], f" {dtype}")
         report.print_speedup(table, "cudnn", ["experimental"])
         report.print_speedup(table, "fused resets", ["scan resets"])
         report.print_speedup(table, "None", (*OURS, "xla"))
@@ -56,6 +57,7 @@ def operands(shape: Shape, dtype: str, training: bool) -> tuple[Any, jax.Array, 
 @functools.cache
 def _types(shape: Shape, dtype: str, training: bool = False) -> tuple[Any, ...]:
     sizes = {"num_layers": shape.layers, "bidirectional": shape.bidirectional, "dtype": dtype}
+    sizes["proj_size"] = shape.proj_size
     weights = jax.eval_shape(
         lambda: jc.init_weights(jax.random.key(0), shape.cell, shape.inputs, shape.hidden, **sizes)
     )
@@ -78,9 +80,21 @@ def ours(cell: str, implementation: str | None, extra: str | None = None) -> Any
     return function
 
 
-def _entries(name: str, dtype: str, training: bool, peers: bool) -> Iterator[Entry]:
-    shape, row = SHAPES[name], f"{name} {dtype}"
-    arrays = operands(shape, dtype, training)
+def _is_wanted_column(column: str, options: argparse.Namespace) -> bool:
+    if options.columns:
+        return column in options.columns
+    return options.peers or column.split()[0] not in PEERS
+
+
+def _columns(name: str, dtype: str, training: bool) -> dict[str, Callable[[], Any]]:
+    """What builds the step of each column."""
+    shape = SHAPES[name]
+    arrays, is_wide = operands(shape, dtype, training), shape.hidden > 512
+    scan = functools.partial(tuned_scan, shape.cell)
+    torch = functools.partial(torch_step, shape, dtype, training)
+
+    def step(function: Any, *draw: Any) -> Callable[[], Any]:
+        return functools.partial(jax_step, function, *arrays, *draw)
 
     def draw_lengths() -> tuple[jax.Array]:
         return (jax.device_put(_rng.integers(shape.steps // 2, shape.steps + 1, shape.batch)),)
@@ -88,27 +102,21 @@ def _entries(name: str, dtype: str, training: bool, peers: bool) -> Iterator[Ent
     def draw_resets() -> tuple[jax.Array]:
         return (jax.device_put(_rng.random((shape.steps, shape.batch)) < 0.02),)
 
-    for implementation in OURS[shape.hidden > 512 :]:
-        step = jax_step(ours(shape.cell, implementation), *arrays)
-        yield Entry(row, implementation, step, times_first_call=implementation == "cudnn")
+    columns = {}
+    for each in OURS[is_wide:]:
+        columns[each] = step(ours(shape.cell, each))
         if training and name in WITH_LENGTHS:
-            step = jax_step(ours(shape.cell, implementation, "lengths"), *arrays, draw_lengths)
-            yield Entry(row, f"{implementation} lengths", step)
-    if shape.hidden > 512:
-        yield Entry(row, "xla", jax_step(ours(shape.cell, "xla"), *arrays))
-    yield Entry(row, "None", jax_step(ours(shape.cell, None), *arrays))
+            columns[f"{each} lengths"] = step(ours(shape.cell, each, "lengths"), draw_lengths)
+    if is_wide:
+        columns["xla"] = step(ours(shape.cell, "xla"))
+    columns["None"] = step(ours(shape.cell, None))
     if training and name == "tagger":
-        mapped = jax.vmap(ours(shape.cell, None), in_axes=(None, 1), out_axes=1)
-        yield Entry(row, "vmap", jax_step(mapped, *arrays))
+        columns["vmap"] = step(jax.vmap(ours(shape.cell, None), in_axes=(None, 1), out_axes=1))
     if training and name == "rl":
-        yield Entry(
-            row, "fused resets", jax_step(ours("gru", "fused", "resets"), *arrays, draw_resets)
-        )
-        if peers:
-            scan = functools.partial(tuned_scan, "gru")
-            yield Entry(row, "scan resets", jax_step(scan, *arrays, draw_resets))
-    if peers:
-        yield Entry(row, "scan", jax_step(functools.partial(tuned_scan, shape.cell), *arrays))
-        if shape.cell == "lstm" and dtype == "float32":
-            yield Entry(row, "experimental", experimental_step(shape, *arrays))
-        yield Entry(row, "torch", functools.partial(torch_step, shape, dtype, training))
+        columns["fused resets"] = step(ours("gru", "fused", "resets"), draw_resets)
+        columns["scan resets"] = step(scan, draw_resets)
+    if shape.cell == "lstm" and dtype == "float32" and not shape.proj_size:
+        columns["experimental"] = functools.partial(experimental_step, shape, *arrays)
+    # PyTorch's steps are built in their turn, to spare memory.
+    peers = {"torch": lambda: torch, "graphed": lambda: lambda: GraphedTorchStep(torch())}
+    return columns | {"scan": step(scan)} | peers

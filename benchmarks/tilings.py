@@ -1,66 +1,74 @@
-"""Each tiling of the fused kernels alone, in microseconds a step. Use it to set `variants.cuh`."""
+"""Each tiling of the fused kernels alone, in microseconds a step. `solver.cc` is fitted to it."""
 
 import argparse
-import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import data, report
-from benchmarks.timing import Entry, JaxStep, measure
-from jax_cudnn import _extension
+from benchmarks import report
+from benchmarks.timing import Entry, JaxStep, is_wanted, measure
+from jax_cudnn import _recurrence
+from jax_cudnn._recurrence import RESET, SKIP, Cell, Matrices, Operands, Runner, device
+from jax_cudnn._rnn import cells
 
 STEPS = 1000  # so that milliseconds a launch are microseconds a step
-BLOCKS = 96  # most of an H100
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
     table = measure(
-        Entry(
-            f"hidden {hidden}, {tiling}, batch {clusters * sequences}",
-            f"{dtype} {name}",
-            _step(name, dtype, hidden, tiling, clusters * sequences),
-        )
-        for tiling, hidden, blocks, sequences in _extension.load().fused_tilings()
-        for clusters in (1, BLOCKS // blocks)
+        entry
+        for tiling, hidden in device.tilings(4).items()
+        if is_wanted(tiling, options)
         for dtype in ("bfloat16", "float32")
-        for name in ("forward", "backward")
+        for entry in entries(dtype, tiling, hidden)
     )
     report.print_table("fused LSTM in training, µs a step", table)
     return table
 
 
-def _step(name: str, dtype: str, hidden: int, tiling: str, batch: int) -> JaxStep:
-    leading, state = (1, STEPS, batch, 1), jnp.zeros((1, 1, batch, hidden))
-    y, gates = (_sequence((*leading, n * hidden), dtype) for n in (1, 4))
-    weights = data.normal((1, 1, 4 * hidden, hidden), dtype, 0.02)
-    flags = jnp.zeros(leading, jnp.uint8)
-    if name == "backward":
-        dbiases = jax.ShapeDtypeStruct((1, 1, batch, 2, 4 * hidden), jnp.float32)
-        results: tuple[Any, ...] = (gates, jnp.zeros((*leading, 0)), dbiases, state, state)
-        operands: tuple[Any, ...] = (gates, y, weights, flags, y, state, state)
-    else:
-        results = (y, state, state, gates, y, y)
-        operands = (gates, weights, jnp.zeros((1, 1, 2, 4 * hidden)), flags, state, state)
-    call = functools.partial(
-        _extension.call,
-        f"fused_{name}",
-        results,
-        mode="lstm",
-        starts_reversed=False,
-        clip=False,
-        clip_low=np.float32(0),
-        clip_high=np.float32(0),
-        clip_nan=False,
+def entries(dtype: str, tiling: str, hidden: int) -> Iterator[Entry]:
+    row, sequences = f"hidden {hidden}, {tiling}", int(tiling.rpartition("x")[2])
+    function, from_input = bare_recurrence(cells.lstm(), dtype, tiling, STEPS, sequences, hidden)
+    forward = jax.jit(lambda from_input: jax.vjp(function, from_input))
+    operand = jax.device_put(from_input)
+    yield Entry(row, f"{dtype} forward", JaxStep(forward, (operand,), tuple))
+    y, pullback = forward(operand)
+    yield Entry(row, f"{dtype} backward", JaxStep(lambda f, dy: f(dy), (pullback, y), tuple))
+
+
+def bare_recurrence(
+    cell: Cell, dtype: str, tiling: str, steps: int, batch: int, hidden: int, flagged: bool = False
+) -> tuple[Callable[..., jax.Array], np.ndarray]:
+    """The kernels with no products around them: from the input's product to y, and an operand."""
+    directions, rng = (False, True)[: 1 + flagged], np.random.default_rng(0)
+    problem = _recurrence.Problem(
+        cell=cell,
+        dtype=jnp.dtype(dtype),
+        precision=jax.lax.Precision.DEFAULT,
+        hidden=hidden,
+        is_reversed=directions,
+        has_projection=False,
+        has_skips=flagged,
+        has_resets=flagged,
+        runner=Runner.KERNELS,
         tiling=tiling,
+        implementation_is_named=True,
     )
-    return JaxStep(call, operands, tuple)
+    networks, rows = (1, len(directions)), (1, steps, batch, len(directions))
 
+    def draw(scale: float, *shape: int) -> np.ndarray:
+        return np.resize((scale * rng.standard_normal(4099)).astype(problem.dtype), shape)
 
-@functools.cache
-def _sequence(shape: tuple[int, ...], dtype: str) -> jax.Array:
-    return jnp.tile(
-        data.normal((1, 8, *shape[2:]), dtype, 0.3), (1, STEPS // 8) + (1,) * (len(shape) - 2)
-    )
+    matrices = Matrices(draw(0.02, *networks, len(cell.recurrent_sums) * hidden, hidden))
+    flags = rng.choice(np.uint8([0, 0, 0, SKIP, RESET]), rows) if flagged else None
+    biases = np.zeros((*networks, cell.sum_count * hidden), np.float32)
+
+    def function(from_input: jax.Array, initial: float = 0.0) -> jax.Array:
+        state = (np.full((*networks, batch, hidden), initial, np.float32),) * cell.state_count
+        operands = jax.tree.map(jnp.asarray, Operands(from_input, matrices, flags, biases, state))
+        return _recurrence.run(problem, operands)[0]
+
+    return function, draw(0.3, *rows, cell.input_gates * hidden)

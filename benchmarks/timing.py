@@ -86,6 +86,28 @@ class TorchStep:
         torch.cuda.synchronize()
 
 
+class GraphedTorchStep:
+    """A `TorchStep` captured in a CUDA graph. It replays on one input, and pays for no copy."""
+
+    def __init__(self, step: TorchStep) -> None:
+        import torch
+
+        self.wait, self._input, stream = step.wait, step.fresh_inputs(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            step.wait(step.run(self._input))  # cuDNN must choose and load its kernels first
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
+            self._results = step.run(self._input)
+
+    def fresh_inputs(self) -> None:
+        return None
+
+    def run(self, inputs: None) -> Any:
+        self._graph.replay()
+        return self._results
+
+
 @dataclasses.dataclass
 class Entry:
     """One cell of a table. A step given as a function is built in its turn, to spare memory."""

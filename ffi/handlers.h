@@ -5,10 +5,12 @@
 
 namespace jax_cudnn {
 
+class CudnnCall;
+
 namespace rnn {
-void Inference(Call& call);
-void Forward(Call& call);
-void Backward(Call& call);
+void Inference(CudnnCall& call);
+void Forward(CudnnCall& call);
+void Backward(CudnnCall& call);
 }  // namespace rnn
 
 namespace fused {
@@ -17,18 +19,18 @@ void Backward(Call& call);
 }  // namespace fused
 
 namespace conv {
-void Forward(Call& call);
-void BackwardData(Call& call);
-void BackwardWeights(Call& call);
+void Forward(CudnnCall& call);
+void BackwardData(CudnnCall& call);
+void BackwardWeights(CudnnCall& call);
 }  // namespace conv
 
 namespace ctc {
-void LossAndGradient(Call& call);
+void LossAndGradient(CudnnCall& call);
 }  // namespace ctc
 
 namespace lrn {
-void Forward(Call& call);
-void Backward(Call& call);
+void Forward(CudnnCall& call);
+void Backward(CudnnCall& call);
 }  // namespace lrn
 
 }  // namespace jax_cudnn

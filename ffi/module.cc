@@ -2,12 +2,11 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
 
+#include "bindings.h"
 #include "common/arena.h"
-#include "common/tuning.h"
-#include "fused/plan.h"
+#include "common/cudnn_call.h"
+#include "common/report.h"
 #include "handlers.h"
 
 namespace jax_cudnn {
@@ -15,16 +14,22 @@ namespace {
 
 namespace nb = nanobind;
 
-template <void (*kBody)(Call&), Stage kStage>
+template <auto kBody, Stage kStage>
 nb::capsule Entry() {
+  // A replay from a command buffer would bypass the lock that a `CudnnCall` holds.
+  constexpr bool kTakesNoLock = std::is_same_v<decltype(kBody), void (*)(Call&)>;
   XLA_FFI_Handler* entry = [](XLA_FFI_CallFrame* frame) {
-    static const auto* bound = Bind(kBody, kStage).release();
+    const auto body = [](Call& call) {
+      std::conditional_t<kTakesNoLock, Call, CudnnCall> own(call);
+      kBody(own);
+    };
+    static const auto* bound = Bind(body, kStage, kTakesNoLock).release();
     return bound->Call(frame);
   };
   return nb::capsule(reinterpret_cast<void*>(entry));
 }
 
-template <void (*kBody)(Call&)>
+template <auto kBody>
 nb::dict Handler() {
   nb::dict stages;
   stages["initialize"] = Entry<kBody, Stage::kInitialize>();
@@ -84,8 +89,8 @@ NB_MODULE(_native, module) {
   module.def("plans", Plans);
   module.def("cudnn_version", CudnnVersion);
   module.def("driver_version", DriverVersion);
-  module.def("fused_tilings", fused::Tilings);
-  module.def("largest_fused_hidden", fused::LargestHidden);
   module.def("set_arena_limit", SetArenaLimit);
   module.def("arena_bytes", ArenaBytes);
+  fused::Expose(module.def_submodule("fused"));
+  jit::Expose(module.def_submodule("jit"));
 }

@@ -16,7 +16,6 @@ import numpy as np
 import jax_cudnn as jc
 from jax_cudnn import _extension
 from jax_cudnn._dispatch import cuda_devices
-from jax_cudnn._rnn.fused import largest_hidden
 
 
 def main() -> int:
@@ -31,15 +30,16 @@ def main() -> int:
         print(f"cuDNN       {'.'.join(map(str, _extension.load().cudnn_version()))}")
         for path in loaded_libraries():
             print(f"            {path}")
+        print(f"cache       {_extension.cache_folder() or 'off'}")
     else:
         print(f"extension   not loaded: {cause}")
     implementations = ["cudnn"] if gpus and cause is None else ["xla"]
-    if implementations == ["cudnn"] and largest_hidden():
+    if implementations == ["cudnn"] and min(float(gpu.compute_capability) for gpu in gpus) >= 9:
         implementations.append("fused")
     for implementation in implementations:
         try:
             _self_check(implementation)
-        except (AssertionError, RuntimeError) as error:
+        except (AssertionError, RuntimeError, jc.UnsupportedError) as error:
             print(f"self-check  FAILED on {implementation!r}: {error}")
             return 1
         print(f"self-check  passed on {implementation!r}")

@@ -38,6 +38,10 @@ def has_choice(implementation: str | None) -> bool:
     return implementation is None and _can_use_gpu()
 
 
+def warn_of_fallback(cause: Exception) -> None:
+    warnings.warn(f"jax_cudnn is taking a slower way, as {cause}", RuntimeWarning, stacklevel=2)
+
+
 def require_tuned(cudnn: ModuleType, problem: Any) -> None:
     """A named algorithm is cuDNN's, so no other implementation may take its place."""
     if reasons := "; ".join(cudnn.refusals(problem)):
@@ -49,7 +53,7 @@ def require_tuned(cudnn: ModuleType, problem: Any) -> None:
 def device_refusals(dtype: np.dtype) -> Iterable[str]:
     """Why cuDNN can't work in this dtype on all of the process's GPUs."""
     if dtype == jnp.bfloat16:
-        oldest = min((float(each.compute_capability) for each in _local_gpus()), default=8)
+        oldest = min((float(each.compute_capability) for each in local_gpus()), default=8)
         if oldest < 8:
             yield f"cuDNN needs compute capability 8.0 or later for bfloat16, got {oldest}"
 
@@ -72,7 +76,7 @@ def cuda_devices() -> list[jax.Device]:
         return []
 
 
-def _local_gpus() -> list[jax.Device]:
+def local_gpus() -> list[jax.Device]:
     return jax.local_devices(backend="cuda") if cuda_devices() else []
 
 

@@ -1,7 +1,11 @@
-"""The package's own exception."""
+"""The package's own exceptions."""
 
 
 class UnsupportedError(NotImplementedError):
     """The implementation that was named can't run this call. The message says why."""
 
     __module__ = "jax_cudnn"
+
+
+class CompilationError(UnsupportedError):
+    """NVRTC failed. The message holds its own."""

@@ -1,17 +1,21 @@
 """Loads the compiled module, registers its handlers with XLA, and explains any failure."""
 
+import contextlib
 import functools
 import importlib
+import importlib.resources
 import importlib.util
+import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
 import jax
 import numpy as np
+import platformdirs
 
-from jax_cudnn._errors import UnsupportedError
+from jax_cudnn._errors import CompilationError, UnsupportedError
 
 MINIMUM_CUDNN = (9, 19)
 
@@ -29,10 +33,11 @@ TARGETS = tuple(
 
 # Handlers refuse a call in another format, as an exported program may hold. Raise this, and its
 # twin in call.cc, when the meaning of any handler's operands, results or attributes changes.
-_CALL_FORMAT = 2
+_CALL_FORMAT = 3
 _MODULE = "jax_cudnn._native"
 _LIBRARIES = ("cudart", "nvrtc", "cublasLt", "cudnn")
 _INSTALL_LIBRARIES = "install NVIDIA's libraries with: pip install 'jax_cudnn[cuda]'"
+_DISK_CACHE_BYTES = 128 << 20
 _lock = threading.Lock()
 
 
@@ -69,6 +74,27 @@ def call(
     return ffi_call(*operands, **{"format": np.int64(_CALL_FORMAT)} | attributes)
 
 
+@contextlib.contextmanager
+def reporting_compilation() -> Iterator[None]:
+    try:
+        yield
+    except load().jit.CompilationError as error:
+        raise CompilationError(f"a kernel failed to compile for this GPU: {error}") from None
+
+
+def configure_compiler(module: ModuleType) -> None:
+    folder = importlib.resources.files("jax_cudnn") / "kernels"
+    files = (each for each in folder.iterdir() if each.name.endswith((".h", ".cuh")))
+    headers = {each.name: each.read_text("utf-8") for each in files}
+    module.jit.configure(headers, cache_folder(), _DISK_CACHE_BYTES)
+
+
+def cache_folder() -> str:
+    """Where compiled kernels are kept; empty for nowhere."""
+    folder = os.environ.get("JAX_CUDNN_CACHE_DIR", platformdirs.user_cache_dir("jax_cudnn"))
+    return folder and os.path.abspath(os.path.expanduser(folder))
+
+
 def _outcome() -> ModuleType | str:
     with _lock:
         return _load_once()
@@ -89,6 +115,7 @@ def _load_once() -> ModuleType | str:
     if (version := module.cudnn_version()) < MINIMUM_CUDNN:
         found, needed = (".".join(map(str, each)) for each in (version, MINIMUM_CUDNN))
         return f"it needs cuDNN {needed} or later, and {found} is loaded; {_INSTALL_LIBRARIES}"
+    configure_compiler(module)
     for name, handler in module.handlers().items():
         jax.ffi.register_ffi_target(name, handler, platform="CUDA")
     return module

@@ -6,6 +6,8 @@ import jax
 import numpy as np
 from jax.lax import DotAlgorithm, DotAlgorithmPreset, Precision
 
+from jax_cudnn._arguments import accumulator_dtype
+
 ResolvedPrecision = Precision | DotAlgorithm | DotAlgorithmPreset
 
 # Presets that only restate a precision, given operands of this dtype.
@@ -42,6 +44,19 @@ def _as_precision(precision: Any) -> Precision:
     raise ValueError(
         "precision must be None, 'default', 'high', 'highest', a jax.lax.Precision or a dot "
         f"algorithm, got {precision!r}"
+    )
+
+
+def product(
+    x: jax.Array, matrix: jax.Array, dtype: np.dtype, precision: ResolvedPrecision
+) -> jax.Array:
+    """`x @ matrix.T`, with products in `dtype` and sums in at least float32."""
+    return jax.lax.dot_general(
+        x.astype(dtype),
+        matrix.astype(dtype),
+        (((x.ndim - 1,), (1,)), ((), ())),
+        precision=precision,
+        preferred_element_type=accumulator_dtype(dtype),
     )
 
 

@@ -85,7 +85,7 @@ def _drop_in(
         dtype=dtype,
         precision=resolve_precision(options["precision"], dtype),
         tuning=tuning,
-        strict=implementation is not None,
+        implementation_is_named=implementation is not None,
         is_free=is_free(implementation, tuning),
     )
     check_geometry(problem.axes, result.shape)

@@ -13,19 +13,19 @@ import tests.conftest  # noqa: F401
 
 # isort: split
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import jax_cudnn as jc
-from jax_cudnn import _extension
-from tests.checks import normal, with_gradients
+from benchmarks.tilings import bare_recurrence
+from jax_cudnn._rnn import cells
+from tests.checks import with_gradients
 from tests.rnn.cases import Case
 from tests.rnn.test_fused import DTYPES, TILINGS
 from tests.test_ctc import batch, loss_and_gradient
 from tests.transforms.operations import OPERATIONS
 
-STEPS, DIRECTIONS = 6, 2
-CELLS = (("lstm", 4, False), ("gru", 3, False), ("tanh", 1, False), ("lstm", 4, True))
+STEPS = 6
+CELLS = (cells.lstm(), *cells.WITH_ONE_STATE.values(), cells.lstm((-1.0, 1.0)))
 
 
 def check_finite(name: str, results: Any) -> None:
@@ -33,34 +33,15 @@ def check_finite(name: str, results: Any) -> None:
     print(name, flush=True)
 
 
-def both_passes(mode: str, gates: int, clip: bool, dtype: str, hidden: int, tiling: str) -> Any:
-    """The raw calls alone, which spares the sanitizer the products around them."""
-    sequences = int(tiling.rpartition("x")[2]) - 1  # one cluster each way, not quite full
-    leading, states = (1, STEPS, sequences, DIRECTIONS), (1, DIRECTIONS, sequences)
-    y, from_input, sums = (
-        normal(0, (*leading, planes * hidden), dtype)
-        for planes in (1, gates, 4 if gates > 1 else 1)
-    )
-    weights = normal(1, (1, DIRECTIONS, gates * hidden, hidden), dtype, 0.03)
-    biases = normal(2, (1, DIRECTIONS, 2, gates * hidden))
-    dbiases = jax.ShapeDtypeStruct((*states, 2, gates * hidden), jnp.float32)
-    h, c = (normal(3, (*states, units)) for units in (hidden, hidden * (mode == "lstm")))
-    flags = np.random.default_rng(0).choice(np.uint8([0, 0, 0, 1, 2]), leading)
-    bounds = {"clip_low": np.float32(-1), "clip_high": np.float32(1), "clip_nan": False}
-    call = functools.partial(
-        _extension.call, mode=mode, starts_reversed=False, clip=clip, tiling=tiling, **bounds
-    )
-    results = (y, h, c, sums, y, y[..., : c.shape[-1]])
-    forward = call("fused_forward", results, from_input, weights, biases, flags, h, c)
-    results = (from_input, from_input[..., : gates * hidden * (mode == "gru")], dbiases, h, c)
-    return forward[:3], call("fused_backward", results, sums, y, weights, flags, y, h, c)
-
-
-def fused(n: int) -> None:
-    hidden, tiling = TILINGS[n]
+def fused(n: int, tiling: str) -> None:
+    """The two passes alone, which spares the sanitizer the products around them."""
+    hidden, sequences = TILINGS[tiling], int(tiling.rpartition("x")[2]) - 1  # not quite full
     for k, units in enumerate((hidden, hidden - 4, hidden // 8 * 5)):
-        cell, dtype = CELLS[(3 * n + k) % 4], DTYPES[(n + k) % 3]
-        check_finite(f"{tiling} {cell} {dtype}", both_passes(*cell, dtype, units, tiling))
+        cell, dtype = CELLS[(3 * n + k) % len(CELLS)], DTYPES[(n + k) % 3]
+        run, from_input = bare_recurrence(cell, dtype, tiling, STEPS, sequences, units, k > 0)
+        # A state so large that a float32 forward pass runs again, with a scale for each step.
+        step = with_gradients(functools.partial(run, initial=100.0))
+        check_finite(f"{tiling} {cell.name} {dtype}", step(from_input))
 
 
 def ctc() -> None:
@@ -83,7 +64,7 @@ def operation(name: str) -> None:
 
 
 def main() -> None:
-    parts = {name: functools.partial(fused, n) for n, (_, name) in enumerate(TILINGS)}
+    parts = {name: functools.partial(fused, n, name) for n, name in enumerate(TILINGS)}
     parts |= {"ctc": ctc, "rnn": rnn}
     parts |= {name: functools.partial(operation, name) for name in OPERATIONS}
     parser = argparse.ArgumentParser(prog="python -m stress.kernels", description=__doc__)

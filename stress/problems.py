@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_cudnn as jc
-from jax_cudnn._rnn.kernels import ALGORITHMS
+from jax_cudnn._rnn.cudnn.kernels import ALGORITHMS
 from tests.checks import DTYPES, check_against_reference, normal
 from tests.rnn.test_fused import TILINGS, random_fused_case
 

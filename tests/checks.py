@@ -13,6 +13,8 @@ DTYPES = ("float32", "bfloat16", "float16", "float64")
 
 # The largest error, relative to the largest value of the array. "tf32" is float32 by default.
 TOLERANCES = {"float64": 1e-10, "float32": 2e-5, "tf32": 4e-3, "float16": 6e-3, "bfloat16": 4e-2}
+# One gate's largest value may be small by chance. A lost gradient is still off by far more.
+GATE_ALLOWANCE = 4
 
 
 def normal(seed, shape, dtype="float32", scale=1.0):
@@ -27,24 +29,49 @@ class Inexact(AssertionError):
         self.error = error
 
 
-def assert_close(actual, expected, tolerance="float32"):
-    tolerance, misses = TOLERANCES.get(tolerance, tolerance), []
+def assert_close(actual, expected, tolerance="float32", gate_allowance=GATE_ALLOWANCE):
+    """Compares array by array, and an RNN's parameters also gate by gate."""
+    tolerance = TOLERANCES.get(tolerance, tolerance)
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    misses = [
+        *_misses(actual, expected, tolerance),
+        *_misses(_gates(actual), _gates(expected), gate_allowance * tolerance),
+    ]
+    if misses:
+        raise Inexact(*max(misses))
+
+
+def _misses(actual, expected, tolerance):
     pairs = zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True)
     for (path, got), wanted in pairs:
         got, wanted, where = np.float64(got), np.float64(wanted), jax.tree_util.keystr(path)
         assert got.shape == wanted.shape, where
         scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
-        try:
-            np.testing.assert_allclose(
-                got, wanted, rtol=0, atol=tolerance * scale, err_msg=where, equal_nan=False
-            )
-        except AssertionError as miss:
-            with np.errstate(all="ignore"):
-                error = np.where(got == wanted, 0, np.abs(got - wanted)).max() / scale
-            misses.append((np.inf if np.isnan(error) else error, str(miss)))
-    if misses:
-        raise Inexact(*max(misses))
+        with np.errstate(all="ignore"):
+            errors = np.where(got == wanted, 0, np.abs(got - wanted))
+            worst = np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max(initial=0)
+            if worst > tolerance * scale:
+                yield worst / scale, f" in {where}:\n{got}\ninstead of\n{wanted}"
+
+
+def _gates(tree):
+    """Each set of an RNN's parameters in a tree, with its arrays cut into gates."""
+
+    def is_parameters(node):
+        return isinstance(node, dict) and "w_hh" in node
+
+    def cut(node):
+        if not is_parameters(node) or np.size(node["w_hh"]) == 0:
+            return None
+        count = node["w_hh"].shape[-2] // node.get("w_hr", node["w_hh"]).shape[-1]
+        axes = {"w_ih": -2, "w_hh": -2, "b_ih": -1, "b_hh": -1}
+        return {
+            name: np.split(np.asarray(node[name]), count, axis)
+            for name, axis in axes.items()
+            if name in node
+        }
+
+    return jax.tree.map(cut, tree, is_leaf=is_parameters)
 
 
 def assert_identical(actual, expected):

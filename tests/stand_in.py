@@ -18,6 +18,8 @@ import jax_cudnn as jc
 from jax_cudnn import _extension
 from jax_cudnn._ctc import xla as ctc_xla
 from jax_cudnn._lrn import xla as lrn_xla
+from jax_cudnn._recurrence import passes
+from jax_cudnn._recurrence.emit import emit_cell
 from jax_cudnn._rnn import xla
 from jax_cudnn._rnn.problem import Inputs, Problem
 from jax_cudnn._rnn.weights import DIRECTIONS, Architecture, unflatten
@@ -29,6 +31,7 @@ from jax_cudnn._transforms.sharding import partitioned, vary_alike
 calls = []
 # The kernels that were compiled for each size of batch.
 batches = collections.defaultdict(set)
+_cells = {}  # by their source, which `tests/recurrence` checks against them
 _launching = []  # as opposed to finding the types of the results
 
 
@@ -48,6 +51,7 @@ def installed():
     try:
         with (
             mock.patch.object(_extension, "call", _call),
+            mock.patch.object(passes, "emit_cell", _emit_cell),
             jax.default_device(jax.devices("cpu")[0]),
         ):
             yield
@@ -83,7 +87,7 @@ def _rnn_inference(_, weights, x, h, c, *, mode, hidden, layers, directions, **r
         dtype=x.dtype,
         precision=jax.lax.Precision.HIGHEST,
         tuning=jc.Tuning(),
-        strict=False,
+        implementation_is_named=False,
         cell_clip=(float(rest["clip_low"]), float(rest["clip_high"])) if rest["clip"] else None,
         clip_nan=rest["clip_nan"],
         dropout=0.0,
@@ -108,37 +112,19 @@ def _rnn_backward(types, weights, x, h, c, y, reserve, *cotangents, **attributes
     return [dweights[: types[0].size], *rest, reserve, jnp.zeros(types[5].shape)]
 
 
-def _clip(c, clip, clip_low, clip_high, clip_nan, **_):
-    below = (c < clip_low) | (jnp.isnan(c) & clip_nan)
-    return jnp.where(below, clip_low, jnp.where(c > clip_high, clip_high, c)) if clip else c
+def _emit_cell(cell):
+    _cells[emit_cell(cell)] = cell
+    return emit_cell(cell)
 
 
-def _fused_sums(from_input, from_state, mode):
-    """A GRU keeps the two products' shares of its last gate apart."""
-    if mode != "gru":
-        return from_input + from_state
-    n = 2 * from_input.shape[-1] // 3
-    parts = (from_input + from_state)[..., :n], from_input[..., n:], from_state[..., n:]
-    return jnp.concatenate(parts, axis=-1)
-
-
-def _fused_cell(sums, h, c, *, mode, **attributes):
-    if mode in ("tanh", "relu"):
-        return (jnp.tanh if mode == "tanh" else jax.nn.relu)(sums), c
-    gates = jnp.split(sums, 4, axis=-1)
-    if mode == "lstm":
-        i, f, _, o = map(jax.nn.sigmoid, gates)
-        c = _clip(f * c + i * jnp.tanh(gates[2]), **attributes)
-        return o * jnp.tanh(c), c
-    r, z = map(jax.nn.sigmoid, gates[:2])
-    return (1 - z) * jnp.tanh(gates[2] + r * gates[3]) + z * h, c
-
-
-def _fused_scan(step, state, sequences, flags, starts_reversed, backward):
+def _fused_scan(step, state, sequences, flags, attributes):
     """Scans `[m, t, b, d, ...]` arrays, each direction its own way, with a `[m, d, b, h]` state."""
 
     def oriented(array):
-        parts = enumerate(jnp.unstack(array, axis=3))
+        parts, starts_reversed = (
+            enumerate(jnp.unstack(array, axis=3)),
+            attributes["starts_reversed"],
+        )
         return jnp.stack([a[:, ::-1] if d or starts_reversed else a for d, a in parts], axis=3)
 
     masks = (flags & 1 > 0)[..., None], (flags & 2 > 0)[..., None]
@@ -146,56 +132,58 @@ def _fused_scan(step, state, sequences, flags, starts_reversed, backward):
         jnp.moveaxis(oriented(a), (1, 3), (0, 2)) for a in (*masks, *map(jnp.float32, sequences))
     ]
     state, outputs = jax.lax.scan(
-        lambda state, now: vary_alike(step(*state, *now)), state, steps, reverse=backward
+        lambda state, now: vary_alike(step(state, *now)),
+        list(state),
+        steps,
+        reverse=attributes["is_backward"],
     )
     return state, [oriented(jnp.moveaxis(each, (0, 2), (1, 3))) for each in outputs]
 
 
-def _fused_forward(types, from_input, weights, biases, flags, h, c, **attributes):
-    b_ih, b_hh = jnp.unstack(biases[:, :, None], axis=3)
+def _take_flags(like, operands, attributes):
+    if attributes["has_skips"] or attributes["has_resets"]:
+        return operands
+    return vary_alike((jnp.zeros(like.shape[:-1], jnp.uint8), *operands))
 
-    def step(h, c, skip, reset, from_input):
-        h, c = jnp.where(reset, 0, h), jnp.where(reset, _clip(jnp.zeros_like(c), **attributes), c)
-        from_state = jnp.einsum("mdbh,mdgh->mdbg", h, jnp.float32(weights))
-        sums = _fused_sums(from_input + b_ih, from_state + b_hh, attributes["mode"])
-        new_h, new_c = _fused_cell(sums, h, c, **attributes)
-        state = jnp.where(skip, h, new_h), jnp.where(skip, c, new_c)
-        return state, (jnp.where(skip, 0, new_h), sums, jnp.where(skip, 0, h), c)
 
-    state, (y, *kept) = _fused_scan(
-        step, (h, c), [from_input], flags, attributes["starts_reversed"], False
+def _where(condition, if_true, if_false):
+    return [jnp.where(condition, a, b) for a, b in zip(if_true, if_false, strict=True)]
+
+
+def _fused_forward(types, from_input, weights, *operands, **attributes):
+    cell, (flags, biases, *state) = (
+        _cells[attributes["cell_source"]],
+        _take_flags(from_input, operands, attributes),
     )
-    return [
-        y,
-        *state,
-        *(a if t.size else jnp.zeros(t.shape) for a, t in zip(kept, types[3:], strict=True)),
-    ]
+
+    def step(state, skip, reset, from_input):
+        old = _where(reset, cell.after_reset, state)
+        from_state = jnp.einsum("mdbh,mdgh->mdbg", old[0], jnp.float32(weights))
+        sums = jnp.concatenate(cell.sums(from_input, from_state), axis=-1) + biases[:, :, None]
+        new = cell.step(jnp.split(sums, cell.sum_count, axis=-1), old)
+        return _where(skip, old, new), [jnp.where(skip, 0, a) for a in (new[0], sums, *old)]
+
+    state, (y, *kept) = _fused_scan(step, state, [from_input], flags, attributes)
+    return [y, *state, *kept * attributes["is_training"]]
 
 
-def _fused_backward(types, kept, previous, weights, flags, dy, dh, dc, **attributes):
-    mode = attributes["mode"]
+def _fused_backward(types, dy, weights, *operands, **attributes):
+    cell, (flags, *rest) = _cells[attributes["cell_source"]], _take_flags(dy, operands, attributes)
 
-    def step(dh, dc, skip, reset, kept, previous, dy):
-        if mode in ("tanh", "relu"):  # what is kept is y
-            slope = 1 - kept**2 if mode == "tanh" else jnp.float32(kept > 0)
-            dsums, old_dh, old_dc = (dh + dy) * slope, jnp.zeros_like(dh), dc
-        else:
-            state = previous, previous[..., : dc.shape[-1]]
-            _, pullback = jax.vjp(functools.partial(_fused_cell, **attributes), kept, *state)
-            dsums, old_dh, old_dc = pullback((dh + dy, dc))
-        like = dsums[..., : weights.shape[2]]
-        _, separate = jax.vjp(functools.partial(_fused_sums, mode=mode), like, like)
-        dproducts = separate(jnp.where(skip, 0, dsums))
-        old_dh += jnp.einsum("mdbg,mdgh->mdbh", dproducts[1], jnp.float32(weights))
-        pairs = (dh, old_dh), (dc, old_dc)
-        return tuple(jnp.where(skip, a, jnp.where(reset, 0, b)) for a, b in pairs), dproducts
+    def step(dstate, skip, reset, dy, sums, *read):
+        read = iter(read)
+        old = [next(read) if is_read else 0 * dy for is_read in cell.reads_state]
+        _, pullback = jax.vjp(cell.step, jnp.split(sums, cell.sum_count, axis=-1), old)
+        dsums, (dh, *dold) = pullback((dstate[0] + dy, *dstate[1:]))
+        dsums = _where(skip, [0] * len(dsums), dsums)
+        dproducts = cell.product_gradients(dsums)
+        dh += jnp.einsum("mdbg,mdgh->mdbh", dproducts[1], jnp.float32(weights))
+        dold = _where(reset, [0] * len(dstate), [dh, *dold])
+        return _where(skip, dstate, dold), [jnp.concatenate(dsums, axis=-1), *dproducts]
 
-    sequences = kept, previous, dy
-    state, dproducts = _fused_scan(
-        step, (dh, dc), sequences, flags, attributes["starts_reversed"], True
-    )
-    dbiases = jnp.stack(dproducts, axis=4).sum(axis=1).swapaxes(1, 2)
-    return [dproducts[0], dproducts[1][..., : types[1].shape[-1]], dbiases, *state]
+    dstate, kept = rest[: cell.state_count], rest[cell.state_count :]
+    dstate, (dsums, *dproducts) = _fused_scan(step, dstate, [dy, *kept], flags, attributes)
+    return [dsums.sum(axis=1).swapaxes(1, 2), *dstate, *dproducts[: 1 + cell.products_differ]]
 
 
 def _ctc_loss(_, scores, *rest, deterministic):

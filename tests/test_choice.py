@@ -20,7 +20,6 @@ pytestmark = pytest.mark.skipif(
 @pytest.fixture(autouse=True)
 def _with_a_gpu(monkeypatch):
     monkeypatch.setattr(_dispatch, "_can_use_gpu", lambda: True)
-    monkeypatch.setattr("jax_cudnn._rnn.fused.largest_hidden", lambda: 512)
 
 
 def program(function, *operands):
@@ -62,7 +61,7 @@ def summed_over(axes, loss):
         (rnn("lstm", "float32", 50, 3, 8, 1024), "xla", "xla"),
         (rnn("lstm", "float32", 35, 20, 8, 650, num_layers=2), "rnn", "rnn"),
         (rnn("lstm", "highest", 50, 3, 8, 64), "xla", "xla"),
-        (rnn("relu", "float32", 128, 32, 8, 256), "rnn", "rnn"),
+        (rnn("relu", "float32", 128, 32, 8, 256), "fused", "fused"),
         (rnn("lstm", "float32", 100, 32, 256, 512, proj_size=256), "xla", "xla"),
         (rnn("relu", "highest", 20_000, 8, 8, 64, num_layers=2), "xla", "xla"),
         (rnn("gru", "float32", 8, 500_000, 4, 4), "xla", "xla"),
@@ -151,7 +150,7 @@ def test_bfloat16_before_ampere(monkeypatch, problem):
     operands = problem.weights, problem.x
     assert taken(loss_of(problem), *operands) == problem.operation
     gpus = [types.SimpleNamespace(compute_capability=each) for each in ("9.0", "7.5")]
-    monkeypatch.setattr(_dispatch, "_local_gpus", lambda: gpus)
+    monkeypatch.setattr(_dispatch, "local_gpus", lambda: gpus)
     assert taken(loss_of(problem), *operands) == "xla"
     with pytest.raises(
         jc.UnsupportedError, match=r"capability 8\.0 or later for bfloat16, got 7\.5"
@@ -165,7 +164,7 @@ def test_bfloat16_before_ampere(monkeypatch, problem):
         (rnn("lstm", "bfloat16", 1, 262_143, 8, 1024), [262_143]),
         (rnn("lstm", "bfloat16", 1, 530_000, 8, 1024), [176_667, 176_667, 176_666]),
         (rnn("tanh", "bfloat16", 1, 200_000, 8, 1024, num_layers=16), [100_000] * 2),
-        (rnn("tanh", "bfloat16", 1100, 2_000_000, 1, 1), [1_000_000] * 2),
+        (rnn("tanh", "bfloat16", 1100, 2_000_000, 1, 1), [60_607] * 32 + [60_576]),
     ],
     ids=lambda each: getattr(each, "name", ""),
 )

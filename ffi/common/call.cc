@@ -1,14 +1,12 @@
 #include "common/call.h"
 
-#include <optional>
-
 namespace jax_cudnn {
 namespace {
 
 namespace ffi = xla::ffi;
 
 // The same number as in _extension.py, which says when it changes.
-constexpr int64_t kCallFormat = 2;
+constexpr int64_t kCallFormat = 3;
 
 void CheckFormat(const ffi::Dictionary& attributes) {
   const auto format = attributes.get<int64_t>("format");
@@ -17,18 +15,19 @@ void CheckFormat(const ffi::Dictionary& attributes) {
 }
 
 template <ffi::ExecutionStage kStage>
-std::unique_ptr<ffi::Ffi> BindAt(void (*body)(Call&), Stage stage) {
+std::unique_ptr<ffi::Ffi> BindAt(void (*body)(Call&), Stage stage, bool fits_command_buffers) {
   const auto guarded = [body, stage](cudaStream_t stream, ffi::Context context,
                                      ffi::Dictionary attributes, auto... buffers) {
-    std::optional<Call> call;
+    std::function<std::string()> describe;
+    Call call(stage, stream, context, attributes, buffers..., describe);
     const auto failure = [&](ffi::ErrorCode code, const std::exception& error) {
-      Device::AbandonRun();
-      const auto problem = call && call->describe ? ", in " + call->describe() : "";
+      last_stage = Stage::kExecute;  // whatever this thread initializes next is a new run
+      const auto problem = describe ? ", in " + describe() : "";
       return ffi::Error(code, Concat("jax_cudnn: ", error.what(), problem));
     };
     try {
       CheckFormat(attributes);
-      body(call.emplace(stage, stream, context, attributes, buffers...));
+      body(call);
       return ffi::Error::Success();
     } catch (const std::invalid_argument& error) {
       return failure(ffi::ErrorCode::kInvalidArgument, error);
@@ -38,21 +37,22 @@ std::unique_ptr<ffi::Ffi> BindAt(void (*body)(Call&), Stage stage) {
       return failure(ffi::ErrorCode::kInternal, error);
     }
   };
-  // No handler is marked as fit for XLA's command buffers: a replay would bypass the device's lock.
-  return ffi::Ffi::Bind<kStage>()
-      .template Ctx<ffi::PlatformStream<cudaStream_t>>()
-      .template Ctx<ffi::Context>()
-      .Attrs()
-      .RemainingArgs()
-      .RemainingRets()
-      .To(guarded);
+  auto binding = ffi::Ffi::Bind<kStage>()
+                     .template Ctx<ffi::PlatformStream<cudaStream_t>>()
+                     .template Ctx<ffi::Context>()
+                     .Attrs()
+                     .RemainingArgs()
+                     .RemainingRets();
+  if (fits_command_buffers) return binding.To(guarded, {ffi::Traits::kCmdBufferCompatible});
+  return binding.To(guarded);
 }
 
 }  // namespace
 
-std::unique_ptr<ffi::Ffi> Bind(void (*body)(Call&), Stage stage) {
-  return stage == Stage::kInitialize ? BindAt<ffi::ExecutionStage::kInitialize>(body, stage)
-                                     : BindAt<ffi::ExecutionStage::kExecute>(body, stage);
+std::unique_ptr<ffi::Ffi> Bind(void (*body)(Call&), Stage stage, bool fits_command_buffers) {
+  return stage == Stage::kInitialize
+             ? BindAt<ffi::ExecutionStage::kInitialize>(body, stage, fits_command_buffers)
+             : BindAt<ffi::ExecutionStage::kExecute>(body, stage, fits_command_buffers);
 }
 
 }  // namespace jax_cudnn

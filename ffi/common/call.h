@@ -7,9 +7,8 @@
 #include <string>
 #include <string_view>
 
-#include "common/device.h"
 #include "common/error.h"
-#include "common/memory.h"
+#include "common/stage.h"
 #include "common/tensor.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -19,24 +18,36 @@ namespace jax_cudnn {
 class Call {
  public:
   Call(Stage stage, cudaStream_t stream, xla::ffi::Context context, xla::ffi::Dictionary attributes,
-       xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets results)
+       xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets results,
+       std::function<std::string()>& describe)
       : is_initializing(stage == Stage::kInitialize),
-        device(stream, stage),
-        memory(device, context),
+        stream(stream),
+        describe(describe),
+        context_(context),
         attributes_(attributes),
         operands_(operands),
         results_(results) {}
 
+  Buffer Operand(size_t i) const { return Unwrap(operands_.get<Buffer>(i), "an operand"); }
+  Buffer Result(size_t i) const { return *Unwrap(results_.get<Buffer>(i), "a result"); }
+
+  void RequireOperands(size_t count) const {
+    Require(operands_.size() == count, "expected ", count, " operands, got ", operands_.size());
+  }
+  void RequireResults(size_t count) const {
+    Require(results_.size() == count, "expected ", count, " results, got ", results_.size());
+  }
+
   template <size_t kCount>
   std::array<Buffer, kCount> Operands() const {
-    Require(operands_.size() == kCount, "expected ", kCount, " operands, got ", operands_.size());
-    return Gather<kCount>([&](size_t i) { return Unwrap(operands_.get<Buffer>(i), "an operand"); });
+    RequireOperands(kCount);
+    return Gather<kCount>([&](size_t i) { return Operand(i); });
   }
 
   template <size_t kCount>
   std::array<Buffer, kCount> Results() const {
-    Require(results_.size() == kCount, "expected ", kCount, " results, got ", results_.size());
-    return Gather<kCount>([&](size_t i) { return *Unwrap(results_.get<Buffer>(i), "a result"); });
+    RequireResults(kCount);
+    return Gather<kCount>([&](size_t i) { return Result(i); });
   }
 
   template <typename T>
@@ -45,10 +56,12 @@ class Call {
   }
 
   const bool is_initializing;
-  Device device;
-  Memory memory;
+  const cudaStream_t stream;
   // Set once the problem is known, so that an error can name it.
-  std::function<std::string()> describe;
+  std::function<std::string()>& describe;
+
+ protected:
+  xla::ffi::Context context_;
 
  private:
   template <typename T>
@@ -70,6 +83,6 @@ class Call {
 };
 
 // Makes `body` callable by XLA. No exception gets past the result.
-std::unique_ptr<xla::ffi::Ffi> Bind(void (*body)(Call&), Stage stage);
+std::unique_ptr<xla::ffi::Ffi> Bind(void (*body)(Call&), Stage stage, bool fits_command_buffers);
 
 }  // namespace jax_cudnn

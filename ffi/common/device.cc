@@ -7,8 +7,6 @@
 namespace jax_cudnn {
 namespace {
 
-// A run begins where a thread goes back from executing to initializing.
-thread_local Stage last_stage = Stage::kExecute;
 thread_local std::set<std::shared_ptr<void>> kept_for_run;
 
 }  // namespace
@@ -66,8 +64,6 @@ cudaStream_t Device::RecordingStream() {
 }
 
 void Device::Drain() { JC_CHECK(cudaStreamSynchronize(stream())); }
-
-void Device::AbandonRun() { last_stage = Stage::kExecute; }
 
 void Device::KeepForRun(std::shared_ptr<void> object) { kept_for_run.insert(std::move(object)); }
 

@@ -6,14 +6,10 @@
 #include <memory>
 #include <mutex>
 
-#include "common/owner.h"
+#include "common/cudnn.h"
+#include "common/stage.h"
 
 namespace jax_cudnn {
-
-// In every run of a program, XLA first initializes all its calls and then executes them, on one
-// thread. GPUs that share a collective meet in between. So whatever allocates, frees, loads code or
-// waits belongs to the first stage: in the second it could deadlock with another GPU's collective.
-enum class Stage { kInitialize, kExecute };
 
 // Holds the current device. Work queued under it is ordered after the previous holder's, even on
 // another stream, since both use the one cuDNN handle and the one arena.
@@ -33,8 +29,6 @@ class Device {
   cudaStream_t RecordingStream();
   // Waits for all that is queued, an earlier run's collectives included.
   void Drain();
-  // After a failure, whatever this thread initializes next belongs to a new run.
-  static void AbandonRun();
   // Holds on to `object` until this thread's next run.
   void KeepForRun(std::shared_ptr<void> object);
 

@@ -2,12 +2,12 @@
 #pragma once
 
 #include <cuda_runtime_api.h>
-#include <cudnn.h>
 
 #include <cstdint>
 #include <sstream>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <utility>
 
 namespace jax_cudnn {
@@ -38,8 +38,11 @@ inline int32_t Narrow(int64_t value, const char* name) {
   return static_cast<int32_t>(value);
 }
 
+inline std::string_view FunctionName(std::string_view expression) {
+  return expression.substr(0, expression.find('('));
+}
+
 void Check(cudaError_t status, const char* expression);
-void Check(cudnnStatus_t status, const char* expression);
 
 #define JC_CHECK(...) ::jax_cudnn::Check((__VA_ARGS__), #__VA_ARGS__)
 

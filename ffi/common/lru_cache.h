@@ -27,6 +27,14 @@ class LruCache {
     return entries_.front().second;
   }
 
+  // The value for `key`, from `make()` if there is none. That evicts the oldest beyond `most`.
+  template <typename Make>
+  Value& FindOrAdd(const Key& key, size_t most, Make make) {
+    if (Value* found = Find(key)) return *found;
+    if (size() >= most) TakeOldest([](const Value&) { return true; });
+    return Insert(key, make());
+  }
+
   // Removes the oldest value for which `may_go` holds, if there is one.
   template <typename Predicate>
   std::optional<Value> TakeOldest(Predicate may_go) {

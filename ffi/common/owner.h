@@ -1,8 +1,7 @@
-// Move-only owners of CUDA's and cuDNN's objects.
+// Move-only owners of the libraries' objects.
 #pragma once
 
 #include <cuda_runtime_api.h>
-#include <cudnn.h>
 
 #include <utility>
 
@@ -30,10 +29,8 @@ class Owner {
   Object object_ = nullptr;
 };
 
-using CudnnHandle = Owner<cudnnHandle_t, cudnnDestroy>;
 using DeviceMemory = Owner<void*, cudaFree>;
 using Event = Owner<cudaEvent_t, cudaEventDestroy>;
 using Stream = Owner<cudaStream_t, cudaStreamDestroy>;
-using TensorDescriptor = Owner<cudnnTensorDescriptor_t, cudnnDestroyTensorDescriptor>;
 
 }  // namespace jax_cudnn

@@ -1,14 +1,11 @@
-// XLA's buffers and dtypes, as cuDNN wants them.
+// XLA's buffers and dtypes.
 #pragma once
-
-#include <cudnn.h>
 
 #include <cstdint>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "common/owner.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jax_cudnn {
@@ -26,12 +23,5 @@ void RequireType(const Buffer& buffer, const char* name, DataType dtype, const S
 
 std::string ToString(DataType dtype);
 std::string ToString(const Shape& shape);
-
-// These two throw unless `dtype` is one of the four floating types.
-cudnnDataType_t ToCudnn(DataType dtype);
-cudnnDataType_t AccumulatorOf(DataType dtype);
-
-// A row-major tensor of three axes.
-TensorDescriptor DescribeTensor(DataType dtype, const Shape& shape);
 
 }  // namespace jax_cudnn

@@ -1,28 +1,15 @@
 #include "common/tuning.h"
 
 #include <algorithm>
-#include <deque>
-#include <mutex>
 
 namespace jax_cudnn {
 namespace {
 
-constexpr size_t kMaxReports = 1024;
 constexpr float kLongMilliseconds = 20;
-
-struct ReportLog {
-  std::mutex mutex;
-  std::deque<PlanReport> reports;
-};
-
-ReportLog& Log() {
-  static auto* log = new ReportLog;
-  return *log;
-}
 
 }  // namespace
 
-Tuning ReadTuning(const Call& call) {
+Tuning ReadTuning(const CudnnCall& call) {
   return {call.Attribute<bool>("timed"), std::string(call.Attribute<std::string_view>("algorithm")),
           call.Attribute<int64_t>("workspace_limit"), call.Attribute<bool>("deterministic")};
 }
@@ -45,17 +32,6 @@ float Time(cudaStream_t stream, const std::function<void()>& launch, float best_
   // Short kernels run back to back for about a millisecond, which hides the cost of a launch.
   const int runs = static_cast<int>(std::clamp(1 / first, 1.f, 10.f));
   return std::min({first, mean_of(runs), mean_of(runs)});
-}
-
-void Report(PlanReport report) {
-  std::lock_guard lock(Log().mutex);
-  if (Log().reports.size() == kMaxReports) Log().reports.pop_front();
-  Log().reports.push_back(std::move(report));
-}
-
-std::vector<PlanReport> Reports() {
-  std::lock_guard lock(Log().mutex);
-  return {Log().reports.begin(), Log().reports.end()};
 }
 
 }  // namespace jax_cudnn

@@ -1,14 +1,13 @@
-// What the user allows in the choice of an algorithm, how candidates are timed, and the report.
+// What the user allows in the choice of an algorithm, and how candidates are timed.
 #pragma once
 
 #include <cstdint>
 #include <functional>
 #include <limits>
-#include <map>
 #include <string>
-#include <vector>
 
-#include "common/call.h"
+#include "common/cudnn_call.h"
+#include "common/report.h"
 
 namespace jax_cudnn {
 
@@ -21,23 +20,11 @@ struct Tuning {
   auto operator<=>(const Tuning&) const = default;
 };
 
-Tuning ReadTuning(const Call& call);
+Tuning ReadTuning(const CudnnCall& call);
 
 // Milliseconds for one `launch`, which queues work on `stream` and must have run before. One that
 // is long, or clearly slower than `best_so_far`, is run only once.
 float Time(cudaStream_t stream, const std::function<void()>& launch,
            float best_so_far = std::numeric_limits<float>::infinity());
-
-struct PlanReport {
-  std::string problem;
-  int device;
-  std::string implementation;
-  std::string algorithm;
-  size_t workspace_bytes;
-  std::map<std::string, float> candidates;  // milliseconds
-};
-
-void Report(PlanReport report);
-std::vector<PlanReport> Reports();
 
 }  // namespace jax_cudnn

@@ -6,7 +6,7 @@
 namespace jax_cudnn::conv {
 namespace {
 
-void Run(Call& call, const Problem& problem, const Addresses& at) {
+void Run(CudnnCall& call, const Problem& problem, const Addresses& at) {
   call.describe = [problem] { return problem.ToString(); };
   const Tuning tuning = ReadTuning(call);
   Plan& plan = CachedPlan(call.device, std::pair(problem, tuning),
@@ -15,7 +15,7 @@ void Run(Call& call, const Problem& problem, const Addresses& at) {
 }
 
 // An exported program may be given an input shorter than its window, and so an empty `y`.
-void Run(Call& call, Pass pass, const Buffer& x, const Buffer& w, const Buffer& y) {
+void Run(CudnnCall& call, Pass pass, const Buffer& x, const Buffer& w, const Buffer& y) {
   if (y.element_count()) {
     return Run(call, ReadProblem(call, pass, x, w, y),
                {x.untyped_data(), w.untyped_data(), y.untyped_data()});
@@ -28,7 +28,7 @@ void Run(Call& call, Pass pass, const Buffer& x, const Buffer& w, const Buffer& 
 }  // namespace
 
 // An empty bias or residual stands for none.
-void Forward(Call& call) {
+void Forward(CudnnCall& call) {
   const auto [x, w, bias, residual] = call.Operands<4>();
   const auto [y] = call.Results<1>();
   if (y.element_count() == 0) return;
@@ -46,12 +46,12 @@ void Forward(Call& call) {
        problem.residual ? residual.untyped_data() : nullptr});
 }
 
-void BackwardData(Call& call) {
+void BackwardData(CudnnCall& call) {
   const auto [dy, w] = call.Operands<2>();
   Run(call, Pass::kBackwardData, call.Results<1>()[0], w, dy);
 }
 
-void BackwardWeights(Call& call) {
+void BackwardWeights(CudnnCall& call) {
   const auto [x, dy] = call.Operands<2>();
   Run(call, Pass::kBackwardWeights, x, call.Results<1>()[0], dy);
 }

@@ -7,7 +7,7 @@
 
 namespace jax_cudnn::conv {
 
-Plan::Plan(Call& call, const Problem& problem, const Tuning& tuning)
+Plan::Plan(CudnnCall& call, const Problem& problem, const Tuning& tuning)
     : problem_(problem), tuning_(tuning) {
   // A name belongs to one of the three passes. The other two choose as usual.
   if (!tuning.algorithm.starts_with(Concat(problem.PassName(), ":"))) tuning_.algorithm.clear();
@@ -25,7 +25,7 @@ Plan::Plan(Call& call, const Problem& problem, const Tuning& tuning)
           tuning_.algorithm);
 }
 
-void Plan::Prepare(Call& call) {
+void Plan::Prepare(CudnnCall& call) {
   if (!is_settled_ && (!chosen_ || retries_.IsDue(call.device.run()))) {
     is_settled_ = true;
     chosen_ = nullptr;
@@ -40,7 +40,7 @@ void Plan::Prepare(Call& call) {
 }
 
 // Only when something has gone wrong since `Prepare` does this choose again.
-void Plan::Run(Call& call, const Addresses& at) {
+void Plan::Run(CudnnCall& call, const Addresses& at) {
   if (!chosen_) Prepare(call);
   for (;;) {
     Candidate& candidate = *chosen_;
@@ -53,7 +53,7 @@ void Plan::Run(Call& call, const Addresses& at) {
   }
 }
 
-void Plan::AddCandidates(Call& call, const Problem& problem) {
+void Plan::AddCandidates(CudnnCall& call, const Problem& problem) {
   Engines& engines = engines_.emplace_back(call.device.Cudnn(), problem, tuning_.deterministic);
   const bool separate_epilogue = problem_.HasEpilogue() && !problem.HasEpilogue();
   for (int64_t index = 0; index < engines.size(); ++index) {
@@ -72,7 +72,7 @@ bool Plan::Build(Candidate& candidate) const {
   return candidate.workspace && std::cmp_less_equal(*candidate.workspace, tuning_.workspace_limit);
 }
 
-void Plan::Choose(Call& call) {
+void Plan::Choose(CudnnCall& call) {
   Candidate* const previous = std::exchange(chosen_, nullptr);
   // If no workspace fits, `Run` asks for one all the same and reports the refusal.
   for (bool must_fit : {true, false}) {
@@ -98,7 +98,7 @@ void Plan::Choose(Call& call) {
 }
 
 // This is also the engine's first launch, which loads its kernels.
-void Plan::Audit(Call& call, Candidate& candidate) {
+void Plan::Audit(CudnnCall& call, Candidate& candidate) {
   if (candidate.is_right.has_value()) return;
   call.device.Drain();
   try {
@@ -115,7 +115,7 @@ void Plan::Audit(Call& call, Candidate& candidate) {
 }
 
 // The audit that a full GPU may still have room for.
-bool Plan::IsWrongOnOneExample(Call& call, const Candidate& candidate) const {
+bool Plan::IsWrongOnOneExample(CudnnCall& call, const Candidate& candidate) const {
   if (problem_.x[0] == 1) return false;
   Problem example = problem_;
   example.x[0] = example.y[0] = 1;
@@ -132,7 +132,7 @@ bool Plan::IsWrongOnOneExample(Call& call, const Candidate& candidate) const {
 }
 
 // Sets a candidate aside for the exception in hand, though not for good if memory may be the cause.
-void Plan::Fail(Call& call, Candidate& candidate) {
+void Plan::Fail(CudnnCall& call, Candidate& candidate) {
   try {
     throw;
   } catch (const LibraryError&) {
@@ -144,12 +144,12 @@ void Plan::Fail(Call& call, Candidate& candidate) {
   TryAgainLater(call);
 }
 
-void Plan::TryAgainLater(Call& call) {
+void Plan::TryAgainLater(CudnnCall& call) {
   is_settled_ = false;
   retries_.Postpone(call.device.run());
 }
 
-void Plan::Launch(Call& call, const Candidate& candidate, const Addresses& at,
+void Plan::Launch(CudnnCall& call, const Candidate& candidate, const Addresses& at,
                   void* workspace) const {
   candidate.engines->Run(call.device.Cudnn(), candidate.index, at, workspace);
   if (!candidate.separate_epilogue) return;
@@ -157,7 +157,7 @@ void Plan::Launch(Call& call, const Candidate& candidate, const Addresses& at,
             ToCudnn(problem_.dtype), call.device.stream());
 }
 
-void Plan::ReportChoice(Call& call) const {
+void Plan::ReportChoice(CudnnCall& call) const {
   std::map<std::string, float> times;
   for (const Candidate& candidate : candidates_) {
     if (std::isfinite(candidate.milliseconds)) times[candidate.name] = candidate.milliseconds;

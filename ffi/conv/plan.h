@@ -16,12 +16,12 @@ namespace jax_cudnn::conv {
 // The ways to run a problem, and which of them to take.
 class Plan {
  public:
-  Plan(Call& call, const Problem& problem, const Tuning& tuning);
+  Plan(CudnnCall& call, const Problem& problem, const Tuning& tuning);
 
   // Takes the best engine that is right and whose workspace fits in this run. Whatever a lack of
   // memory leaves untimed or unaudited is tried again in later runs.
-  void Prepare(Call& call);
-  void Run(Call& call, const Addresses& at);
+  void Prepare(CudnnCall& call);
+  void Run(CudnnCall& call, const Addresses& at);
 
  private:
   struct Candidate {
@@ -40,19 +40,20 @@ class Plan {
   };
   using Families = std::optional<std::set<std::string>>;
 
-  void AddCandidates(Call& call, const Problem& problem);
+  void AddCandidates(CudnnCall& call, const Problem& problem);
   bool Build(Candidate& candidate) const;
-  void Search(Call& call);
-  Families ScreenFamilies(Call& call) const;
-  void TimeCandidates(Call& call, const Engines& engines, const Trial& trial,
+  void Search(CudnnCall& call);
+  Families ScreenFamilies(CudnnCall& call) const;
+  void TimeCandidates(CudnnCall& call, const Engines& engines, const Trial& trial,
                       const Families& families);
-  void Choose(Call& call);
-  void Audit(Call& call, Candidate& candidate);
-  bool IsWrongOnOneExample(Call& call, const Candidate& candidate) const;
-  void Fail(Call& call, Candidate& candidate);
-  void TryAgainLater(Call& call);
-  void Launch(Call& call, const Candidate& candidate, const Addresses& at, void* workspace) const;
-  void ReportChoice(Call& call) const;
+  void Choose(CudnnCall& call);
+  void Audit(CudnnCall& call, Candidate& candidate);
+  bool IsWrongOnOneExample(CudnnCall& call, const Candidate& candidate) const;
+  void Fail(CudnnCall& call, Candidate& candidate);
+  void TryAgainLater(CudnnCall& call);
+  void Launch(CudnnCall& call, const Candidate& candidate, const Addresses& at,
+              void* workspace) const;
+  void ReportChoice(CudnnCall& call) const;
 
   Problem problem_;
   Tuning tuning_;

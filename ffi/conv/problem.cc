@@ -30,7 +30,7 @@ std::string Problem::ToString() const {
                 residual ? " residual" : "", relu ? " relu" : "");
 }
 
-Problem ReadProblem(const Call& call, Pass pass, const Buffer& x, const Buffer& w,
+Problem ReadProblem(const CudnnCall& call, Pass pass, const Buffer& x, const Buffer& w,
                     const Buffer& y) {
   const size_t rank = x.dimensions().size();
   Require(rank >= 3 && rank <= 5, "x must have 1 to 3 spatial axes");

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "common/call.h"
+#include "common/cudnn_call.h"
 #include "conv/pass.h"
 
 namespace jax_cudnn::conv {
@@ -32,6 +32,7 @@ struct Addresses {
 };
 
 // Checks that the three buffers and the attributes describe one convolution.
-Problem ReadProblem(const Call& call, Pass pass, const Buffer& x, const Buffer& w, const Buffer& y);
+Problem ReadProblem(const CudnnCall& call, Pass pass, const Buffer& x, const Buffer& w,
+                    const Buffer& y);
 
 }  // namespace jax_cudnn::conv

@@ -40,7 +40,7 @@ std::string Plan::Candidate::Family() const {
   return Concat(name.substr(0, name.find('_', name.find(':'))), separate_epilogue ? "+" : "");
 }
 
-void Plan::Search(Call& call) {
+void Plan::Search(CudnnCall& call) {
   try {
     const Families families = ScreenFamilies(call);
     const Trial trial(call, problem_);
@@ -52,7 +52,7 @@ void Plan::Search(Call& call) {
 }
 
 // Nothing stands for all.
-Plan::Families Plan::ScreenFamilies(Call& call) const {
+Plan::Families Plan::ScreenFamilies(CudnnCall& call) const {
   const Problem part = PartOf(problem_);
   if (part == problem_) return std::nullopt;
   std::set<std::string> families;
@@ -70,7 +70,7 @@ Plan::Families Plan::ScreenFamilies(Call& call) const {
   return families.empty() ? Families() : families;
 }
 
-void Plan::TimeCandidates(Call& call, const Engines& engines, const Trial& trial,
+void Plan::TimeCandidates(CudnnCall& call, const Engines& engines, const Trial& trial,
                           const Families& families) {
   using Clock = std::chrono::steady_clock;
   // An engine that wants far more room than the tensors take is kept as a last resort.

@@ -39,7 +39,7 @@ Probe ProbeOf(const Problem& problem) {
 
 }  // namespace
 
-Trial::Trial(Call& call, const Problem& problem)
+Trial::Trial(CudnnCall& call, const Problem& problem)
     : probe_(ProbeOf(problem)), stream_(call.device.stream()) {
   struct Array {
     Probe::Role role;

@@ -11,7 +11,7 @@ namespace jax_cudnn::conv {
 class Trial {
  public:
   // Throws OutOfMemory.
-  Trial(Call& call, const Problem& problem);
+  Trial(CudnnCall& call, const Problem& problem);
 
   const Addresses& addresses() const { return addresses_; }
 

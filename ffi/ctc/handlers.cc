@@ -31,7 +31,7 @@ struct Problem {
 // cuDNN and then our own kernel, or past cuDNN's limits that kernel alone.
 class Plan {
  public:
-  Plan(Call& call, const Problem& problem) {
+  Plan(CudnnCall& call, const Problem& problem) {
     const int64_t frames = problem.scores[0], batch = problem.scores[1];
     sizes_.frames = Narrow(frames, "the number of frames");
     sizes_.size = Narrow(batch, "the batch size");
@@ -82,7 +82,7 @@ class Plan {
   }
 
   // A first launch loads the kernels. Zeros are sequences of one frame and no labels.
-  void WarmUp(Call& call) const {
+  void WarmUp(CudnnCall& call) const {
     LoadKernels();
     if (!loss_) return;
     const size_t table = Aligned(sizeof(float) * sizes_.frames * sizes_.size * sizes_.classes);
@@ -112,7 +112,7 @@ class Plan {
 
 }  // namespace
 
-void LossAndGradient(Call& call) {
+void LossAndGradient(CudnnCall& call) {
   const auto [scores, labels, label_counts, frame_counts] = call.Operands<4>();
   const auto [loss, gradient] = call.Results<2>();
   const Problem problem{ShapeOf(scores, "scores", 3), ShapeOf(labels, "labels", 2)[1],

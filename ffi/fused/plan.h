@@ -1,43 +1,21 @@
+// A problem's kernel, compiled for its device.
 #pragma once
 
-#include <string>
-#include <tuple>
-
-#include "common/call.h"
-#include "fused/arguments.h"
+#include "fused/solver.h"
+#include "jit/kernel.h"
 
 namespace jax_cudnn::fused {
 
-// What the choice of a variant depends on. It is also the key of its plan.
-struct Problem {
-  std::string mode;
-  DataType dtype;
-  int64_t members, batch, directions, hidden;
-  bool clips, backward;
-  std::string tiling;  // empty for the best
+Limits LimitsOf(int ordinal);
 
-  auto operator<=>(const Problem&) const = default;
+std::string Source(const Problem& problem, const Tiling& tiling);
 
-  std::string ToString() const;
+struct Plan {
+  jit::Kernel kernel;
+  jit::Grid grid;
 };
 
-// The variant that should finish first. It is estimated, not timed: variants differ in their
-// rounding, and results must repeat bit for bit.
-class Plan {
- public:
-  Plan(Device& device, const Problem& problem);
-
-  void Launch(const Arguments& arguments, cudaStream_t stream) const;
-
- private:
-  Variant::Kernel kernel_{};
-  int blocks_ = 0, clusters_ = 0;
-};
-
-// The name, largest hidden size, blocks and sequences of each tiling that is compiled.
-std::vector<std::tuple<std::string, int, int, int>> Tilings();
-
-// The largest hidden size for which a device can hold a cluster; 0 if it has no clusters.
-int LargestHidden(int ordinal);
+// For the current device. `stream` is waited for if the kernel has to be loaded.
+Plan PlanFor(const Problem& problem, cudaStream_t stream);
 
 }  // namespace jax_cudnn::fused

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "common/cudnn_call.h"
 #include "common/plan_cache.h"
 
 namespace jax_cudnn::lrn {
@@ -41,7 +42,8 @@ void BackwardPass(cudnnHandle_t cudnn, cudnnLRNDescriptor_t window, cudnnTensorD
 
 class Plan {
  public:
-  Plan(Call& call, const Problem& problem) : channels_(Narrow(problem.shape[1], "the channels")) {
+  Plan(CudnnCall& call, const Problem& problem)
+      : channels_(Narrow(problem.shape[1], "the channels")) {
     JC_CHECK(cudnnCreateLRNDescriptor(window_.Receive()));
     JC_CHECK(cudnnSetLRNDescriptor(window_, Narrow(problem.size, "size"), problem.alpha,
                                    problem.beta, problem.k));
@@ -53,7 +55,7 @@ class Plan {
     }
   }
 
-  void Run(Call& call, Pass pass, int64_t rows, std::vector<double*> at) const {
+  void Run(CudnnCall& call, Pass pass, int64_t rows, std::vector<double*> at) const {
     for (int64_t piece; (piece = std::min(rows, RowsIn(kMostElements))) > 0; rows -= piece) {
       JC_CHECK(cudnnSetTensor4dDescriptor(tensor_, CUDNN_TENSOR_NHWC, CUDNN_DATA_DOUBLE, 1,
                                           channels_, int(piece), 1));
@@ -64,7 +66,7 @@ class Plan {
 
  private:
   // A first launch loads the kernels.
-  void WarmUp(Call& call, int64_t rows) const {
+  void WarmUp(CudnnCall& call, int64_t rows) const {
     const Scratch scratch = call.memory.AllocateForTrial(sizeof(double) * rows * channels_);
     const std::vector at(4, static_cast<double*>(scratch.get()));
     for (Pass pass : {ForwardPass, BackwardPass}) Run(call, pass, rows, at);
@@ -78,7 +80,7 @@ class Plan {
 };
 
 // All of an LRN's arrays are alike, and float64.
-void Run(Call& call, Pass pass, std::initializer_list<Buffer> arrays) {
+void Run(CudnnCall& call, Pass pass, std::initializer_list<Buffer> arrays) {
   const Buffer& x = *arrays.begin();
   const Problem problem{ShapeOf(x, "x", 2), call.Attribute<int64_t>("size"),
                         call.Attribute<double>("alpha"), call.Attribute<double>("beta"),
@@ -98,9 +100,11 @@ void Run(Call& call, Pass pass, std::initializer_list<Buffer> arrays) {
 
 }  // namespace
 
-void Forward(Call& call) { Run(call, ForwardPass, {call.Operands<1>()[0], call.Results<1>()[0]}); }
+void Forward(CudnnCall& call) {
+  Run(call, ForwardPass, {call.Operands<1>()[0], call.Results<1>()[0]});
+}
 
-void Backward(Call& call) {
+void Backward(CudnnCall& call) {
   const auto [x, y, dy] = call.Operands<3>();
   Run(call, BackwardPass, {x, y, dy, call.Results<1>()[0]});
 }

@@ -14,7 +14,7 @@ constexpr int64_t kFewestGraphSteps = 6, kMostGraphSteps = 16384;
 // One pass over checked buffers.
 class Pass {
  public:
-  Pass(Call& call, const Buffer& x, const Buffer& h, bool training)
+  Pass(CudnnCall& call, const Buffer& x, const Buffer& h, bool training)
       : call_(call), problem_(ReadProblem(call, x, h, training)), tuning_(ReadTuning(call)) {
     call.describe = [problem = problem_, algorithm = tuning_.algorithm] {
       return problem.ToString() + (algorithm.empty() ? "" : " algorithm=" + algorithm);
@@ -108,7 +108,7 @@ class Pass {
            steps <= kMostGraphSteps;
   }
 
-  Call& call_;
+  CudnnCall& call_;
   Problem problem_;
   Tuning tuning_;
   const Plan* plan_;
@@ -118,7 +118,7 @@ class Pass {
 
 }  // namespace
 
-void Inference(Call& call) {
+void Inference(CudnnCall& call) {
   const auto [weights, x, h, c] = call.Operands<4>();
   const auto [y, final_h, final_c] = call.Results<3>();
   Pass pass(call, x, h, /*training=*/false);
@@ -127,7 +127,7 @@ void Inference(Call& call) {
   pass.Run(&Plan::Forward);
 }
 
-void Forward(Call& call) {
+void Forward(CudnnCall& call) {
   const auto [weights, x, h, c] = call.Operands<4>();
   const auto [y, final_h, final_c, reserve, algorithm] = call.Results<5>();
   Pass pass(call, x, h, /*training=*/true);
@@ -138,7 +138,7 @@ void Forward(Call& call) {
   pass.Run(&Plan::Forward);
 }
 
-void Backward(Call& call) {
+void Backward(CudnnCall& call) {
   const auto [weights, x, h, c, y, reserve, dy, dfinal_h, dfinal_c] = call.Operands<9>();
   const auto [dweights, dx, dh, dc, spent_reserve, algorithm] = call.Results<6>();
   Pass pass(call, x, h, /*training=*/true);

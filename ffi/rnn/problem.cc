@@ -8,7 +8,7 @@ namespace {
 // In the order of cudnnRNNMode_t.
 constexpr std::array<std::string_view, 4> kModes = {"relu", "tanh", "lstm", "gru"};
 
-cudnnRNNMode_t ReadMode(const Call& call) {
+cudnnRNNMode_t ReadMode(const CudnnCall& call) {
   const auto name = call.Attribute<std::string_view>("mode");
   const auto found = std::ranges::find(kModes, name);
   Require(found != kModes.end(), "unknown mode ", name);
@@ -53,7 +53,7 @@ std::string Problem::ToString() const {
                 clip ? Concat(" clip=", clip_low, ",", clip_high) : "");
 }
 
-Problem ReadProblem(const Call& call, const Buffer& x, const Buffer& h, bool training) {
+Problem ReadProblem(const CudnnCall& call, const Buffer& x, const Buffer& h, bool training) {
   const Shape x_shape = ShapeOf(x, "x", 3);
   const Problem problem{
       .mode = ReadMode(call),

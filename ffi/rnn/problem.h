@@ -3,7 +3,7 @@
 #include <array>
 #include <string>
 
-#include "common/call.h"
+#include "common/cudnn_call.h"
 
 namespace jax_cudnn::rnn {
 
@@ -49,6 +49,6 @@ struct Problem {
   std::string ToString() const;
 };
 
-Problem ReadProblem(const Call& call, const Buffer& x, const Buffer& h, bool training);
+Problem ReadProblem(const CudnnCall& call, const Buffer& x, const Buffer& h, bool training);
 
 }  // namespace jax_cudnn::rnn

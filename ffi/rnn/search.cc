@@ -56,7 +56,7 @@ class Rehearsal {
     return bytes;
   }
 
-  Rehearsal(Call& call, const Plan& plan)
+  Rehearsal(CudnnCall& call, const Plan& plan)
       : device_(call.device), plan_(plan), memory_(call.memory.AllocateForTrial(Bytes(plan))) {
     char* next = static_cast<char*>(memory_.get());
     JC_CHECK(cudaMemsetAsync(next, 0, Bytes(plan), device_.stream()));
@@ -83,7 +83,7 @@ class Rehearsal {
 };
 
 // Only running an algorithm shows whether cuDNN supports it.
-Trial Try(Call& call, const Problem& problem, cudnnRNNAlgo_t algorithm, bool timed) {
+Trial Try(CudnnCall& call, const Problem& problem, cudnnRNNAlgo_t algorithm, bool timed) {
   Device& device = call.device;
   const Plan plan(device.Cudnn(), problem, algorithm);
   const Rehearsal rehearsal(call, plan);
@@ -99,7 +99,7 @@ Trial Try(Call& call, const Problem& problem, cudnnRNNAlgo_t algorithm, bool tim
 
 // cuDNN loads its kernels and sets itself up in a plan's first launch. A plan that is very long, or
 // has no room, leaves that to a shorter one.
-void WarmUp(Call& call, const Plan& plan) {
+void WarmUp(CudnnCall& call, const Plan& plan) {
   Problem shorter = plan.problem();
   const bool fits = Memory::HasRoomBesidePool(Rehearsal::Bytes(plan));
   if (shorter.steps > kMostWarmUpSteps || (shorter.steps > 2 && !fits)) {
@@ -114,7 +114,7 @@ void WarmUp(Call& call, const Plan& plan) {
   }
 }
 
-std::vector<Trial> Rank(Call& call, const Problem& problem, bool timed) {
+std::vector<Trial> Rank(CudnnCall& call, const Problem& problem, bool timed) {
   const auto algorithms = PromisingAlgorithms(problem, timed);
   std::vector<Trial> trials;
   for (cudnnRNNAlgo_t algorithm : algorithms) {
@@ -135,7 +135,7 @@ std::vector<Trial> Rank(Call& call, const Problem& problem, bool timed) {
   return trials;
 }
 
-std::vector<Trial> Candidates(Call& call, const Problem& problem, const Tuning& tuning) {
+std::vector<Trial> Candidates(CudnnCall& call, const Problem& problem, const Tuning& tuning) {
   if (!tuning.algorithm.empty()) {
     const auto found = std::ranges::find(kAlgorithmNames, tuning.algorithm);
     Require(found != kAlgorithmNames.end(), "unknown algorithm ", tuning.algorithm);
@@ -155,7 +155,7 @@ std::vector<Trial> Candidates(Call& call, const Problem& problem, const Tuning& 
 
 }  // namespace
 
-Plan ChoosePlan(Call& call, const Problem& problem, const Tuning& tuning) {
+Plan ChoosePlan(CudnnCall& call, const Problem& problem, const Tuning& tuning) {
   const std::vector<Trial> trials = Candidates(call, problem, tuning);
   std::map<std::string, float> times;
   for (const Trial& trial : trials) {

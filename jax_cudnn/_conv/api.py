@@ -175,7 +175,7 @@ def _convolve(
         dtype=dtype,
         precision=resolve_precision(precision, dtype),
         tuning=tuning,
-        strict=implementation is not None,
+        implementation_is_named=implementation is not None,
         relu=relu,
         is_free=is_free(implementation, tuning),
     )

@@ -24,7 +24,7 @@ class Problem:
     dtype: np.dtype
     precision: ResolvedPrecision
     tuning: Tuning
-    strict: bool  # whether the user named the implementation
+    implementation_is_named: bool
     batch_groups: int = 1
     relu: bool = False
     on_xla: bool = False  # whether XLA, not cuDNN, runs the three passes

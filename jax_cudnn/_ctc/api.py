@@ -78,7 +78,10 @@ def ctc_loss(
         raise ValueError(f"blank_id must be one of the {classes} classes, got {blank_id}")
     tuning = resolve_tuning(tuning)
     problem = Problem(
-        dtype, labels.shape[-1], tuning.deterministic, strict=implementation is not None
+        dtype,
+        labels.shape[-1],
+        tuning.deterministic,
+        implementation_is_named=implementation is not None,
     )
     chosen = choose(IMPLEMENTATIONS, implementation, problem)
     if 0 in logits.shape[:-2]:

@@ -15,7 +15,7 @@ class Problem:
     dtype: np.dtype  # of the sums: float32 or float64
     max_labels: int
     deterministic: bool
-    strict: bool  # whether the user named the implementation
+    implementation_is_named: bool
 
 
 class Inputs(NamedTuple):

@@ -43,9 +43,9 @@ def local_response_norm(
         if not isinstance(value, numbers.Real) or not math.isfinite(value):
             raise TypeError(f"{name} must be a static, finite number, got {value!r}")
     resolve_tuning(tuning)
-    strict = implementation is not None
+    is_named = implementation is not None
     problem = Problem(
-        as_count("size", size, maximum=2**63 - 1), float(alpha), float(beta), float(k), strict
+        as_count("size", size, maximum=2**63 - 1), float(alpha), float(beta), float(k), is_named
     )
     chosen = choose(IMPLEMENTATIONS, implementation, problem)
     return _run(xla if x.size == 0 else chosen, problem, x)

@@ -18,7 +18,7 @@ class Problem:
     alpha: float
     beta: float
     k: float
-    strict: bool  # whether the user named the implementation
+    implementation_is_named: bool
 
 
 def refusals(problem: Problem) -> Iterator[str]:

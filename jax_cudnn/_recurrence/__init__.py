@@ -1,1 +1,7 @@
-"""Turns a cell that is stated in JAX into code for the GPU. It knows no cell by name."""
+"""Runs a cell that is stated in JAX over a sequence. It knows no cell by name."""
+
+from jax_cudnn._recurrence.cell import Cell
+from jax_cudnn._recurrence.passes import Operands, run
+from jax_cudnn._recurrence.problem import RESET, SKIP, Matrices, Problem, Runner
+
+__all__ = ["RESET", "SKIP", "Cell", "Matrices", "Operands", "Problem", "Runner", "run"]

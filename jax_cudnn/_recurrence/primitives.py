@@ -4,7 +4,7 @@ Their parameters change between releases, so only this file reads them. It refus
 know.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,6 @@ from jax_cudnn._errors import UnsupportedError
 
 _TYPES = {"float32": "float", "bool": "bool"}
 
-# The functions are the caller's to define, so that a GPU and a CPU can each have their own.
 _EXPRESSIONS = {
     "add": "{0} + {1}",
     "add_any": "{0} + {1}",
@@ -34,8 +33,8 @@ _EXPRESSIONS = {
     "or": "{0} | {1}",
     "not": "!{0}",
     "select_n": "Select({0}, {2}, {1})",
-    "max": "Select(({0} > {1}) | ({0} != {0}), {0}, {1})",  # a NaN wins, as in JAX
-    "min": "Select(({0} < {1}) | ({0} != {0}), {0}, {1})",
+    "max": "Max({0}, {1})",
+    "min": "Min({0}, {1})",
     "abs": "Abs({0})",
     "exp": "Exp({0})",
     "log1p": "Log1p({0})",
@@ -47,6 +46,9 @@ _EXPRESSIONS = {
     "copy": "{0}",
     "stop_gradient": "{0}",
 }
+
+# The forms through which a factor can be pulled out.
+PRODUCT, SUMS = _EXPRESSIONS["mul"], {_EXPRESSIONS[name] for name in ("add", "sub", "neg")}
 
 # Parameters that the types of the operands and the result already account for.
 _IMPLIED = {"new_dtype", "weak_type", "shape", "broadcast_dimensions", "sharding"}
@@ -66,6 +68,13 @@ def called_program(equation: JaxprEqn) -> Any:
     return parameter and equation.params[parameter]
 
 
+def with_inner_program(equation: JaxprEqn, rewrite: Callable[[Any], Any]) -> JaxprEqn:
+    """Rewrites what a `jit` calls. A function with a derivative of its own is left alone."""
+    if equation.primitive.name != "jit":
+        return equation
+    return equation.replace(params=equation.params | {"jaxpr": rewrite(equation.params["jaxpr"])})
+
+
 def type_of(aval: Any) -> str:
     if aval.shape != () or aval.dtype.name not in _TYPES:
         raise UnsupportedError(
@@ -74,14 +83,15 @@ def type_of(aval: Any) -> str:
     return _TYPES[aval.dtype.name]
 
 
-def constant(value: Any, aval: Any) -> str:
+def constant(value: Any, kind: str) -> str:
     """As a bit pattern, which keeps every digit, infinity and NaN."""
-    if type_of(aval) == "bool":
+    if kind == "bool":
         return "true" if value else "false"
     return f"FromBits({np.asarray(value, np.float32).view(np.uint32):#010x}u)"
 
 
-def expression(equation: JaxprEqn, operands: Sequence[str]) -> str:
+def form_of(equation: JaxprEqn) -> str:
+    """A C++ expression, with `{0}` and so on for the operands."""
     name, parameters = equation.primitive.name, dict(equation.params)
     form = _power(parameters.pop("y")) if name == "integer_pow" else _EXPRESSIONS.get(name)
     if form is None:
@@ -92,7 +102,7 @@ def expression(equation: JaxprEqn, operands: Sequence[str]) -> str:
         raise UnsupportedError(
             f"a cell can't hold {name} with {unknown[0]}={parameters[unknown[0]]}"
         )
-    return form.format(*operands)
+    return form
 
 
 def _power(exponent: int) -> str | None:

@@ -160,7 +160,7 @@ def _recur(
         dtype=dtype,
         precision=resolve_precision(precision, dtype),
         tuning=tuning,
-        strict=implementation is not None,
+        implementation_is_named=implementation is not None,
         cell_clip=arguments.read_cell_clip(cell_clip, clip_nan),
         clip_nan=clip_nan,
         dropout=arguments.read_dropout(dropout, key, architecture.num_layers),
@@ -205,11 +205,13 @@ def _run(
     # Drawn before the batch is split, so that the masks don't depend on the sharding.
     keys = () if key is None else jax.random.split(key, sizes.num_layers - 1)
     shape = (steps, *batch_shape, sizes.output_features)
-    kept = [jax.random.uniform(each, shape, jnp.float32) >= problem.dropout for each in keys]
+    dropout_masks = [
+        jax.random.uniform(each, shape, jnp.float32) >= problem.dropout for each in keys
+    ]
     x_axis = int(time_major)
     return per_shard(
         functools.partial(_run_shard, implementation, problem, time_major),
-        (layers, x, state, lengths, flags, kept),
+        (layers, x, state, lengths, flags, dropout_masks),
         operand_axes=(None, x_axis, 1, 0, x_axis, 1),
         result_axes=(x_axis, *[1] * len(state)),
         batch_rank=len(batch_shape),
@@ -225,7 +227,7 @@ def _run_shard(
     state: State,
     lengths: jax.Array | None,
     flags: tuple[jax.Array | None, jax.Array | None],
-    kept: list[jax.Array],
+    dropout_masks: list[jax.Array],
 ) -> tuple[jax.Array, ...]:
     steps, batch_shape = arguments.split_axes(x, problem.architecture, time_major)
     rank = len(batch_shape)
@@ -250,7 +252,7 @@ def _run_shard(
         x = jnp.where(valid[..., None], x, 0)
         resets = None if resets is None else resets & valid
     initial = problem.clip_state(list(map(merge_batch, state)))
-    inputs = Inputs(x, initial, valid, resets, list(map(merge_batch, kept)))
+    inputs = Inputs(x, initial, valid, resets, list(map(merge_batch, dropout_masks)))
     y, final = jax.tree.map(split_batch, implementation.run(problem, layers, inputs))
     return jnp.moveaxis(y, 0, time_axis), *(
         a.astype(b.dtype) for a, b in zip(final, state, strict=True)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_cudnn._arguments import as_array, as_flag, as_real_array, check_choice, check_shape
-from jax_cudnn._rnn.kernels import ALGORITHMS
+from jax_cudnn._rnn.cudnn.kernels import ALGORITHMS
 from jax_cudnn._rnn.problem import State
 from jax_cudnn._rnn.weights import Architecture
 from jax_cudnn._shapes import is_symbolic

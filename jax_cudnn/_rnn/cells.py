@@ -1,31 +1,44 @@
-"""What each cell does with its two products. Both of the scans step through these."""
+"""The built-in cells. Each is stated here alone: `"xla"` scans it, and `"fused"` compiles it."""
 
-from collections.abc import Sequence
+import functools
 
 import jax
 import jax.numpy as jnp
+from jax.nn import sigmoid
 
-from jax_cudnn._rnn.problem import Problem, State
+from jax_cudnn._recurrence.cell import Arrays, Cell
 
-SUM_COUNTS = {"lstm": 4, "gru": 4, "rnn": 1}
-
-
-def sums(problem: Problem, from_input: jax.Array, from_state: jax.Array) -> list[jax.Array]:
-    """What enters each gate. A GRU keeps the two products' shares of its last one apart."""
-    if problem.mode != "gru":
-        return jnp.split(from_input + from_state, SUM_COUNTS[problem.architecture.cell], axis=-1)
-    input_r, input_z, input_n = jnp.split(from_input, 3, axis=-1)
-    state_r, state_z, state_n = jnp.split(from_state, 3, axis=-1)
-    return [input_r + state_r, input_z + state_z, input_n, state_n]
+Bounds = tuple[float, float] | None
 
 
-def step(problem: Problem, sums: Sequence[jax.Array], last: jax.Array) -> State:
-    """The new state, before any projection. `last` is the old state's last part: c, or else h."""
-    if problem.mode == "lstm":
+def clip(c: jax.Array, bounds: Bounds, clips_nan: bool) -> jax.Array:
+    if bounds is None:
+        return c
+    # Not `jnp.clip`, which halves the gradient of a value that lies on a bound.
+    low, high = bounds
+    c = jnp.where(c >= low, c, low) if clips_nan else jnp.where(c < low, low, c)
+    return jnp.where(c > high, high, c)
+
+
+@functools.lru_cache(maxsize=256)
+def lstm(bounds: Bounds = None, clips_nan: bool = False) -> Cell:
+    def step(sums: Arrays, old: Arrays) -> Arrays:
         i, f, g, o = sums
-        c = problem.clip(jax.nn.sigmoid(f) * last + jax.nn.sigmoid(i) * jnp.tanh(g))
-        return jax.nn.sigmoid(o) * jnp.tanh(c), c
-    if problem.mode == "gru":
-        r, z = map(jax.nn.sigmoid, sums[:2])
-        return ((1 - z) * jnp.tanh(sums[2] + r * sums[3]) + z * last,)
-    return ((jnp.tanh if problem.mode == "tanh" else jax.nn.relu)(sums[0]),)
+        c = clip(sigmoid(f) * old[1] + sigmoid(i) * jnp.tanh(g), bounds, clips_nan)
+        return sigmoid(o) * jnp.tanh(c), c
+
+    clipped_zero = min(max(0.0, bounds[0]), bounds[1]) if bounds else 0.0
+    return Cell("lstm", step, 4, (0, 1, 2, 3), after_reset=(0.0, clipped_zero))
+
+
+def _gru_step(sums: Arrays, old: Arrays) -> Arrays:
+    r, z = map(sigmoid, sums[:2])
+    return ((1 - z) * jnp.tanh(sums[2] + r * sums[3]) + z * old[0],)
+
+
+WITH_ONE_STATE = {
+    # The reset gate scales only the state's share of the last gate, so that has a sum of its own.
+    "gru": Cell("gru", _gru_step, 3, (0, 1, 3)),
+    "tanh": Cell("tanh", lambda sums, _: (jnp.tanh(sums[0]),), 1, (0,)),
+    "relu": Cell("relu", lambda sums, _: (jax.nn.relu(sums[0]),), 1, (0,)),
+}

@@ -1,12 +1,12 @@
 """RNNs as the scans that stand in for the fused kernels. Only `implementation=None` takes them."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 
 from jax_cudnn._precision import precision_refusal
-from jax_cudnn._rnn import recurrence
+from jax_cudnn._recurrence import Runner
+from jax_cudnn._rnn import as_recurrence
 from jax_cudnn._rnn.problem import Inputs, Outputs, Problem, direction_by_direction, layer_by_layer
-from jax_cudnn._rnn.weights import Layer, architecture_of
+from jax_cudnn._rnn.weights import Layer
 
 
 def refusals(problem: Problem) -> Iterator[str]:
@@ -22,8 +22,6 @@ def _run_layer(problem: Problem, layer: Layer, inputs: Inputs) -> Outputs:
     # Apart, the directions need no copies to interleave what they keep.
     def run_direction(direction: str, inputs: Inputs) -> Outputs:
         alone = {direction: layer[direction]}
-        sizes = architecture_of([alone])
-        own = dataclasses.replace(problem, architecture=sizes, dropout=0.0, on_xla=True)
-        return recurrence.run_layer(own, alone, inputs)
+        return as_recurrence.run_layer(Runner.SCANS, problem, alone, inputs)
 
     return direction_by_direction(run_direction, layer, inputs)

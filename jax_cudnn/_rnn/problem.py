@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_cudnn._precision import ResolvedPrecision
+from jax_cudnn._recurrence import Cell
+from jax_cudnn._rnn import cells
 from jax_cudnn._rnn.weights import Architecture, Layer
 from jax_cudnn._tuning import Tuning
 
@@ -24,24 +26,24 @@ class Problem:
     dtype: np.dtype
     precision: ResolvedPrecision
     tuning: Tuning
-    strict: bool  # whether the user named the implementation
+    implementation_is_named: bool
     cell_clip: tuple[float, float] | None
     clip_nan: bool
     dropout: float
     has_resets: bool
     is_free: bool = False  # whether speed alone may decide what runs it
-    on_xla: bool = False  # whether a recurrence runs as scans, whatever its sizes
 
-    def clip(self, c: jax.Array) -> jax.Array:
-        if self.cell_clip is None:
-            return c
-        # Not `jnp.clip`, which halves the gradient of a value that lies on a bound.
-        low, high = self.cell_clip
-        c = jnp.where(c >= low, c, low) if self.clip_nan else jnp.where(c < low, low, c)
-        return jnp.where(c > high, high, c)
+    @property
+    def cell(self) -> Cell:
+        is_lstm = self.mode == "lstm"
+        return (
+            cells.lstm(self.cell_clip, self.clip_nan)
+            if is_lstm
+            else cells.WITH_ONE_STATE[self.mode]
+        )
 
     def clip_state(self, state: Sequence[jax.Array]) -> State:
-        return (state[0], *map(self.clip, state[1:]))
+        return (state[0], *(cells.clip(c, self.cell_clip, self.clip_nan) for c in state[1:]))
 
 
 class Inputs(NamedTuple):
@@ -51,21 +53,12 @@ class Inputs(NamedTuple):
     state: State  # each [layers * directions, batch, features], clipped
     valid: jax.Array | None = None  # [time, batch]
     resets: jax.Array | None = None  # [time, batch], False where not valid
-    kept: Sequence[jax.Array] = ()  # dropout's mask for each layer's output but the last
+    dropout_masks: Sequence[jax.Array] = ()  # for each layer's output but the last
 
 
 class Outputs(NamedTuple):
     y: jax.Array
     state: State
-
-
-def h_and_c(state: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    """The state as handlers take it, with an empty `c` if the cell has none.
-
-    An empty array must go no further than its call: XLA crashes on one that enters a `shard_map`.
-    """
-    h, *c = state
-    return h, c[0] if c else jnp.zeros((*h.shape[:-1], 0), h.dtype)
 
 
 def layer_by_layer(
@@ -78,10 +71,10 @@ def layer_by_layer(
     x, finals = inputs.x, []
     for n, layer in enumerate(layers):
         state = tuple(each[n * len(layer) : (n + 1) * len(layer)] for each in inputs.state)
-        x, final = run_layer(problem, layer, inputs._replace(x=x, state=state, kept=()))
+        x, final = run_layer(problem, layer, inputs._replace(x=x, state=state, dropout_masks=()))
         finals.append(final)
-        if n < len(inputs.kept):
-            x = jnp.where(inputs.kept[n], x / (1 - problem.dropout), 0)
+        if n < len(inputs.dropout_masks):
+            x = jnp.where(inputs.dropout_masks[n], x / (1 - problem.dropout), 0)
     return Outputs(x, _concatenate(finals))
 
 

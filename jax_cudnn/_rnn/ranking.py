@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from jax_cudnn._recurrence.ranking import kernels_beat_scans
 from jax_cudnn._rnn.problem import Problem
 from jax_cudnn._shapes import Size, is_symbolic
 from jax_cudnn._thresholds import CudnnRnn, Fused, Loop
@@ -18,30 +19,16 @@ def fastest_first(problem: Problem, steps: Size, batch: Size, use: Use) -> list[
     batch *= use.batches
     has_cheap_steps = use.training and (problem.architecture.cell == "rnn" or use.members > 1)
     is_long = steps >= (Fused.FEWEST_CHEAP_STEPS if has_cheap_steps else Fused.FEWEST_STEPS)
-    fused_sizes = steps, batch * use.examples, use.members
+    sequences = batch * use.examples * use.members * len(problem.architecture.directions)
+    fused_sizes = problem.architecture.hidden_size, steps, sequences
     is_one_call = use.members * use.examples == 1  # as cuDNN has one set of weights and gradients
     wins = {
-        "fused": is_long and fused_beats_scan(problem, *fused_sizes, use.training),
+        "fused": is_long and kernels_beat_scans(problem.dtype, *fused_sizes, use.training),
         "cudnn": is_one_call and _cudnn_wins(problem, steps, batch, use.training),
         "loop": use.training and _loop_wins(problem, steps, batch),
         "xla": True,
     }
     return [name for name, does_win in wins.items() if does_win]
-
-
-def fused_beats_scan(
-    problem: Problem, steps: Size, batch: Size, members: Size, training: bool
-) -> bool:
-    if is_symbolic(steps, batch, members):
-        return True
-    hidden = problem.architecture.hidden_size
-    sequences = batch * len(problem.architecture.directions)
-    if hidden < Fused.LEAST_HIDDEN_WHEN_FULL and members * sequences > Fused.FULL_SEQUENCES:
-        return False
-    is_float32_training = training and problem.dtype == jnp.float32
-    most_hidden, most = Fused.WAVES_IN_FLOAT32_TRAINING if is_float32_training else Fused.WAVES
-    runs_in_waves = hidden > most_hidden and members * sequences > most
-    return not runs_in_waves or steps * Fused.UNITS_PER_STEP_IN_WAVES >= hidden
 
 
 def _loop_wins(problem: Problem, steps: int, batch: int) -> bool:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jax_cudnn._arguments import accumulator_dtype
 from jax_cudnn._dispatch import scan_unroll
-from jax_cudnn._rnn import cells
+from jax_cudnn._precision import product
 from jax_cudnn._rnn.problem import (
     Inputs,
     Outputs,
@@ -46,14 +46,14 @@ def _scan(problem: Problem, parameters: Parameters, inputs: Inputs, reverse: boo
     def step(state: State, now: tuple[Any, ...]) -> tuple[State, jax.Array]:
         from_input, valid, reset = now
         if reset is not None:
-            state = select(reset, problem.clip_state(zeros_like(state)), state)
+            state = _select(reset, problem.clip_state(_zeros_like(state)), state)
         # A skipped step starts from zeros, or a NaN that it holds would reach the gradients.
-        start = state if valid is None else select(valid, state, zeros_like(state))
+        start = state if valid is None else _select(valid, state, _zeros_like(state))
         new_state = _cell(problem, parameters, from_input, start)
         y = new_state[0].astype(problem.dtype)
         if valid is None:
             return new_state, y
-        return select(valid, new_state, state), jnp.where(valid[:, None], y, 0)
+        return _select(valid, new_state, state), jnp.where(valid[:, None], y, 0)
 
     from_inputs = _affine(problem, inputs.x, parameters["w_ih"], parameters.get("b_ih"))
     state, y = jax.lax.scan(
@@ -68,31 +68,20 @@ def _scan(problem: Problem, parameters: Parameters, inputs: Inputs, reverse: boo
 
 def _cell(problem: Problem, parameters: Parameters, from_input: jax.Array, state: State) -> State:
     from_state = _affine(problem, state[0], parameters["w_hh"], parameters.get("b_hh"))
-    h, *c = cells.step(problem, cells.sums(problem, from_input, from_state), state[-1])
-    return product(problem, h, parameters["w_hr"]) if "w_hr" in parameters else h, *c
+    h, *c = problem.cell.step(problem.cell.sums(from_input, from_state), state)
+    return _affine(problem, h, parameters["w_hr"], None) if "w_hr" in parameters else h, *c
 
 
 def _affine(problem: Problem, x: jax.Array, matrix: jax.Array, bias: jax.Array | None) -> jax.Array:
-    result = product(problem, x, matrix)
+    result = product(x, matrix, problem.dtype, problem.precision)
     return result if bias is None else result + jnp.broadcast_to(bias, result.shape)
 
 
-def product(problem: Problem, x: jax.Array, matrix: jax.Array) -> jax.Array:
-    """`x @ matrix.T`, with products in the problem's dtype and sums in at least float32."""
-    return jax.lax.dot_general(
-        x.astype(problem.dtype),
-        matrix.astype(problem.dtype),
-        (((x.ndim - 1,), (1,)), ((), ())),
-        precision=problem.precision,
-        preferred_element_type=accumulator_dtype(problem.dtype),
-    )
-
-
-def zeros_like(state: State) -> State:
+def _zeros_like(state: State) -> State:
     return tuple(map(jnp.zeros_like, state))
 
 
-def select(condition: jax.Array, if_true: State, if_false: State) -> State:
+def _select(condition: jax.Array, if_true: State, if_false: State) -> State:
     return jax.tree.map(lambda a, b: jnp.where(condition[:, None], a, b), if_true, if_false)
 
 

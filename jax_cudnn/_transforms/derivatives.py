@@ -20,7 +20,11 @@ from jax_cudnn._transforms.widths import keeping_float64
 
 
 def differentiate(
-    kernel: Kernel, outline: ClosedJaxpr, call: Function, primals: Arrays, tangents: Sequence[Any]
+    kernel: Kernel,
+    placeholder: ClosedJaxpr,
+    call: Function,
+    primals: Arrays,
+    tangents: Sequence[Any],
 ) -> tuple[Arrays, list[Any]]:
     """The JVP rule of `call`, which runs `kernel`."""
     if not isinstance(kernel, DifferentiableKernel):
@@ -37,7 +41,7 @@ def differentiate(
     types = tuple(jax.typeof(each).to_tangent_aval() for each in results)
     derivative = _Derivative(pullback_tree, types)
     operands = (*residuals, *_only(wanted, tangents))
-    return results, tangent_p.bind(*operands, derivative=derivative, outline=outline)
+    return results, tangent_p.bind(*operands, derivative=derivative, placeholder=placeholder)
 
 
 def push_forward(
@@ -148,11 +152,11 @@ def _vmap(
     return results, [0] * len(results)
 
 
-# It carries its kernel's outline, since it may lower to kernels where no other is left.
+# It carries its kernel's placeholder, since it may lower to kernels where no other is left.
 tangent_p = Primitive("jax_cudnn_tangent")
 tangent_p.multiple_results = True
 tangent_p.def_impl(_evaluate)
-tangent_p.def_abstract_eval(lambda *_, derivative, outline: list(derivative.result_types))
+tangent_p.def_abstract_eval(lambda *_, derivative, placeholder: list(derivative.result_types))
 ad.primitive_jvps[tangent_p] = _jvp
 ad.primitive_transposes[tangent_p] = _transpose
 batching.primitive_batchers[tangent_p] = _vmap

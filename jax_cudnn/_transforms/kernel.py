@@ -22,8 +22,7 @@ class Kernel(abc.ABC):
     Subclasses are frozen dataclasses, since JAX caches by them. Run one with `apply`.
     """
 
-    # The static part of the call. Its `strict` says whether the user named this implementation, in
-    # which case `reference` may not stand in for it.
+    # The static part of the call. If its `implementation_is_named`, `reference` may not stand in.
     problem: Any
 
     # The operand or result that is not laid out item by item, if any. Such an array can be read
@@ -55,6 +54,9 @@ class Kernel(abc.ABC):
     def runs_as_reference(self, *types: Any) -> bool:
         """Whether to run `reference` on a GPU too. Lowering asks, when every `vmap` is known."""
         return False
+
+    def prepare(self, *types: Any) -> None:  # noqa: B027
+        """Compiles what `launch` needs, at lowering. It may raise `CompilationError`."""
 
     @property
     def xla_may_partition_reference(self) -> bool:

@@ -16,7 +16,8 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
 
 from jax_cudnn import _extension
-from jax_cudnn._errors import UnsupportedError
+from jax_cudnn._dispatch import warn_of_fallback
+from jax_cudnn._errors import CompilationError, UnsupportedError
 from jax_cudnn._transforms.derivatives import differentiate, transpose_kernel
 from jax_cudnn._transforms.kernel import Arrays, BatchAxes, Function, Kernel
 from jax_cudnn._transforms.mapping import fold, launch_in_parts, loop, unfold
@@ -30,14 +31,14 @@ kernel_p.multiple_results = True
 def apply(kernel: Kernel, *operands: jax.Array) -> Arrays:
     """Runs a kernel, under any of JAX's transformations."""
     types = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in operands]
-    outline = _outline.trace(*types, kernel=kernel).jaxpr
+    placeholder = _placeholder.trace(*types, kernel=kernel).jaxpr
     if layout := ExplicitLayout.of(operands, kernel.operand_axes):
         operands = tuple(layout.place(operands, kernel.operand_axes))
-    return tuple(kernel_p.bind(*vary_alike(operands), kernel=kernel, outline=outline))
+    return tuple(kernel_p.bind(*vary_alike(operands), kernel=kernel, placeholder=placeholder))
 
 
 @functools.partial(jax.jit, static_argnames="kernel")
-def _outline(*operands: jax.Array, kernel: Kernel) -> Arrays:
+def _placeholder(*operands: jax.Array, kernel: Kernel) -> Arrays:
     """A program with the kernel's types and partitioning, and none of its work.
 
     The primitive carries it because JAX gives `custom_partitioning` its devices only if it finds
@@ -48,7 +49,7 @@ def _outline(*operands: jax.Array, kernel: Kernel) -> Arrays:
     return partitioned(kernel, lambda *_: [jnp.zeros(t.shape, t.dtype) for t in types])(*operands)
 
 
-@functools.partial(jax.jit, static_argnames=("kernel", "outline"))
+@functools.partial(jax.jit, static_argnames=("kernel", "placeholder"))
 def _bind_compiled(*operands: jax.Array, **parameters: Any) -> Arrays:
     return kernel_p.bind(*operands, **parameters)
 
@@ -58,7 +59,7 @@ def _run_eagerly(*operands: jax.Array, **parameters: Any) -> Arrays:
         return _bind_compiled(*operands, **parameters)
 
 
-def _result_types(*operands: Any, kernel: Kernel, outline: ClosedJaxpr) -> list[Any]:
+def _result_types(*operands: Any, kernel: Kernel, placeholder: ClosedJaxpr) -> list[Any]:
     # Results vary over the operands' manual axes. `ffi_call` would call them invariant, and
     # `shard_map` would then silently drop the sum of the weight gradients.
     like, layout = operands[0], ExplicitLayout.of(operands, kernel.operand_axes)
@@ -70,15 +71,15 @@ def _result_types(*operands: Any, kernel: Kernel, outline: ClosedJaxpr) -> list[
             weak_type=False,
             sharding=layout.sharding(axis) if layout else replicated,
         )
-        for each, axis in zip(outline.out_avals, kernel.result_axes, strict=True)
+        for each, axis in zip(placeholder.out_avals, kernel.result_axes, strict=True)
     ]
 
 
 @keeping_float64
 def _jvp(
-    primals: Arrays, tangents: Sequence[Any], *, kernel: Kernel, outline: ClosedJaxpr
+    primals: Arrays, tangents: Sequence[Any], *, kernel: Kernel, placeholder: ClosedJaxpr
 ) -> tuple[Arrays, list[Any]]:
-    return differentiate(kernel, outline, functools.partial(apply, kernel), primals, tangents)
+    return differentiate(kernel, placeholder, functools.partial(apply, kernel), primals, tangents)
 
 
 @keeping_float64
@@ -135,6 +136,13 @@ def lower_for_gpu(
     if kernel.runs_as_reference(*context.avals_in):
         return lower_elsewhere(context, *operands, kernel=kernel)
     _extension.load()
+    try:
+        kernel.prepare(*context.avals_in)
+    except CompilationError as error:
+        if kernel.problem.implementation_is_named:
+            raise
+        warn_of_fallback(error)
+        return lower_elsewhere(context, *operands, kernel=kernel)
     launch = partitioned(kernel, functools.partial(launch_in_parts, kernel))
     return mlir.lower_fun(launch, multiple_results=True)(context, *operands)
 
@@ -144,7 +152,7 @@ def lower_elsewhere(
     context: mlir.LoweringRuleContext, *operands: Any, kernel: Kernel, **_: Any
 ) -> Any:
     # Only lowering knows the platform: a process with a GPU may still place a call on its CPU.
-    if kernel.problem.strict and not kernel.runs_as_reference(*context.avals_in):
+    if kernel.problem.implementation_is_named and not kernel.runs_as_reference(*context.avals_in):
         raise UnsupportedError(
             "The implementation that was named needs an NVIDIA GPU, and this call is compiled for "
             f"{', '.join(context.module_context.platforms)}. Pass implementation=None or 'xla'."

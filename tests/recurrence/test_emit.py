@@ -1,6 +1,7 @@
 """Emitted cells, compiled for the CPU and compared with JAX."""
 
 import ctypes
+import dataclasses
 import shutil
 import subprocess
 
@@ -10,18 +11,19 @@ import numpy as np
 import pytest
 
 import jax_cudnn as jc
+from jax_cudnn._recurrence import Cell
 from jax_cudnn._recurrence.emit import emit_cell
 from jax_cudnn._rnn import cells
-from jax_cudnn._rnn.problem import Problem
-from tests.checks import normal
-from tests.rnn.cases import Case
+from tests.checks import normal, on_cpu_in_float64
 
 HARNESS = """
 #include <bit>
 #include <cmath>
-#define JC_CELL
 float FromBits(unsigned bits) { return std::bit_cast<float>(bits); }
 template <typename T> T Select(bool condition, T a, T b) { return condition ? a : b; }
+template <typename T> T ComputeNow(T value) { return value; }
+float Max(float a, float b) { return a > b || a != a ? a : b; }
+float Min(float a, float b) { return a < b || a != a ? a : b; }
 float Abs(float x) { return std::abs(x); }
 float Exp(float x) { return std::exp(x); }
 float Log1p(float x) { return std::log1p(x); }
@@ -45,14 +47,8 @@ extern "C" void run(Unit* units, int count) {
 """
 
 
-def built_in(mode, cell_clip=None, clip_nan=False):
-    sizes = Case(mode).sizes
-    problem = Problem(sizes, mode, None, None, None, True, cell_clip, clip_nan, 0.0, False)
-
-    def step(sums, old):
-        return cells.step(problem, sums, old[-1])
-
-    return step, cells.SUM_COUNTS[sizes.cell], len(sizes.state_sizes)
+def cell_of(step, sums=1, states=1):
+    return Cell("test", step, sums, tuple(range(sums)), (0.0,) * states)
 
 
 @jax.custom_vjp
@@ -74,37 +70,66 @@ def stabilised(sums, old):
 
 
 CELLS = {
-    **{mode: built_in(mode) for mode in ("lstm", "gru", "tanh", "relu")},
-    "clipped": built_in("lstm", (-0.5, np.inf)),
-    "clipped, with NaN": built_in("lstm", (-0.5, 1.0), clip_nan=True),
-    "spiking": (spiking, 1, 2),
-    "stabilised": (stabilised, 2, 2),
+    **cells.WITH_ONE_STATE,
+    "lstm": cells.lstm(),
+    "clipped": cells.lstm((-0.5, np.inf)),
+    "clipped, with NaN": cells.lstm((-0.5, 1.0), True),
+    "spiking": cell_of(spiking, 1, 2),
+    "stabilised": cell_of(stabilised, 2, 2),
 }
 
+pytestmark = pytest.mark.skipif(shutil.which("c++") is None, reason="there is no C++ compiler")
 
-@pytest.mark.skipif(shutil.which("c++") is None, reason="there is no C++ compiler")
-@pytest.mark.parametrize(("step", "sums", "states"), CELLS.values(), ids=CELLS)
-def test_values_and_gradients(tmp_path, step, sums, states):
-    (tmp_path / "cell.cc").write_text(HARNESS % emit_cell(step, sums, states))
+
+def in_cpp(cell, rows, folder):
+    """From rows of the sums, old states and their gradients, to the states and all gradients."""
+    (folder / "cell.cc").write_text(HARNESS % emit_cell(cell))
     command = ["c++", "-std=c++20", "-shared", "-fPIC", "cell.cc", "-o", "cell.so"]
-    subprocess.run(command, cwd=tmp_path, check=True)
+    subprocess.run(command, cwd=folder, check=True)
+    units = np.ascontiguousarray(np.pad(rows, ((0, 0), (0, rows.shape[1]))))
+    ctypes.CDLL(str(folder / "cell.so")).run(units.ctypes.data_as(ctypes.c_void_p), len(units))
+    return units[:, rows.shape[1] :]
 
-    # Ordinary values, and then ones that meet kinks, ties and NaN.
-    operand_count = sums + 2 * states
-    special = np.random.default_rng(0).choice(
-        np.float32([0, 1, -0.5, -2, np.nan]), (400, operand_count)
-    )
-    operands = np.concatenate([normal(0, (200, operand_count)), special])
-    units = np.ascontiguousarray(np.pad(operands, ((0, 0), (0, operand_count))))
-    ctypes.CDLL(str(tmp_path / "cell.so")).run(units.ctypes.data_as(ctypes.c_void_p), len(units))
 
-    def in_jax(row):
-        state, pullback = jax.vjp(step, tuple(row[:sums]), tuple(row[sums:-states]))
+def in_jax(cell, rows):
+    sums, states = cell.sum_count, cell.state_count
+
+    def one(row):
+        state, pullback = jax.vjp(cell.step, tuple(row[:sums]), tuple(row[sums:-states]))
         return jnp.stack(jax.tree.leaves((state, pullback(tuple(row[-states:])))))
 
     with jax.default_device(jax.devices("cpu")[0]):
-        expected = jax.vmap(in_jax)(operands)
-    np.testing.assert_allclose(units[:, operand_count:], expected, rtol=1e-5, atol=4e-6)
+        return jax.jit(jax.vmap(one))(rows)
+
+
+@pytest.mark.parametrize("cell", CELLS.values(), ids=CELLS)
+def test_values_and_gradients(tmp_path, cell):
+    # Ordinary values, and then ones that meet kinks, ties and NaN.
+    count = cell.sum_count + 2 * cell.state_count
+    special = np.random.default_rng(0).choice(np.float32([0, 1, -0.5, -2, np.nan]), (400, count))
+    rows = np.concatenate([normal(0, (200, count)), special])
+    np.testing.assert_allclose(in_cpp(cell, rows, tmp_path), in_jax(cell, rows), 1e-5, 4e-6)
+
+
+@pytest.mark.parametrize("function", [jax.nn.sigmoid, jax.jit(lambda x: jnp.tanh(x / 2))])
+def test_slopes_keep_their_digits_in_the_tails(tmp_path, function):
+    cell = cell_of(lambda sums, _: (function(sums[0]),))
+    sums = np.float32([*range(-20, 21, 4), -1e30, 1e30, -np.inf, np.inf])
+    rows = np.stack([sums, np.ones_like(sums), np.ones_like(sums)], axis=1)
+    with on_cpu_in_float64():
+        expected = in_jax(cell, np.float64(rows))
+    np.testing.assert_allclose(in_cpp(cell, rows, tmp_path), expected, rtol=1e-5, atol=1e-15)
+
+
+@pytest.mark.parametrize(("name", "count"), [("lstm", 6), ("gru", 5), ("tanh", 1)])
+def test_a_waiting_thread_holds_one_slope_for_each_gradient_that_it_finds(name, count):
+    assert emit_cell(CELLS[name]).count("= ComputeNow(") == count
+
+
+def test_settings_of_jax_s_change_nothing():
+    cell = cells.lstm((-1.0, 2.0))
+    with jax.enable_x64(), jax.disable_jit(), jax.numpy_dtype_promotion("strict"):
+        assert "Sigmoid" in emit_cell(dataclasses.replace(cell))
 
 
 @pytest.mark.parametrize(
@@ -119,11 +144,11 @@ def test_values_and_gradients(tmp_path, step, sums, states):
 )
 def test_what_is_not_understood_is_refused(function, message):
     with pytest.raises(jc.UnsupportedError, match=message):
-        emit_cell(lambda sums, old: (function(sums[0]),), 1, 1)
+        emit_cell(cell_of(lambda sums, old: (function(sums[0]),)))
 
 
 def test_no_name_of_the_user_s_reaches_the_code():
     def secret(sums, old):
         return (jnp.tanh(sums[0]),)
 
-    assert "secret" not in emit_cell(jax.jit(secret), 1, 1)
+    assert "secret" not in emit_cell(Cell("secret", jax.jit(secret), 1, (0,)))

@@ -9,7 +9,7 @@ import pytest
 
 import jax_cudnn as jc
 from jax_cudnn import _extension
-from jax_cudnn._rnn.kernels import ALGORITHMS
+from jax_cudnn._rnn.cudnn.kernels import ALGORITHMS
 from tests.checks import assert_close, assert_identical, reference, with_gradients
 from tests.rnn.cases import BOTH, MODES, Case
 

@@ -67,7 +67,7 @@ def test_no_nan_crosses_a_reset_or_padding_in_the_loop(implementation, prefer):
 def test_a_kernel_and_a_scan_read_what_the_other_kept(monkeypatch, prefer, mode, scans_forward):
     prefer("fused")
     which = "_Forward" if scans_forward else "_Backward"
-    monkeypatch.setattr(f"jax_cudnn._rnn.recurrence.{which}.runs_as_reference", lambda *_: True)
+    monkeypatch.setattr(f"jax_cudnn._recurrence.passes.{which}.runs_as_reference", lambda *_: True)
     case = Case(mode, inputs=9 + scans_forward, hidden=12 + 4 * scans_forward, directions=BOTH)
     with_resets(case).but(precision=None, lengths=np.array([6, 0, 4])).check(None)
 
@@ -115,7 +115,7 @@ def test_per_example_gradients_of_the_input_alone_are_one_batch(implementation):
 
 
 def test_a_batch_that_cudnn_would_overflow_on_runs_in_parts(implementation, monkeypatch):
-    monkeypatch.setattr("jax_cudnn._rnn.kernels.largest_batch", lambda *_: 3)
+    monkeypatch.setattr("jax_cudnn._rnn.cudnn.kernels.largest_batch", lambda *_: 3)
     case = Case(steps=5, batch=(8,), hidden=7, layers=2, directions=BOTH)
     stand_in.calls.clear()
     case.check(implementation)

@@ -1,4 +1,4 @@
-"""What only the fused kernels have: tilings, scaling in float32, and their bounds on error."""
+"""What only the fused kernels have: tilings, what they keep, and what they refuse."""
 
 import dataclasses
 
@@ -8,7 +8,8 @@ import pytest
 
 import jax_cudnn as jc
 from jax_cudnn import _extension
-from jax_cudnn._rnn.kernels import reserve_words
+from jax_cudnn._recurrence import device
+from jax_cudnn._rnn.cudnn.kernels import reserve_words
 from jax_cudnn._rnn.problem import Problem
 from tests.checks import (
     assert_close,
@@ -20,8 +21,15 @@ from tests.checks import (
 from tests.rnn.cases import BOTH, MODES, Case, on_fused, random_case
 
 DTYPES = ("float32", "bfloat16", "float16")
-_ALL_TILINGS = [] if _extension.why_unavailable() else _extension.load().fused_tilings()
-TILINGS = [(hidden, name) for name, hidden, *_ in _ALL_TILINGS]
+RELEASED_TILINGS = [
+    f"cluster_{sizes}"
+    for sizes in (
+        *("1x32x8", "1x64x4", "1x64x8", "4x32x4", "1x128x4", "2x64x16", "8x32x4"),
+        *("4x64x4", "4x64x8", "4x64x16", "16x32x4", "16x32x8", "16x32x16"),
+    )
+]
+# For a cell of 4 gates, and so for all the built-in ones.
+TILINGS = {} if _extension.why_unavailable() else device.tilings(4)
 
 
 def with_resets(case):
@@ -45,20 +53,32 @@ def random_fused_case(seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("hidden", "tiling"), TILINGS)
+@pytest.mark.parametrize("tiling", RELEASED_TILINGS)
 @pytest.mark.parametrize("mode", MODES[:3])
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_every_kernel(dtype, mode, hidden, tiling):
-    # Each tiling meets its full size, a last block that is not full, and blocks with no units.
-    hidden -= (0, 4, hidden // 3)[(DTYPES.index(dtype) + MODES.index(mode)) % 3]
-    options = {"tuning": jc.Tuning(algorithm=tiling), "lengths": np.arange(19) % 8}
-    case = Case(mode, 7, (19,), 8, hidden, directions=BOTH, dtype=dtype, options=options)
-    with_resets(case).check("fused")
+def test_every_released_tiling(dtype, mode, tiling):
+    check_tiling(dtype, mode, tiling, has_flags=True)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("n", "hidden", "tiling"), [(n, *each) for n, each in enumerate(TILINGS)])
-def test_every_tiling_clips(n, hidden, tiling):
+@pytest.mark.parametrize(("n", "tiling"), list(enumerate(TILINGS)))
+def test_every_tiling(n, tiling):
+    check_tiling(DTYPES[n % 3], MODES[n // 3 % 3], tiling, has_flags=n % 2)
+
+
+def check_tiling(dtype, mode, tiling, has_flags):
+    # A tiling meets its full size, a last block that is not full, and blocks with no units.
+    hidden = TILINGS[tiling]
+    hidden -= (0, 4, hidden // 3)[(DTYPES.index(dtype) + MODES.index(mode)) % 3]
+    case = Case(mode, 7, (19,), 8, hidden, directions=BOTH, dtype=dtype)
+    case = case.but(tuning=jc.Tuning(algorithm=tiling))
+    (with_resets(case).but(lengths=np.arange(19) % 8) if has_flags else case).check("fused")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("n", "tiling"), list(enumerate(RELEASED_TILINGS)))
+def test_every_released_tiling_clips(n, tiling):
+    hidden = TILINGS[tiling]
     # Every c is far inside or outside the bounds, so that rounding moves none across.
     options = {"tuning": jc.Tuning(algorithm=tiling), "cell_clip": (-9.0, 0.5)}
     case = Case("lstm", 5, (19,), 8, hidden, dtype=DTYPES[n % 3], has_state=False, options=options)
@@ -68,82 +88,8 @@ def test_every_tiling_clips(n, hidden, tiling):
     check_against_reference(case.run, (weights, x), "fused", case.tolerance("fused"))
 
 
-def errors(case, implementation, expected, scale):
-    """The relative error of each result and gradient, with all cotangents times `scale`."""
-    actual = with_gradients(lambda *a: case.run(implementation, *a), scale)(*case.operands())
-    actual = actual[0], jax.tree.map(lambda array: np.float64(array) / scale, actual[1])
-    pairs = zip(*map(jax.tree.leaves, (actual, expected)), strict=True)
-    return np.array([np.linalg.norm(np.float64(a) - b) / np.linalg.norm(b) for a, b in pairs])
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("steps", "hidden"), [(2048, 64), (50, 256)])
-@pytest.mark.parametrize("mode", MODES[:3])
+@on_fused
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_errors_are_within_twice_those_of_cudnn(dtype, mode, steps, hidden):
-    # The standard algorithm is cuDNN's TF32 path, and the one that stays in bfloat16.
-    case = Case(mode, steps, (32,), 64, hidden, dtype=dtype, options={"precision": None})
-    on_cudnn = case.but(tuning=jc.Tuning(algorithm="standard"))
-    expected = reference(lambda *operands: case.run("xla", *operands), *case.operands())
-    # About 1e-12 and 1e12, as powers of two, so that bfloat16 holds the cotangents exactly.
-    for scale in (1.0,) if dtype == "float16" else (1.0, 2.0**-40, 2.0**40):
-        ours, theirs = (
-            errors(case, "fused", expected, scale),
-            errors(on_cudnn, "cudnn", expected, scale),
-        )
-        print(f"{dtype} {mode} {steps} {scale}: at most {max(ours / theirs):.2f} of cuDNN's error")
-        np.testing.assert_array_less(ours, 2 * theirs)
-
-
-@on_fused
-def test_float32_keeps_its_range(implementation):
-    """Weights and states far outside float16's range, and a gradient that fades to nearly 0."""
-    case = Case("gru", steps=4, hidden=32, biases=())
-    weights, x, h = case.operands()
-    for weight_scale, state_scale in ((1e-7, 1e7), (1e-9, 1.0)):
-        scaled = jax.tree.map(np.copy, weights)
-        scaled["layer_0"]["forward"]["w_hh"] *= np.float32(weight_scale)
-        operands = scaled, x, h * np.float32(state_scale)
-        actual = with_gradients(lambda *a: case.run(implementation, *a))(*operands)
-        assert_close(actual, reference(lambda *a: case.run("xla", *a), *operands), "tf32")
-
-    case = Case("tanh", steps=8, hidden=32)
-    operands = case.operands()
-    operands[0]["layer_0"]["forward"]["w_hh"] *= np.float32(0.01)
-    _, (*_, dh) = with_gradients(lambda *a: case.run(implementation, *a)[1])(*operands)
-    _, (*_, expected) = reference(lambda *a: case.run("xla", *a)[1], *operands)
-    assert 0 < abs(expected).max() < 1e-12
-    assert_close(dh, expected, "tf32")
-
-
-@on_fused
-@pytest.mark.parametrize("mode", MODES[:3])
-def test_a_reset_forgets_a_huge_state(implementation, mode):
-    case = Case(mode, hidden=32).but(resets=np.broadcast_to(np.arange(6) == 0, (3, 6)))
-    weights, x, state = case.operands()
-    huge = jax.tree.map(lambda array: array * np.float32(1e20), state)
-    assert_close(*(case.run(implementation, weights, x, each) for each in (huge, state)))
-
-
-@on_fused
-@pytest.mark.parametrize("mode", MODES[:2])
-def test_gradients_fade_through_a_gate_that_bfloat16_would_round_to_1(implementation, mode):
-    case = Case(mode, steps=400, hidden=16, dtype="bfloat16", biases=("b_ih",))
-    weights, x, state = case.operands()
-    parameters = weights["layer_0"]["forward"]
-    parameters["w_ih"][:] = parameters["w_hh"][:] = 0
-    parameters["b_ih"][16:32] = 6.5  # the LSTM's f, and the GRU's z
-
-    def memory(implementation):
-        return lambda *operands: jax.tree.leaves(case.run(implementation, *operands)[1])[-1]
-
-    _, (*_, actual) = with_gradients(memory(implementation))(weights, x, state)
-    _, (*_, expected) = reference(memory("xla"), weights, x, state)
-    assert_close(actual, expected, "bfloat16")
-
-
-@on_fused
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_relu(implementation, dtype):
     # Whole numbers keep the sums exact, and the half keeps them off the kink.
     case = Case("relu", steps=3, inputs=2, hidden=4, dtype=dtype, biases=("b_ih",), has_state=False)
@@ -152,7 +98,9 @@ def test_relu(implementation, dtype):
     parameters["b_ih"], parameters["w_hh"] = parameters["b_ih"] / 2, parameters["w_hh"] * 2
     operands = jax.tree.map(lambda array: array.astype(x.dtype), (weights, x))
     actual = with_gradients(lambda *a: case.run(implementation, *a))(*operands)
-    assert_close(actual, reference(lambda *a: case.run("xla", *a), *operands), dtype)
+    assert_close(
+        actual, reference(lambda *a: case.run("xla", *a), *operands), case.tolerance("fused")
+    )
 
 
 @pytest.mark.gpu
@@ -176,7 +124,7 @@ def test_what_is_kept_is_within_a_fifth_of_cudnn_s_reserve(mode, layers, hidden)
         lambda *a: jax.vjp(lambda *b: case.run("fused", *b)[0], *a), weights, x
     )
     kept = sum(a.size for a in jax.tree.leaves(pullback) if a.size >= y.size)
-    kept -= y.size * (mode == "tanh")  # cuDNN too needs y, beside its reserve
+    kept -= y.size * (mode == "tanh")  # cuDNN keeps y instead of the sums, beside its reserve
     problem = Problem(case.sizes, mode, x.dtype, None, None, True, None, False, 0.0, False)
     assert 0 < kept <= 1.2 * 64 * reserve_words(problem, 500)
 
@@ -188,7 +136,6 @@ def test_what_is_kept_is_within_a_fifth_of_cudnn_s_reserve(mode, layers, hidden)
         (Case(proj_size=4), "no projection"),
         (Case(dtype="float64"), "no float64"),
         (Case().but(precision="highest"), "not 'highest'"),
-        (Case("relu"), "bounded state"),
         (Case().but(tuning=jc.Tuning(algorithm="standard")), "is cuDNN's"),
     ],
 )

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax_cudnn._arguments import MAX_SIZE
 from jax_cudnn._dispatch import device_refusals
 from jax_cudnn._precision import precision_refusal
-from jax_cudnn._rnn import ragged, xla
-from jax_cudnn._rnn.kernels import Stack, largest_batch
+from jax_cudnn._rnn import xla
+from jax_cudnn._rnn.cudnn import ragged
+from jax_cudnn._rnn.cudnn.kernels import Stack, largest_batch
 from jax_cudnn._rnn.problem import Inputs, Outputs, Problem, direction_by_direction, layer_by_layer
 from jax_cudnn._rnn.weights import Layer, flatten
 from jax_cudnn._rnn.widening import run_widened
@@ -59,7 +60,7 @@ def run(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Outputs:
 def _run_stack(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Outputs:
     too_long_both_ways = exceeds(inputs.x.shape[0], MAX_STEPS) and len(layers[0]) == 2
     too_large = problem.architecture.parameter_count > MAX_SIZE // 2
-    if inputs.valid is not None or inputs.kept or too_long_both_ways or too_large:
+    if inputs.valid is not None or inputs.dropout_masks or too_long_both_ways or too_large:
         y, state = layer_by_layer(_run_layer, problem, layers, inputs)
     else:
         y, state = _run_dense(problem, layers, inputs)  # whole, so that cuDNN pipelines the layers

@@ -1,13 +1,7 @@
 // Short vectors that move between memory and registers in one piece.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
-#include <cstdint>
-#include <type_traits>
-
-namespace jax_cudnn::fused {
+#include "types.cuh"
 
 // N values of type T in up to 16 bytes, held as raw words. Unpacking waits for the load, so it is
 // left until use.
@@ -17,7 +11,7 @@ struct alignas(N * sizeof(T) < 4 ? 4 : N * sizeof(T)) Pack {
   uint32_t words[kWords];
 
   // Volatile, so that the compiler doesn't sink a load that is meant to run a step ahead.
-  __device__ static Pack Load(const T* from) {
+  static Pack Load(const T* from) {
     Pack pack;
     uint32_t* w = pack.words;
     if constexpr (kBytes == 1) {
@@ -38,7 +32,7 @@ struct alignas(N * sizeof(T) < 4 ? 4 : N * sizeof(T)) Pack {
 
   // Rounds `value(0)` to `value(N - 1)`.
   template <typename Function>
-  __device__ static Pack Of(Function value) {
+  static Pack Of(Function value) {
     Pack pack;
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
@@ -46,7 +40,7 @@ struct alignas(N * sizeof(T) < 4 ? 4 : N * sizeof(T)) Pack {
         pack.words[i] = __float_as_uint(value(i));
       } else {
         const float low = value(2 * i), high = N > 1 ? value(N > 1 ? 2 * i + 1 : 0) : 0.f;
-        if constexpr (std::is_same_v<T, __half>) {
+        if constexpr (kIsSame<T, Half>) {
           asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pack.words[i]) : "f"(high), "f"(low));
         } else {
           asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pack.words[i]) : "f"(high), "f"(low));
@@ -56,7 +50,7 @@ struct alignas(N * sizeof(T) < 4 ? 4 : N * sizeof(T)) Pack {
     return pack;
   }
 
-  __device__ void Store(T* to) const {
+  void Store(T* to) const {
     if constexpr (kBytes == 2) {
       *reinterpret_cast<uint16_t*>(to) = words[0];
     } else {
@@ -65,7 +59,7 @@ struct alignas(N * sizeof(T) < 4 ? 4 : N * sizeof(T)) Pack {
   }
 
   // By address, since nvcc 13.0 can hang on a pointer into shared memory that a loop carries.
-  __device__ static Pack LoadShared(uint32_t from) {
+  static Pack LoadShared(uint32_t from) {
     Pack pack;
     uint32_t* w = pack.words;
     if constexpr (kBytes == 4) {
@@ -80,7 +74,7 @@ struct alignas(N * sizeof(T) < 4 ? 4 : N * sizeof(T)) Pack {
     return pack;
   }
 
-  __device__ void StoreShared(uint32_t to) const {
+  void StoreShared(uint32_t to) const {
     const uint32_t* w = words;
     if constexpr (kBytes == 2) {
       asm volatile("st.shared.b16 [%0], %1;" ::"r"(to), "r"(w[0]));
@@ -95,7 +89,7 @@ struct alignas(N * sizeof(T) < 4 ? 4 : N * sizeof(T)) Pack {
   }
 
   // Stores in another block's shared memory, and counts the bytes on a barrier there.
-  __device__ void StoreOnPeer(uint32_t to, uint32_t barrier) const {
+  void StoreOnPeer(uint32_t to, uint32_t barrier) const {
 #define JC_SEND "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
     const uint32_t* w = words;
     if constexpr (kBytes == 4) {
@@ -110,11 +104,13 @@ struct alignas(N * sizeof(T) < 4 ? 4 : N * sizeof(T)) Pack {
 #undef JC_SEND
   }
 
-  __device__ float operator[](int i) const {
+  float operator[](int i) const {
     if constexpr (sizeof(T) == 4) {
       return __uint_as_float(words[i]);
-    } else if constexpr (std::is_same_v<T, __half>) {
-      return __half2float(__ushort_as_half(words[i / 2] >> (i % 2 * 16)));
+    } else if constexpr (kIsSame<T, Half>) {
+      float value;
+      asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(uint16_t(words[i / 2] >> (i % 2 * 16))));
+      return value;
     } else {
       return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
     }
@@ -123,14 +119,6 @@ struct alignas(N * sizeof(T) < 4 ? 4 : N * sizeof(T)) Pack {
 
 // Stores `value(0)` to `value(N - 1)`.
 template <int N, typename T, typename Function>
-__device__ void Store(T* to, Function value) {
+void Store(T* to, Function value) {
   Pack<T, N>::Of(value).Store(to);
 }
-
-// Makes the compiler compute a value here, while the warp would wait anyway, and not at its use.
-__device__ inline float Early(float value) {
-  asm volatile("" : "+f"(value));
-  return value;
-}
-
-}  // namespace jax_cudnn::fused

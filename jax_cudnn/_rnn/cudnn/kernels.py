@@ -14,7 +14,7 @@ from jax.core import max_dim, min_dim
 from jax_cudnn import _extension
 from jax_cudnn._arguments import MAX_SIZE
 from jax_cudnn._rnn import loop, xla
-from jax_cudnn._rnn.problem import Inputs, Problem, h_and_c
+from jax_cudnn._rnn.problem import Inputs, Problem
 from jax_cudnn._rnn.weights import unflatten
 from jax_cudnn._shapes import Size, is_symbolic
 from jax_cudnn._transforms import DifferentiableKernel, Kernel, apply, mapping
@@ -119,7 +119,7 @@ class Stack(_CudnnKernel, DifferentiableKernel):
 
     def launch(self, *operands: jax.Array) -> Arrays:
         weights, x, *state = _cast(operands, self._as_run(operands[1]).dtype)
-        h, c = h_and_c(state)
+        h, c = _h_and_c(state)
         results = self._call("rnn_inference", (self._y_type(x), h, c), weights, x, h, c)
         return _cast(results[: 1 + len(state)], self.problem.dtype)
 
@@ -184,7 +184,7 @@ class _Forward(_TrainingPass):
 
     def launch(self, *operands: jax.Array) -> Arrays:
         weights, x, *state = operands
-        h, c = h_and_c(state)
+        h, c = _h_and_c(state)
         types = (self._y_type(x), h, c, self._reserve_type(x), _algorithm_type(x))
         *results, reserve, algorithm = self._call("rnn_forward", types, weights, x, h, c)
         return reserve, _stamp(algorithm), *results[: 1 + len(state)]
@@ -227,12 +227,12 @@ class _Backward(_TrainingPass):
     def launch(self, *operands: jax.Array) -> Arrays:
         reserve, stamp, y, weights, *data = operands
         (x, *state), (dy, *dstate) = data[: len(data) // 2], data[len(data) // 2 :]
-        h, c = h_and_c(state)
+        h, c = _h_and_c(state)
         dweights = jax.ShapeDtypeStruct((weights.size * self.weight_gradient,), weights.dtype)
         *gradients, _, algorithm = self._call(
             "rnn_backward",
             (dweights, x, h, c, reserve, _algorithm_type(x)),
-            *(weights, x, h, c, y, reserve, dy, *h_and_c(dstate)),
+            *(weights, x, h, c, y, reserve, dy, *_h_and_c(dstate)),
             aliases={5: 4},  # cuDNN overwrites the reserve, so XLA must copy one that is used again
         )
         readable = jnp.all(stamp == _stamp(algorithm))
@@ -261,6 +261,15 @@ class _Backward(_TrainingPass):
         if self.weight_gradient:
             return jax.vjp(stack, weights, *inputs)[1](cotangents)
         return jax.vjp(functools.partial(stack, weights), *inputs)[1](cotangents)
+
+
+def _h_and_c(state: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """The state as the handlers take it, with an empty `c` if the cell has none.
+
+    An empty array must go no further than its call: XLA crashes on one that enters a `shard_map`.
+    """
+    h, *c = state
+    return h, c[0] if c else jnp.zeros((*h.shape[:-1], 0), h.dtype)
 
 
 def _algorithm_type(x: jax.Array) -> jax.ShapeDtypeStruct:

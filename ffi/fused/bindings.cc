@@ -1,0 +1,48 @@
+// Lets Python ask what a device can run, and compile a pass ahead of its first call.
+#include "bindings.h"
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "fused/plan.h"
+
+namespace jax_cudnn::fused {
+namespace {
+
+namespace nb = nanobind;
+
+struct Attributes {
+  nb::dict values;
+
+  template <typename T>
+  T Attribute(const char* name) const {
+    return nb::cast<T>(values[name]);
+  }
+};
+
+}  // namespace
+
+void Expose(nb::module_ module) {
+  nb::class_<Limits>(module, "Limits")
+      .def(nb::init<int, int, int, std::vector<int>>(), nb::arg("architecture"),
+           nb::arg("registers"), nb::arg("shared_bytes"), nb::arg("resident_clusters"))
+      .def_ro("architecture", &Limits::architecture)
+      .def_ro("resident_clusters", &Limits::resident_clusters);
+  nb::class_<Tiling>(module, "Tiling")
+      .def_prop_ro("name", NameOf)
+      .def_prop_ro("units", &Tiling::Units)
+      .def_ro("blocks", &Tiling::blocks)
+      .def_ro("sequences", &Tiling::sequences);
+  nb::class_<Problem>(module, "Problem")
+      .def("__init__", [](Problem* self, nb::dict attributes, int64_t members, int64_t batch) {
+        new (self) Problem(ReadProblem(Attributes{attributes}, members, batch));
+      });
+  module.def("limits_of", LimitsOf, nb::call_guard<nb::gil_scoped_release>());
+  module.def("tilings", Tilings);
+  module.def("solve", Solve);
+  module.def("source", Source);
+}
+
+}  // namespace jax_cudnn::fused

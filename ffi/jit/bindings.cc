@@ -1,0 +1,29 @@
+#include "bindings.h"
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+
+#include "jit/compiler.h"
+
+namespace jax_cudnn::jit {
+
+namespace nb = nanobind;
+
+void Expose(nb::module_ module) {
+  nb::exception<CompilationError>(module, "CompilationError", PyExc_RuntimeError);
+  module.def("configure", [](Headers headers, std::filesystem::path folder, uintmax_t most_bytes) {
+    Configure(std::move(headers), DiskCache(std::move(folder), most_bytes));
+  });
+  module.def("compile", [](const std::string& source, int architecture) {
+    const auto cubin = [&] {
+      nb::gil_scoped_release others_run;
+      return Compile(source, architecture);
+    }();
+    return nb::bytes(cubin->data(), cubin->size());
+  });
+  module.def("compilations", Compilations);
+}
+
+}  // namespace jax_cudnn::jit

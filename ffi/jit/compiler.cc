@@ -1,0 +1,98 @@
+#include "jit/compiler.h"
+
+#include <nvrtc.h>
+
+#include <atomic>
+#include <mutex>
+#include <vector>
+
+#include "common/error.h"
+#include "common/lru_cache.h"
+#include "common/owner.h"
+
+namespace jax_cudnn::jit {
+namespace {
+
+constexpr size_t kMostCubinsInMemory = 256;
+
+// Threads that want one cubin wait for the first. Different cubins compile at once.
+struct Entry {
+  std::mutex mutex;
+  std::string cubin;
+};
+
+struct Compiler {
+  const Headers headers;
+  const DiskCache disk;
+  LruCache<std::pair<int, std::string>, std::shared_ptr<Entry>> entries{};
+};
+
+std::mutex mutex;  // for `configured` and its entries
+auto& configured = *new std::shared_ptr<Compiler>;
+std::atomic<int> compilations;
+
+void CheckNvrtc(nvrtcResult status, const std::string& log = "") {
+  if (status != NVRTC_SUCCESS) throw CompilationError(Concat(nvrtcGetErrorString(status), log));
+}
+
+void Destroy(nvrtcProgram program) { nvrtcDestroyProgram(&program); }
+
+std::string RunNvrtc(const std::string& source, const Headers& headers,
+                     const std::vector<const char*>& options) {
+  std::vector<const char*> names, texts;
+  for (const auto& [name, text] : headers)
+    names.push_back(name.c_str()), texts.push_back(text.c_str());
+  Owner<nvrtcProgram, Destroy> program;
+  CheckNvrtc(nvrtcCreateProgram(program.Receive(), source.c_str(), "kernel.cu", names.size(),
+                                texts.data(), names.data()));
+  ++compilations;
+  const auto read = [&](auto get_size, auto get) {
+    size_t size = 0;
+    CheckNvrtc(get_size(program, &size));
+    std::string bytes(size, '\0');
+    CheckNvrtc(get(program, bytes.data()));
+    return bytes;
+  };
+  const nvrtcResult status = nvrtcCompileProgram(program, options.size(), options.data());
+  CheckNvrtc(status, Concat("\n", read(nvrtcGetProgramLogSize, nvrtcGetProgramLog).c_str()));
+  return read(nvrtcGetCUBINSize, nvrtcGetCUBIN);
+}
+
+std::string ReadOrCompile(const Compiler& compiler, const std::string& source, int architecture) {
+  // A cubin, as the driver may be too old for this NVRTC's PTX. The driver's own cache stays out.
+  const std::string target = Concat("--gpu-architecture=sm_", architecture);
+  const std::vector<const char*> options = {target.c_str(), "--std=c++20", "--no-cache",
+                                            "--device-as-default-execution-space"};
+  int major = 0, minor = 0;
+  CheckNvrtc(nvrtcVersion(&major, &minor));
+  std::string key = Concat(major, ".", minor, '\0', source);
+  for (const char* option : options) key += Concat('\0', option);
+  for (const auto& [name, text] : compiler.headers) key += Concat('\0', name, '\0', text);
+  if (auto cubin = compiler.disk.Read(key)) return *std::move(cubin);
+  std::string cubin = RunNvrtc(source, compiler.headers, options);
+  compiler.disk.Write(key, cubin);
+  return cubin;
+}
+
+}  // namespace
+
+void Configure(Headers headers, DiskCache disk) {
+  std::lock_guard lock(mutex);
+  configured.reset(new Compiler{std::move(headers), std::move(disk)});
+}
+
+std::shared_ptr<const std::string> Compile(const std::string& source, int architecture) {
+  std::unique_lock lock(mutex);
+  const std::shared_ptr<Compiler> compiler = configured;
+  Require(compiler != nullptr, "the compiler has no headers yet; call jax_cudnn.load()");
+  const auto entry = compiler->entries.FindOrAdd({architecture, source}, kMostCubinsInMemory,
+                                                 [] { return std::make_shared<Entry>(); });
+  lock.unlock();
+  std::lock_guard wait(entry->mutex);
+  if (entry->cubin.empty()) entry->cubin = ReadOrCompile(*compiler, source, architecture);
+  return {entry, &entry->cubin};
+}
+
+int Compilations() { return compilations; }
+
+}  // namespace jax_cudnn::jit

@@ -1,0 +1,29 @@
+// Compiles CUDA source with NVRTC, through a cache in memory and one on disk. It needs no GPU.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <stdexcept>
+#include <string>
+
+#include "jit/disk_cache.h"
+
+namespace jax_cudnn::jit {
+
+// It holds NVRTC's own message.
+struct CompilationError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+using Headers = std::map<std::string, std::string>;  // the text of each, by name
+
+// Sets all that a source may include, and where cubins are kept. It empties the cache in memory.
+void Configure(Headers headers, DiskCache disk);
+
+// The cubin for an architecture such as 90. In the source, functions are device code by default.
+std::shared_ptr<const std::string> Compile(const std::string& source, int architecture);
+
+// How often this process has run NVRTC.
+int Compilations();
+
+}  // namespace jax_cudnn::jit

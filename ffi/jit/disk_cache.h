@@ -1,0 +1,28 @@
+// Keeps compiled kernels from one process to the next. Whatever goes wrong, it is only a miss.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+namespace jax_cudnn::jit {
+
+class DiskCache {
+ public:
+  // An empty `folder` keeps nothing. Past `most_bytes`, the entries used longest ago go.
+  DiskCache(std::filesystem::path folder, uintmax_t most_bytes)
+      : folder_(std::move(folder)), most_bytes_(most_bytes) {}
+
+  std::optional<std::string> Read(const std::string& key) const;
+  void Write(const std::string& key, const std::string& value) const;
+
+ private:
+  std::filesystem::path PathOf(const std::string& key) const;
+  void Trim() const;
+
+  std::filesystem::path folder_;
+  uintmax_t most_bytes_;
+};
+
+}  // namespace jax_cudnn::jit

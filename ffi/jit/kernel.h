@@ -1,0 +1,36 @@
+// Loads compiled kernels on a GPU, and launches them.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <string>
+
+namespace jax_cudnn::jit {
+
+struct Grid {
+  int clusters, cluster_blocks, threads, shared_bytes;
+};
+
+int CurrentDevice();
+int DeviceAttribute(cudaDeviceAttr attribute);  // of the current device
+int Architecture();                             // of the current device, such as 90
+
+// The function named `Kernel` in some source. It stays loaded for good, since a graph of XLA's may
+// launch it at any later time.
+class Kernel {
+ public:
+  // For the current device. Loading first waits for `stream`, if there is one, lest it deadlock
+  // with a collective that is still queued there.
+  Kernel(const std::string& source, cudaStream_t stream);
+
+  // How many of the grid's clusters the device runs at once. It may be 0.
+  int ResidentClusters(const Grid& grid) const;
+
+  // The kernel's only parameter is `*arguments`.
+  void Launch(const Grid& grid, const void* arguments, cudaStream_t stream) const;
+
+ private:
+  cudaKernel_t function_;
+};
+
+}  // namespace jax_cudnn::jit

@@ -1,0 +1,37 @@
+"""Derivatives of saturating functions that keep their digits in the tails.
+
+JAX takes them from the result, as in `1 - tanh(x) ** 2`. That cancels for a gate that is wide open,
+all the more with a GPU's quick approximations.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from jax_cudnn._recurrence import primitives
+
+_LARGEST = np.finfo(np.float32).max
+
+_logistic, _tanh = jax.custom_jvp(lambda x: lax.logistic(x)), jax.custom_jvp(lambda x: lax.tanh(x))
+# On a GPU, this `exp` is the one that the logistic has already found.
+_logistic.defjvps(lambda dx, y, x: dx * (lax.min(lax.exp(-x), _LARGEST) * y * y))
+_tanh.defjvps(lambda dx, y, x: dx * (lax.exp(-2 * abs(x)) * lax.square(1 + abs(y))))
+_EXACT = {"logistic": _logistic, "tanh": _tanh}
+
+
+def with_exact_slopes(program: Any) -> Any:
+    """The same closed jaxpr of scalars, with these derivatives. The user's own rules stay."""
+    equations = list(map(_rewritten, program.jaxpr.eqns))
+    return program.replace(jaxpr=program.jaxpr.replace(eqns=equations))
+
+
+def _rewritten(equation: JaxprEqn) -> JaxprEqn:
+    if function := _EXACT.get(equation.primitive.name):
+        primitives.form_of(equation)  # refuses parameters that would be lost
+        (call,) = jax.make_jaxpr(function)(jax.ShapeDtypeStruct((), jnp.float32)).eqns
+        return call.replace(invars=equation.invars, outvars=equation.outvars)
+    return primitives.with_inner_program(equation, with_exact_slopes)

@@ -1,0 +1,109 @@
+"""States a layer as a recurrence, with the input's product before it left to XLA.
+
+The axes are t steps, b sequences, d directions, i inputs, and g the units of all gates.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+
+from jax_cudnn import _recurrence
+from jax_cudnn._arguments import accumulator_dtype
+from jax_cudnn._recurrence import RESET, SKIP, Matrices, Operands, Runner
+from jax_cudnn._rnn import xla
+from jax_cudnn._rnn.problem import Inputs, Outputs, Problem
+from jax_cudnn._rnn.weights import BIASES, Layer, architecture_of
+
+_NARROW_GATE_UNITS = 64
+# From [t, b, i] and [d, g, i] to [t, b, d, g].
+_product = functools.partial(jax.lax.dot_general, dimension_numbers=(((2,), (2,)), ((), ())))
+
+
+def run_layer(runner: Runner, problem: Problem, layer: Layer, inputs: Inputs) -> Outputs:
+    sizes, wide = architecture_of([layer]), accumulator_dtype(problem.dtype)
+    shapes = sizes.shapes(0)
+    recurrence = _recurrence.Problem(
+        cell=problem.cell,
+        dtype=problem.dtype,
+        precision=problem.precision,
+        hidden=sizes.hidden_size,
+        is_reversed=tuple(direction == "reverse" for direction in layer),
+        has_projection="w_hr" in shapes,
+        has_skips=inputs.valid is not None,
+        has_resets=inputs.resets is not None,
+        runner=runner,
+        tiling=None if runner == Runner.SCANS else problem.tuning.algorithm,
+        implementation_is_named=problem.implementation_is_named,
+    )
+
+    def stacked(name: str) -> jax.Array:
+        dtype = wide if name in BIASES else problem.dtype
+        absent = jnp.zeros(shapes[name], dtype)
+        return jnp.stack([each.get(name, absent).astype(dtype) for each in layer.values()])
+
+    biases = jnp.concatenate(problem.cell.sums(*map(stacked, BIASES)), axis=-1)
+    has_biases = any(name in each for each in layer.values() for name in BIASES)
+    if problem.dtype == wide or not has_biases:
+        from_input = _from_input(recurrence, inputs.x, stacked("w_ih"), None)
+    else:
+        from_input, biases = _product_after_biases(recurrence, inputs.x, stacked("w_ih"), biases)
+    flags = [_flags(inputs, direction) for direction in layer] if recurrence.has_flags else None
+    operands = Operands(
+        from_input=from_input,
+        matrices=Matrices(stacked("w_hh"), stacked("w_hr") if "w_hr" in shapes else None),
+        flags=flags and jnp.stack(flags, axis=-1),
+        biases=biases,
+        state=tuple(each.astype(wide) for each in inputs.state),
+    )
+    results = _recurrence.run(recurrence, jax.tree.map(lambda array: array[None], operands))
+    y, state = jax.tree.map(lambda array: array[0], results)
+    return Outputs(jax.lax.collapse(y, 2), state)
+
+
+def _product_after_biases(
+    problem: _recurrence.Problem, x: jax.Array, w: jax.Array, biases: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Moves the biases into the product, before it is rounded, since the two may cancel.
+
+    What is left of them still takes their gradient, which the backward pass sums for nothing.
+    """
+    moves = jnp.isfinite(biases) & (jax.lax.broadcasted_iota("int32", biases.shape, 1) < w.shape[1])
+    moved = jax.lax.stop_gradient(jnp.where(moves, biases, 0))
+    return _from_input(problem, x, w, moved[:, : w.shape[1]]), biases - moved
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _from_input(
+    problem: _recurrence.Problem, x: jax.Array, w: jax.Array, constant: jax.Array | None
+) -> jax.Array:
+    """`x @ w.T + constant`, rounded once. Its derivatives need no such care."""
+    if constant is not None:
+        exact = _product(x, w, precision=problem.precision, preferred_element_type=constant.dtype)
+        return (exact + constant[None, None]).astype(x.dtype)
+    # With so few results a product is bound by memory, so all of float32's digits are free.
+    is_narrow = x.dtype == jnp.float32 and w.shape[1] <= _NARROW_GATE_UNITS
+    is_exact = is_narrow and problem.runner != Runner.SCANS
+    return _product(x, w, precision=jax.lax.Precision.HIGHEST if is_exact else problem.precision)
+
+
+@functools.partial(_from_input.defjvp, symbolic_zeros=True)
+def _from_input_jvp(problem: _recurrence.Problem, primals: Any, tangents: Any) -> Any:
+    (x, w, _), (dx, dw, _), result = primals, tangents, _from_input(problem, *primals)
+    terms = [
+        _product(*pair, precision=problem.precision)
+        for pair in ((dx, w), (x, dw))
+        if not any(isinstance(each, SymbolicZero) for each in pair)
+    ]
+    return result, functools.reduce(jnp.add, terms or [jnp.zeros_like(result)])
+
+
+def _flags(inputs: Inputs, direction: str) -> jax.Array:
+    flags, resets = jnp.zeros(inputs.x.shape[:2], jnp.uint8), inputs.resets
+    if resets is not None:
+        if direction == "reverse":
+            resets = xla.resets_in_reverse(resets, inputs.valid)
+        flags = resets.astype(jnp.uint8) * RESET
+    return flags if inputs.valid is None else jnp.where(inputs.valid, flags, SKIP)

@@ -1,0 +1,140 @@
+"""Solving for a tiling and compiling whole kernels. Most of it needs no GPU."""
+
+import dataclasses
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_cudnn as jc
+from jax_cudnn import _dispatch, _extension
+from jax_cudnn._recurrence import Problem, Runner, device, passes
+from jax_cudnn._rnn import cells
+from tests.checks import assert_close, with_gradients
+from tests.rnn.cases import Case
+from tests.rnn.test_fused import DTYPES, RELEASED_TILINGS
+
+pytestmark = pytest.mark.skipif(
+    _extension.why_unavailable() is not None, reason="the extension is not installed"
+)
+
+CELLS = cells.lstm(), *cells.WITH_ONE_STATE.values(), cells.lstm((-1.0, 2.0), True)
+PASSES = passes._Forward, passes._Backward, passes._Recurrence
+SMALL_GPU = {"shared_bytes": 48 << 10, "resident_clusters": [20, 10, 6, 4]}
+
+
+def limits(**changes):
+    return _extension.load().fused.Limits(**device.H100 | changes)
+
+
+def solved(hidden, batch=8, *, on=None, cell=CELLS[0], kind=passes._Forward, **changes):
+    """The tiling, and the source."""
+    fused, float32 = _extension.load().fused, jnp.dtype("float32")
+    problem = Problem(
+        cell, float32, None, hidden, (False,), *[False] * 3, Runner.KERNELS, None, True
+    )
+    problem = fused.Problem(kind(dataclasses.replace(problem, **changes)).attributes(), 1, batch)
+    tiling = fused.solve(on or limits(), problem)
+    return tiling, fused.source(problem, tiling)
+
+
+@pytest.mark.parametrize("kind", PASSES, ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize(("n", "tiling"), list(enumerate([*RELEASED_TILINGS, "cluster_3x32x4"])))
+def test_a_whole_kernel_compiles(n, tiling, kind):
+    # Each tiling meets each architecture, and the other choices take turns.
+    turn = n + PASSES.index(kind)
+    _, source = solved(
+        device.tilings(4)[tiling] - n % 2 * 4,
+        cell=CELLS[n % len(CELLS)],
+        kind=kind,
+        dtype=jnp.dtype(DTYPES[turn // 3 % 3]),
+        tiling=tiling,
+        has_skips=n % 4 > 1,
+        has_resets=n % 3 > 0,
+        is_reversed=((False,), (True,), (False, True))[n % 3],
+    )
+    assert _extension.load().jit.compile(source, (90, 100, 120)[turn % 3]).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("gates", [1, 3, 4])
+def test_the_released_tilings_remain_with_all_those_of_a_larger_cell(gates):
+    assert set(RELEASED_TILINGS) <= set(device.tilings(4)) <= set(device.tilings(gates))
+
+
+def test_every_hidden_size_gets_a_tiling_with_few_idle_units():
+    for hidden in range(4, 513, 4):
+        assert hidden <= solved(hidden)[0].units < hidden + 64
+
+
+def test_a_larger_batch_takes_fewer_blocks_for_each_sequence():
+    tilings = [solved(256, batch)[0] for batch in (1, 100, 4000)]
+    blocks = [each.blocks / each.sequences for each in tilings]
+    assert blocks[0] > blocks[1] > blocks[2]
+
+
+def test_a_small_gpu_gets_only_what_it_holds():
+    tiling, _ = solved(256, 4000, on=limits(**SMALL_GPU), kind=passes._Backward)
+    assert (tiling.blocks, tiling.units) == (4, 256) and tiling.sequences < 16
+    for hidden, on in ((260, limits(**SMALL_GPU)), (256, limits(registers=32768))):
+        with pytest.raises(ValueError, match="fits this hidden size and device"):
+            solved(hidden, on=on)
+
+
+def test_the_batch_is_no_part_of_the_source():
+    assert solved(64, 3)[1] == solved(64, 20)[1]
+
+
+def test_a_failure_gives_nvrtc_s_message():
+    with pytest.raises(jc.UnsupportedError, match='"oops" is'), _extension.reporting_compilation():
+        _extension.load().jit.compile("int f() { return oops; }", 90)
+
+
+@pytest.fixture
+def a_gpu_too_new_for_nvrtc(monkeypatch, always_ours):
+    monkeypatch.setattr(_dispatch, "_can_use_gpu", lambda: True)
+    monkeypatch.setattr(device, "gpu_limits", lambda: [limits(architecture=990)])
+    yield
+    jax.clear_caches()
+
+
+def lowered(case, implementation):
+    step = with_gradients(lambda *a: case.run(implementation, *a, precision=None))
+    return step.trace(*case.operands()).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_a_failure_is_an_error_if_named_and_a_warning_if_not(a_gpu_too_new_for_nvrtc):
+    with pytest.raises(jc.UnsupportedError, match=r"(?s)failed to compile.*gpu-architecture"):
+        lowered(Case(hidden=20), "fused")
+    with pytest.warns(RuntimeWarning, match=r"(?s)slower way.*gpu-architecture"):
+        assert "@jax_cudnn_" not in lowered(Case(hidden=20), None)
+
+
+def test_so_is_one_while_asking_for_the_limits(a_gpu_too_new_for_nvrtc, monkeypatch):
+    def fail():
+        with _extension.reporting_compilation():
+            _extension.load().jit.compile("", 990)
+
+    monkeypatch.setattr(device, "gpu_limits", fail)
+    with pytest.raises(jc.UnsupportedError, match="gpu-architecture"), warnings.catch_warnings():
+        warnings.simplefilter("error")
+        lowered(Case(hidden=24), "fused")
+    with pytest.warns(RuntimeWarning, match=r"(?s)slower way.*gpu-architecture"):
+        assert "@jax_cudnn_fused" not in lowered(Case(hidden=24), None)
+
+
+@pytest.mark.gpu
+def test_the_default_is_right_after_a_failure(a_gpu_too_new_for_nvrtc):
+    with pytest.warns(RuntimeWarning, match="slower way"):
+        Case("gru", hidden=28).but(precision=None, lengths=np.array([6, 2, 0])).check(None)
+
+
+@pytest.mark.gpu
+def test_a_new_batch_size_or_length_compiles_nothing():
+    counts = []
+    for steps, batch in ((5, 3), (11, 3), (5, 9)):
+        case = Case(steps=steps, batch=(batch,), hidden=44)
+        assert_close(*(case.run(each, *case.operands()) for each in ("fused", "xla")), "tf32")
+        counts.append(_extension.load().jit.compilations())
+    assert len(set(counts)) == 1
