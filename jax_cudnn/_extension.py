@@ -13,7 +13,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import platformdirs
 
 from jax_cudnn._errors import CompilationError, UnsupportedError
 
@@ -91,7 +90,8 @@ def configure_compiler(module: ModuleType) -> None:
 
 def cache_folder() -> str:
     """Where compiled kernels are kept; empty for nowhere."""
-    folder = os.environ.get("JAX_CUDNN_CACHE_DIR", platformdirs.user_cache_dir("jax_cudnn"))
+    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jax_cudnn")
+    folder = os.environ.get("JAX_CUDNN_CACHE_DIR", default)
     return folder and os.path.abspath(os.path.expanduser(folder))
 
 

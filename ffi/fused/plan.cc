@@ -57,16 +57,18 @@ Limits LimitsOf(int ordinal) {
 }
 
 std::string Source(const Problem& problem, const Tiling& tiling) {
-  return Concat(std::boolalpha,
-                "#include \"arguments.h\"\n#include \"cell_math.cuh\"\n#include \"tiling.h\"\n",
-                "#include \"types.cuh\"\nusing namespace jax_cudnn::fused;\n", problem.cell_source,
-                "using Element = ", ElementOf(problem.dtype), ";\n",  //
-                "constexpr Layer kLayer = {", problem.hidden, ", ", problem.directions, ", ",
-                problem.starts_reversed, ", ", problem.has_skips, ", ", problem.has_resets, ", ",
-                problem.is_training, "};\n",  //
-                "constexpr Tiling kTiling = {", tiling.blocks, ", ", tiling.block_units, ", ",
-                tiling.sequences, "};\n",  //
-                "#include \"", problem.is_backward ? "backward" : "forward", ".cuh\"\n");
+  std::ostringstream text;
+  text << std::boolalpha << "#include \"arguments.h\"\n#include \"tiling.h\"\n"
+       << "#include \"types.cuh\"\nusing namespace jax_cudnn::fused;\n";
+  text << "using Element = " << ElementOf(problem.dtype) << ";\n";
+  text << "constexpr Layer kLayer = {" << problem.hidden << ", " << problem.directions << ", "
+       << problem.starts_reversed << ", " << problem.has_skips << ", " << problem.has_resets << ", "
+       << problem.is_training << "};\n";
+  text << "constexpr Tiling kTiling = {" << tiling.blocks << ", " << tiling.block_units << ", "
+       << tiling.sequences << "};\n";
+  text << "#include \"cell_math.cuh\"\n" << problem.cell_source;
+  text << "#include \"" << (problem.is_backward ? "backward" : "forward") << ".cuh\"\n";
+  return text.str();
 }
 
 Plan PlanFor(const Problem& problem, cudaStream_t stream) {

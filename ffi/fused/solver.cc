@@ -8,21 +8,21 @@ namespace {
 // A product thread's registers: for each tile of weights, and for all else.
 constexpr int kTileRegisters = 16, kOtherRegisters = 40;
 
-// A step's microseconds, fitted on an H100 to `python -m benchmarks --suites tilings`.
+// A step's microseconds, fitted on an H200 to `python -m benchmarks --suites tilings`, within 13%.
 struct StepCost {
-  float fixed, per_tile, per_thread_unit, per_peer_sequence, second_group;
+  float fixed, per_tile, per_unit, per_peer_sequence, second_group, per_unit_of_second_group;
 };
-constexpr StepCost kForwardCost = {0.217f, 0.0033f, 0.035f, 0.0025f, 0.3f},
-                   kBackwardCost = {0.25f, 0.0033f, 0.025f, 0.003f, 0.3f};
+constexpr StepCost kForwardCost = {0.251f, 0.0051f, 0.055f, 0.0016f, 0.122f, 0.049f},
+                   kBackwardCost = {0.322f, 0.0043f, 0.045f, 0.0032f, 0.139f, 0.074f};
 
 float StepMicroseconds(const Tiling& tiling, const Problem& problem) {
   const StepCost& cost = problem.is_backward ? kBackwardCost : kForwardCost;
   const WeightTiles tiles = tiling.Weights(problem.recurrent_gates, problem.is_backward);
   const int peers = tiling.blocks > 1 ? tiling.blocks : 0;
-  return cost.fixed + cost.per_tile * tiles.rows * tiles.columns +
-         cost.per_thread_unit * tiling.ThreadUnits() +
+  const int units = tiling.ThreadUnits();
+  return cost.fixed + cost.per_tile * tiles.rows * tiles.columns + cost.per_unit * units +
          cost.per_peer_sequence * peers * tiling.GroupSize() +
-         cost.second_group * (tiling.Groups() - 1);
+         (tiling.Groups() - 1) * (cost.second_group + cost.per_unit_of_second_group * units);
 }
 
 bool Fits(const Limits& limits, const Tiling& tiling, int gates, bool is_backward) {

@@ -62,6 +62,7 @@ std::string ReadOrCompile(const Compiler& compiler, const std::string& source, i
   // A cubin, as the driver may be too old for this NVRTC's PTX. The driver's own cache stays out.
   const std::string target = Concat("--gpu-architecture=sm_", architecture);
   const std::vector<const char*> options = {target.c_str(), "--std=c++20", "--no-cache",
+                                            "--disable-warnings",
                                             "--device-as-default-execution-space"};
   int major = 0, minor = 0;
   CheckNvrtc(nvrtcVersion(&major, &minor));

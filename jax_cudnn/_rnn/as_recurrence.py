@@ -18,6 +18,7 @@ from jax_cudnn._rnn.problem import Inputs, Outputs, Problem
 from jax_cudnn._rnn.weights import BIASES, Layer, architecture_of
 
 _NARROW_GATE_UNITS = 64
+_INPUT_ALIGNMENT = 16
 # From [t, b, i] and [d, g, i] to [t, b, d, g].
 _product = functools.partial(jax.lax.dot_general, dimension_numbers=(((2,), (2,)), ((), ())))
 
@@ -70,9 +71,14 @@ def _product_after_biases(
 
     What is left of them still takes their gradient, which the backward pass sums for nothing.
     """
-    moves = jnp.isfinite(biases) & (jax.lax.broadcasted_iota("int32", biases.shape, 1) < w.shape[1])
-    moved = jax.lax.stop_gradient(jnp.where(moves, biases, 0))
-    return _from_input(problem, x, w, moved[:, : w.shape[1]]), biases - moved
+    gate_units, narrow = w.shape[1], jnp.finfo(w.dtype)
+    # Not a cast, which XLA may skip. The two parts would then not add up.
+    moved = jax.lax.reduce_precision(
+        jax.lax.stop_gradient(biases[:, :gate_units]), narrow.nexp, narrow.nmant
+    )
+    moved = jnp.where(jnp.isfinite(moved), moved, 0)
+    rest = biases - jnp.pad(moved, ((0, 0), (0, biases.shape[1] - gate_units)))
+    return _from_input(problem, x, w, moved.astype(w.dtype)), rest
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -81,8 +87,11 @@ def _from_input(
 ) -> jax.Array:
     """`x @ w.T + constant`, rounded once. Its derivatives need no such care."""
     if constant is not None:
-        exact = _product(x, w, precision=problem.precision, preferred_element_type=constant.dtype)
-        return (exact + constant[None, None]).astype(x.dtype)
+        # As the weight of an input that is always 1. XLA would add it in a pass of its own.
+        padding = 1 + -(x.shape[-1] + 1) % _INPUT_ALIGNMENT
+        column = jnp.pad(constant[..., None], ((0, 0), (0, 0), (0, padding - 1)))
+        x = jnp.pad(x, ((0, 0), (0, 0), (0, padding)), constant_values=1)
+        w = jnp.concatenate([w, column], axis=-1)
     # With so few results a product is bound by memory, so all of float32's digits are free.
     is_narrow = x.dtype == jnp.float32 and w.shape[1] <= _NARROW_GATE_UNITS
     is_exact = is_narrow and problem.runner != Runner.SCANS

@@ -44,9 +44,17 @@ inline float Exp(float x) {
 
 // By way of `Tanh` it would be quicker, but a gate that is nearly shut would have no digits left.
 inline float Sigmoid(float x) {
-  x = 1 + Exp(-x);
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
+  const float odds = Exp(-x);
+  float result = 1 + odds;
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(result));
+  if constexpr (kIsSame<Element, float>) {
+    // The reciprocal's last bit leans one way, which a long memory adds up. This form rounds
+    // evenly.
+    asm("{ .reg .pred p; setp.lt.f32 p, %1, 1.0; @p fma.rn.f32 %0, %2, %0, 1.0; }"
+        : "+f"(result)
+        : "f"(odds), "f"(-odds));
+  }
+  return result;
 }
 
 inline float Tanh(float x) {

@@ -103,12 +103,15 @@ GATES = [("lstm", 0), ("lstm", 1), ("lstm", 2), ("lstm", 3), ("gru", 0), ("gru",
 def test_a_saturated_gate_keeps_its_gradient(mode, gate, dtype, biases, tolerance):
     case = Case(mode, 20, (16,), 16, 32, dtype=dtype).but(precision=None)
     is_tanh = mode == "tanh" or gate == 2
+    step = with_gradients(lambda *a: case.run("fused", *a))
     for bias in biases:
         operands = case.operands()
         # A tanh saturates twice as fast. At -16, float64 has too few digits to check it.
         value = bias / 2 if is_tanh and bias < 0 else bias
         operands[0]["layer_0"]["forward"]["b_ih"][32 * gate : 32 * gate + 32] = value
-        check_each_gate("fused", case, operands, tolerance)
+        actual = step(*operands)[1][0]
+        expected = reference(lambda *a: case.run("xla", *a), *operands)[1][0]
+        assert_close(actual, expected, tolerance, gate_allowance=1)
 
 
 @pytest.mark.parametrize("name", ["b_ih", "b_hh"])

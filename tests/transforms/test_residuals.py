@@ -31,6 +31,6 @@ def test_a_frozen_fused_layer_keeps_neither_x_nor_its_biases(mode):
     case = Case(mode, steps=7, batch=(3,), inputs=5, hidden=8)
     weights, x, state = case.operands()
     parameters, steps = weights["layer_0"]["forward"], 7 * 3
-    for_each_step = [steps, steps * 8] + [steps * 32] * (mode != "tanh")  # flags, state or y, sums
+    for_each_step = [steps * 8] + [steps * 32] * (mode != "tanh")  # a state, or one gate's sums
     expected = [parameters["w_ih"].size, parameters["w_hh"].size, *for_each_step]
     assert kept_sizes(lambda x: case.run("fused", weights, x, state)[0], x) == sorted(expected)
