@@ -8,4 +8,4 @@ class UnsupportedError(NotImplementedError):
 
 
 class CompilationError(UnsupportedError):
-    """NVRTC failed. The message holds its own."""
+    """A kernel can't be built for the GPU. The message holds NVRTC's own."""

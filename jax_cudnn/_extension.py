@@ -77,7 +77,7 @@ def call(
 def reporting_compilation() -> Iterator[None]:
     try:
         yield
-    except load().jit.CompilationError as error:
+    except RuntimeError as error:  # from NVRTC, or from the driver as it loads the result
         raise CompilationError(f"a kernel failed to compile for this GPU: {error}") from None
 
 

@@ -19,7 +19,7 @@ std::string Concat(const Parts&... parts) {
   return text.str();
 }
 
-// CUDA or cuDNN refused a call.
+// CUDA, NVRTC or cuDNN refused a call.
 struct LibraryError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };

@@ -12,7 +12,6 @@ namespace jax_cudnn::jit {
 namespace nb = nanobind;
 
 void Expose(nb::module_ module) {
-  nb::exception<CompilationError>(module, "CompilationError", PyExc_RuntimeError);
   module.def("configure", [](Headers headers, std::filesystem::path folder, uintmax_t most_bytes) {
     Configure(std::move(headers), DiskCache(std::move(folder), most_bytes));
   });

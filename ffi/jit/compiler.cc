@@ -32,7 +32,7 @@ auto& configured = *new std::shared_ptr<Compiler>;
 std::atomic<int> compilations;
 
 void CheckNvrtc(nvrtcResult status, const std::string& log = "") {
-  if (status != NVRTC_SUCCESS) throw CompilationError(Concat(nvrtcGetErrorString(status), log));
+  if (status != NVRTC_SUCCESS) throw LibraryError(Concat(nvrtcGetErrorString(status), log));
 }
 
 void Destroy(nvrtcProgram program) { nvrtcDestroyProgram(&program); }

@@ -3,17 +3,11 @@
 
 #include <map>
 #include <memory>
-#include <stdexcept>
 #include <string>
 
 #include "jit/disk_cache.h"
 
 namespace jax_cudnn::jit {
-
-// It holds NVRTC's own message.
-struct CompilationError : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
 
 using Headers = std::map<std::string, std::string>;  // the text of each, by name
 
@@ -21,6 +15,7 @@ using Headers = std::map<std::string, std::string>;  // the text of each, by nam
 void Configure(Headers headers, DiskCache disk);
 
 // The cubin for an architecture such as 90. In the source, functions are device code by default.
+// A failure throws NVRTC's own message.
 std::shared_ptr<const std::string> Compile(const std::string& source, int architecture);
 
 // How often this process has run NVRTC.

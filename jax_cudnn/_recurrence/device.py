@@ -52,12 +52,15 @@ def refusals(
 
 def tilings(recurrent_gates: int) -> dict[str, int]:
     """The name and largest hidden size of each that all the GPUs can run."""
-    fused = _extension.load().fused
-    first, *others = (
-        {each.name: each.units for each in fused.tilings(limits, recurrent_gates)}
-        for limits in gpu_limits() or [fused.Limits(**H100)]
-    )
+    first, *others = (_tilings_on(each, recurrent_gates) for each in gpu_limits() or [None])
     return {name: units for name, units in first.items() if all(name in each for each in others)}
+
+
+@functools.cache
+def _tilings_on(limits: Any, recurrent_gates: int) -> dict[str, int]:
+    fused = _extension.load().fused
+    found = fused.tilings(limits or fused.Limits(**H100), recurrent_gates)
+    return {each.name: each.units for each in found}
 
 
 def compile_ahead(attributes: dict[str, Any], members: Size, batch: Size) -> None:

@@ -1,7 +1,9 @@
 """Solving for a tiling and compiling whole kernels. Most of it needs no GPU."""
 
 import dataclasses
+import re
 import warnings
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -138,3 +140,13 @@ def test_a_new_batch_size_or_length_compiles_nothing():
         assert_close(*(case.run(each, *case.operands()) for each in ("fused", "xla")), "tf32")
         counts.append(_extension.load().jit.compilations())
     assert len(set(counts)) == 1
+
+
+def test_the_fused_handlers_include_no_header_of_cudnn_s():
+    ffi = Path(__file__).parents[2] / "ffi"
+    seen, unread = set(), [*ffi.glob("fused/*"), *ffi.glob("jit/*")]
+    while unread:
+        names = set(re.findall(r'#include [<"](.*)[>"]', unread.pop().read_text())) - seen
+        unread += [ffi / name for name in names if (ffi / name).exists()]
+        seen |= names
+    assert "common/call.h" in seen and not [name for name in seen if "cudnn" in name]

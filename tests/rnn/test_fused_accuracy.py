@@ -103,6 +103,8 @@ GATES = [("lstm", 0), ("lstm", 1), ("lstm", 2), ("lstm", 3), ("gru", 0), ("gru",
 def test_a_saturated_gate_keeps_its_gradient(mode, gate, dtype, biases, tolerance):
     case = Case(mode, 20, (16,), 16, 32, dtype=dtype).but(precision=None)
     is_tanh = mode == "tanh" or gate == 2
+    if (mode, dtype) == ("tanh", "bfloat16"):
+        tolerance = 4e-2  # a plain cell has no gate, and docs/limits.md gives its own bound
     step = with_gradients(lambda *a: case.run("fused", *a))
     for bias in biases:
         operands = case.operands()
