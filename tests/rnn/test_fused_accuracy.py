@@ -1,4 +1,7 @@
-"""The fused kernels' bounds on error, at saturated gates and at extreme scales."""
+"""The fused kernels' bounds on error, at saturated gates and at extreme scales.
+
+docs/limits.md states the same bounds.
+"""
 
 import jax
 import numpy as np
@@ -9,7 +12,6 @@ from tests.checks import assert_close, reference, with_gradients
 from tests.rnn.cases import MODES, Case, on_fused
 from tests.rnn.test_fused import DTYPES, RELEASED_TILINGS, TILINGS
 
-MOST_OF_CUDNN_S_ERROR = 2  # docs/limits.md states it
 
 
 def errors(case, implementation, operands, expected, scale=1.0):
@@ -24,7 +26,7 @@ def errors(case, implementation, operands, expected, scale=1.0):
 @pytest.mark.parametrize(("steps", "hidden"), [(2048, 64), (50, 256)])
 @pytest.mark.parametrize("mode", MODES[:3])
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_errors_are_within_twice_those_of_cudnn(dtype, mode, steps, hidden):
+def test_errors_are_within_one_and_a_half_times_cudnn_s(dtype, mode, steps, hidden):
     # The standard algorithm is cuDNN's TF32 path, and the one that stays in bfloat16.
     case = Case(mode, steps, (32,), 64, hidden, dtype=dtype, options={"precision": None})
     on_cudnn = case.but(tuning=jc.Tuning(algorithm="standard"))
@@ -36,7 +38,7 @@ def test_errors_are_within_twice_those_of_cudnn(dtype, mode, steps, hidden):
             errors(on_cudnn, "cudnn", case.operands(), expected, scale),
         )
         print(f"{dtype} {mode} {steps} {scale}: at most {max(ours / theirs):.2f} of cuDNN's error")
-        np.testing.assert_array_less(ours, MOST_OF_CUDNN_S_ERROR * theirs)
+        np.testing.assert_array_less(ours, 1.5 * theirs)
 
 
 @on_fused
@@ -177,4 +179,4 @@ def test_a_memory_of_10_000_steps(mode):
     ours = errors(case, "fused", operands, expected)
     theirs = errors(on_cudnn, "cudnn", operands, expected)
     print(f"{mode}: {ours}, {theirs}")
-    np.testing.assert_array_less(ours, MOST_OF_CUDNN_S_ERROR * theirs)
+    np.testing.assert_array_less(ours, 2 * theirs)
