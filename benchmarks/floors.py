@@ -12,52 +12,52 @@ from benchmarks import report
 from benchmarks.rnn import DTYPES, PEERS
 from benchmarks.rnn_peers import SHAPES, Shape
 
-# An H100 SXM's data sheet.
-FLOPS = {"float32": 495e12, "bfloat16": 989e12}
-BYTES_PER_SECOND = 3.35e12
+# The data sheets of the H100 and H200 SXM, by the bytes of a value and by the card.
+FLOPS = {4: 495e12, 2: 989e12}
+BYTES_PER_SECOND = {"NVIDIA H100 80GB HBM3": 3.35e12, "NVIDIA H200": 4.8e12}
 # Per unit and step, an LSTM writes and reads its input's product (8), writes y and what it keeps
 # (7), reads 5 of that and dy (6), writes the gates' gradients (4), and reads them for three
 # products, one with the previous h (13).
 VALUES_MOVED = 38
 
 
-def floors(shape: Shape, dtype: str, tilings: dict[str, Any]) -> dict[str, float]:
+def floors(shape: Shape, dtype: str, results: dict[str, Any]) -> dict[str, float]:
     """Milliseconds."""
     units = shape.steps * shape.batch * shape.outputs
     inputs = shape.inputs + (shape.layers - 1) * shape.outputs
     gates, itemsize = 4 if shape.cell == "lstm" else 3, 4 if dtype == "float32" else 2
     products = 6 * gates * units * (inputs + shape.layers * shape.hidden)
     moved = VALUES_MOVED * units * shape.layers + 3 * shape.steps * shape.batch * inputs
+    timed = "float32" if dtype == "float32" else "bfloat16"
     quickest_step = min(
-        row[f"{dtype} forward"]["ms"] + row[f"{dtype} backward"]["ms"]
-        for name, row in tilings.items()
+        row[f"{timed} forward"]["ms"] + row[f"{timed} backward"]["ms"]
+        for name, row in results["tilings"].items()
         if name.startswith(f"hidden {shape.hidden},")
     )
     return {
-        "arithmetic": 1e3 * products / FLOPS[dtype],
-        "bytes": 1e3 * moved * itemsize / BYTES_PER_SECOND,
+        "arithmetic": 1e3 * products / FLOPS[itemsize],
+        "bytes": 1e3 * moved * itemsize / BYTES_PER_SECOND[results["setting"]["gpu"]],
         "latency": 1e-3 * shape.steps * shape.layers * quickest_step,
     }
 
 
 def draw(path: Path, times: dict[str, Any], limits: dict[str, dict[str, float]]) -> None:
     figure = Figure(figsize=(10, 4), layout="constrained")
-    for axes, dtype in zip(figure.subplots(1, 2, sharex=True, sharey=True), DTYPES, strict=True):
-        rows = [row for row in limits if row.endswith(dtype)]
+    for axes, dtype in zip(figure.subplots(1, 3, sharex=True, sharey=True), DTYPES, strict=True):
+        rows = [row for row in limits if row.endswith(f" {dtype}")]
         series = {
             "best peer": [min(times[r][p]["ms"] for p in PEERS if p in times[r]) for r in rows],
-            "cudnn": [times[row]["cudnn"]["ms"] for row in rows],
             "fused": [times[row]["fused"]["ms"] for row in rows],
             "highest floor": [max(limits[row].values()) for row in rows],
         }
-        for (label, values), marker in zip(series.items(), "so*|", strict=True):
+        for (label, values), marker in zip(series.items(), "s*|", strict=True):
             axes.semilogx(values, np.arange(len(rows)), marker, markersize=9, label=label)
         axes.set_yticks(range(len(rows)), [row.split()[0] for row in rows])
         axes.set(title=f"Training in {dtype}", xlabel="ms a step")
         axes.xaxis.set_major_formatter("{x:g}")
         axes.grid(axis="y")
     axes.invert_yaxis()
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.savefig(path, dpi=90)
 
 
@@ -69,7 +69,7 @@ def main() -> None:
     results = {k: v for path in options.json for k, v in json.loads(path.read_text()).items()}
     times = results["rnn"]["training"]
     limits = {
-        row: floors(SHAPES[row.split()[0]], row.split()[1], results["tilings"])
+        row: floors(SHAPES[row.split()[0]], row.split()[1], results)
         for row in times
         if "fused" in times[row]
     }

@@ -13,7 +13,6 @@ from tests.rnn.cases import MODES, Case, on_fused
 from tests.rnn.test_fused import DTYPES, RELEASED_TILINGS, TILINGS
 
 
-
 def errors(case, implementation, operands, expected, scale=1.0):
     """The relative error of each result and gradient, with all cotangents times `scale`."""
     actual = with_gradients(lambda *a: case.run(implementation, *a), scale)(*operands)
