@@ -1,5 +1,6 @@
 #include "jit/compiler.h"
 
+#include <dlfcn.h>
 #include <nvrtc.h>
 
 #include <atomic>
@@ -58,15 +59,24 @@ std::string RunNvrtc(const std::string& source, const Headers& headers,
   return read(nvrtcGetCUBINSize, nvrtcGetCUBIN);
 }
 
+// The version leaves out the patch level, which the library's size stands in for.
+std::string NvrtcRelease() {
+  int major = 0, minor = 0;
+  CheckNvrtc(nvrtcVersion(&major, &minor));
+  Dl_info library{
+      .dli_fname = "", .dli_fbase = nullptr, .dli_sname = nullptr, .dli_saddr = nullptr};
+  dladdr(reinterpret_cast<const void*>(&nvrtcVersion), &library);
+  std::error_code ignored;
+  return Concat(major, ".", minor, " ", std::filesystem::file_size(library.dli_fname, ignored));
+}
+
 std::string ReadOrCompile(const Compiler& compiler, const std::string& source, int architecture) {
   // A cubin, as the driver may be too old for this NVRTC's PTX. The driver's own cache stays out.
   const std::string target = Concat("--gpu-architecture=sm_", architecture);
   const std::vector<const char*> options = {target.c_str(), "--std=c++20", "--no-cache",
                                             "--disable-warnings",
                                             "--device-as-default-execution-space"};
-  int major = 0, minor = 0;
-  CheckNvrtc(nvrtcVersion(&major, &minor));
-  std::string key = Concat(major, ".", minor, '\0', source);
+  std::string key = Concat(NvrtcRelease(), '\0', source);
   for (const char* option : options) key += Concat('\0', option);
   for (const auto& [name, text] : compiler.headers) key += Concat('\0', name, '\0', text);
   if (auto cubin = compiler.disk.Read(key)) return *std::move(cubin);

@@ -11,6 +11,13 @@ import jax.numpy as jnp
 Arrays = tuple[jax.Array, ...]
 
 
+def trace_on_scalars(function: Callable[..., Any], *counts: int) -> Any:
+    """The closed jaxpr for tuples of so many float32 scalars, whatever the caller's context."""
+    scalar, no_mesh = jax.ShapeDtypeStruct((), jnp.float32), jax.sharding.AbstractMesh((), ())
+    with jax.enable_x64(False), jax.sharding.use_abstract_mesh(no_mesh):
+        return jax.make_jaxpr(function)(*((scalar,) * count for count in counts))
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Cell:
     """Two products add into a few sums for each unit, from which `step` finds the new state.
@@ -47,11 +54,7 @@ class Cell:
     @functools.cached_property
     def program(self) -> Any:
         """`step` for one unit, as a closed jaxpr of the sums and then the states."""
-        scalar = jax.ShapeDtypeStruct((), jnp.float32)
-        with jax.enable_x64(False):
-            return jax.make_jaxpr(self.step)(
-                (scalar,) * self.sum_count, (scalar,) * self.state_count
-            )
+        return trace_on_scalars(self.step, self.sum_count, self.state_count)
 
     @functools.cached_property
     def reads_state(self) -> tuple[bool, ...]:

@@ -11,7 +11,7 @@ import jax
 from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
 
 from jax_cudnn._recurrence import primitives
-from jax_cudnn._recurrence.cell import Cell
+from jax_cudnn._recurrence.cell import Cell, trace_on_scalars
 from jax_cudnn._recurrence.slopes import with_exact_slopes
 
 _TEMPLATE = """\
@@ -79,11 +79,7 @@ def _pullback(cell: Cell) -> Any:
     def pull_back(kept: Sequence[jax.Array], dstate: Sequence[jax.Array]) -> Any:
         return jax.vjp(jaxpr_as_fun(with_exact_slopes(cell.program)), *kept)[1](list(dstate))
 
-    scalar = jax.ShapeDtypeStruct((), "float32")
-    with jax.enable_x64(False):
-        return jax.make_jaxpr(pull_back)(
-            [scalar] * (cell.sum_count + cell.state_count), [scalar] * cell.state_count
-        )
+    return trace_on_scalars(pull_back, cell.sum_count + cell.state_count, cell.state_count)
 
 
 class _Value(NamedTuple):

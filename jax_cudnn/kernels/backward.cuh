@@ -199,13 +199,13 @@ class BackwardPass {
     }
 #pragma unroll
     for (int i = 0; i < kUnits * Cell::kSums; ++i)
-      dbiases_[i % kUnits][i / kUnits] += record.dsums[i % kUnits][i / kUnits];
+      dbiases_[group][i % kUnits][i / kUnits] += record.dsums[i % kUnits][i / kUnits];
     dfrom_input_.Store(group, [&](int gate, int u) { return record.dsums[u][gate]; });
     if (Cell::kProductsDiffer)
       dfrom_state_.Store(group, [&](int gate, int u) { return record.OfRecurrentGate(gate, u); });
   }
 
-  // The first group's row gets the sum over all groups, and the others get 0.
+  // Each sequence has its own row, since `vmap` may have made it an example of its own.
   void WriteOutBiases() const {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
@@ -213,7 +213,7 @@ class BackwardPass {
 #pragma unroll
       for (int n = 0; n < Cell::kSums; ++n) {
         Store<kUnits>(at_.InStates(arguments_.biases, group, Cell::kSums, n),
-                      [&](int u) { return group == 0 ? dbiases_[u][n] : 0; });
+                      [&](int u) { return dbiases_[group][u][n]; });
       }
     }
   }
@@ -225,7 +225,7 @@ class BackwardPass {
   const Place at_{arguments_, /*is_backward=*/true};
   States gradients_{arguments_, at_};
   bool is_cut_off_[kGroups] = {};  // whether the last step's shares are to be dropped
-  Cell::Sums dbiases_[kUnits] = {};
+  Cell::Sums dbiases_[kGroups][kUnits] = {};
 
   ShareChannel::Port shares_{channels_.shares, SumTile::Offset(at_.sequence, at_.block_unit)};
   GateChannel::Port gates_{channels_.gates, OperandTile::Offset(at_.sequence, at_.block_unit)};

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType
 
 import jax_cudnn as jc
 from jax_cudnn._recurrence import Cell
@@ -130,6 +131,21 @@ def test_settings_of_jax_s_change_nothing():
     cell = cells.lstm((-1.0, 2.0))
     with jax.enable_x64(), jax.disable_jit(), jax.numpy_dtype_promotion("strict"):
         assert "Sigmoid" in emit_cell(dataclasses.replace(cell))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("name", CELLS)
+def test_nor_does_a_mesh(name, kind):
+    sources = []
+
+    def emit_anew():
+        sources.append(emit_cell(dataclasses.replace(CELLS[name])))
+
+    emit_anew()
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (kind,), devices=jax.devices("cpu")[:2])):
+        emit_anew()
+        jax.shard_map(emit_anew, in_specs=(), out_specs=None)()
+    assert sources == sources[:1] * 3
 
 
 @pytest.mark.parametrize(

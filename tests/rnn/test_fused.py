@@ -15,6 +15,7 @@ from tests.checks import (
     assert_close,
     assert_identical,
     check_against_reference,
+    on_cpu_in_float64,
     reference,
     with_gradients,
 )
@@ -101,6 +102,30 @@ def test_relu(implementation, dtype):
     assert_close(
         actual, reference(lambda *a: case.run("xla", *a), *operands), case.tolerance("fused")
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("mode", "dtype", "tiling"),
+    [
+        ("lstm", "float32", "cluster_16x32x8"),
+        ("gru", "bfloat16", "cluster_4x64x16"),
+        ("tanh", "float16", "cluster_1x32x16"),
+        ("lstm", "float32", "cluster_1x64x8"),
+    ],
+)
+def test_each_example_of_a_cluster_gets_its_own_gradients(mode, dtype, tiling):
+    case = Case(mode, 5, (19,), 4, 32, directions=BOTH, dtype=dtype, has_state=False)
+    case = case.but(tuning=jc.Tuning(algorithm=tiling))
+
+    def per_example(name, weights, x):
+        gradient = jax.grad(lambda *a: (case.run(name, *a)[0] ** 2).sum())
+        return jax.jit(jax.vmap(gradient, (None, 0)))(weights, x)
+
+    operands = case.operands()[:2]
+    with on_cpu_in_float64():
+        expected = jax.device_get(per_example("xla", *jax.tree.map(np.float64, operands)))
+    assert_close(per_example("fused", *operands), expected, case.tolerance("fused"))
 
 
 @pytest.mark.gpu
