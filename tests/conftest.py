@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 from unittest import mock
 
@@ -7,13 +8,21 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 # XLA would otherwise spend most of the suite's time optimising tiny programs.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")
-os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false "
+    # The older CPU emitters compile three times as fast. JAX 0.12 has none, and ignores this.
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters",
+)
 
 import jax
 import pytest
 
 from jax_cudnn import _dispatch, _extension
 from tests import stand_in
+
+# Tracing makes many objects and little garbage.
+gc.set_threshold(100_000)
 
 
 def pytest_addoption(parser):
