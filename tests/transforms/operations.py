@@ -16,7 +16,7 @@ from tests.rnn.cases import BOTH, Case
 BATCH = 8
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)  # hashable, so that references can be cached
 class Operation:
     apply: Callable
     weights: Any

@@ -1,5 +1,7 @@
 """Each of JAX's transformations, checked by value against the same program on "xla"."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -142,18 +144,23 @@ def test_transformation_of_a_pending_choice(implementation, always_ours, name, t
 
 
 def check_transformation(implementation, operation, transform):
-    def run(name, compile_whole):
-        def program(w, x):
-            return transform(lambda *operands: operation.apply(name, *operands), w, x)
+    compile_whole = transform not in (eager, donated, vjp_called_twice)
+    actual = transformed(implementation, operation, transform, compile_whole)
+    assert_close(actual, on_xla(operation, transform), operation.tolerance)
 
-        return (jax.jit(program) if compile_whole else program)(operation.weights, operation.x)
 
-    actual = run(implementation, transform not in (eager, donated, vjp_called_twice))
+def transformed(implementation, operation, transform, compile_whole):
+    def program(w, x):
+        return transform(lambda *operands: operation.apply(implementation, *operands), w, x)
+
+    return (jax.jit(program) if compile_whole else program)(operation.weights, operation.x)
+
+
+@functools.cache
+def on_xla(operation, transform):
+    run = functools.partial(transformed, "xla", operation, transform, compile_whole=False)
     with jax.default_device(jax.devices("cpu")[0]):
-        expected = (
-            jax.jit(lambda: run("xla", False))() if transform is not eager else run("xla", False)
-        )
-    assert_close(actual, expected, operation.tolerance)
+        return jax.device_get(run() if transform is eager else jax.jit(run)())
 
 
 @on_kernels

@@ -1,5 +1,7 @@
 """Data parallelism on four CPU devices, through the same rules as on GPUs."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -30,8 +32,17 @@ def gradients(loss):
     return jax.jit(jax.value_and_grad(loss, (0, 1)))
 
 
-def unsharded(operation):
-    return gradients(operation.loss("xla"))(operation.weights, operation.x)
+def per_example(loss):
+    return jax.jit(jax.vmap(jax.grad(loss), (None, 0)))
+
+
+def curvature(loss):
+    return jax.jit(lambda *a: jax.jvp(jax.grad(loss, (0, 1)), a, a))
+
+
+@functools.cache
+def unsharded(operation, transform=gradients):
+    return jax.device_get(transform(operation.loss("xla"))(operation.weights, operation.x))
 
 
 def check_data_parallel(loss, operation, operands):
@@ -67,17 +78,12 @@ def test_vmap_over_a_sharded_axis(implementation, operation, axis_type):
 @each_operation
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_per_example_gradients_of_a_sharded_batch(implementation, operation, axis_type):
-    def per_example(name):
-        return jax.jit(jax.vmap(jax.grad(operation.loss(name)), (None, 0)))
-
-    operands, expected = (
-        placed(make_mesh(axis_type), operation),
-        per_example("xla")(operation.weights, operation.x),
-    )
+    operands, expected = placed(make_mesh(axis_type), operation), unsharded(operation, per_example)
     if axis_type is AxisType.Auto:  # JAX needs no `set_mesh` for this one
-        assert_close(per_example(implementation)(*operands), expected, operation.tolerance)
+        actual = per_example(operation.loss(implementation))(*operands)
+        assert_close(actual, expected, operation.tolerance)
     with jax.set_mesh(make_mesh(axis_type)):
-        actual = per_example(implementation)(*operands)
+        actual = per_example(operation.loss(implementation))(*operands)
     assert_close(actual, expected, operation.tolerance)
 
 
@@ -97,11 +103,9 @@ def test_shard_map(implementation, operation, check_vma):
 
 @each_operation
 def test_second_order_under_explicit_sharding(implementation, operation):
-    def curvature(name):
-        return jax.jit(lambda *a: jax.jvp(jax.grad(operation.loss(name), (0, 1)), a, a))
-
-    actual = curvature(implementation)(*placed(make_mesh(AxisType.Explicit), operation))
-    assert_close(actual, curvature("xla")(operation.weights, operation.x), operation.tolerance)
+    operands = placed(make_mesh(AxisType.Explicit), operation)
+    actual = curvature(operation.loss(implementation))(*operands)
+    assert_close(actual, unsharded(operation, curvature), operation.tolerance)
 
 
 @pytest.mark.parametrize("name", ["lstm", "conv", "conv_transpose"])
