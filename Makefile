@@ -7,7 +7,7 @@ PYTEST_ARGS ?= -n auto --maxprocesses 8 --dist worksteal
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install
 GPU_PLUGIN := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),'jax[cuda13]')
-BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find cmake ffi -type f)
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find cmake ffi -type f) $(wildcard jax_cudnn/kernels/*.h)
 INSTALLED := $(VENV)/.installed-$(EXTRAS)
 
 .PHONY: example install test lint benchmark
@@ -25,7 +25,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(shell find ffi -type f) stress/*.cc
+	$(BIN)/clang-format --dry-run --Werror $(shell find ffi jax_cudnn/kernels -type f) stress/*.cc
 
 benchmark: $(INSTALLED)
 	$(BIN)/python -m benchmarks

@@ -8,12 +8,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 # XLA would otherwise spend most of the suite's time optimising tiny programs.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")
-os.environ.setdefault(
-    "XLA_FLAGS",
-    "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false "
-    # The older CPU emitters compile three times as fast. JAX 0.12 has none, and ignores this.
-    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters",
-)
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
 
 import jax
 import pytest
