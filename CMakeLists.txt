@@ -25,6 +25,8 @@ include_directories(SYSTEM
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ffi/*.cc ffi/*.cu)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+# cudnn-frontend takes twice as long to compile at higher levels, and mostly builds plans.
+set_source_files_properties(ffi/conv/engines.cc PROPERTIES COMPILE_OPTIONS -O1)
 target_compile_definitions(_native PRIVATE CUDNN_FRONTEND_SKIP_JSON_LIB)
 target_compile_options(_native PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
 target_link_libraries(_native PRIVATE ${CUDNN_LIBRARY} ${CUDART_LIBRARY} ${NVRTC_LIBRARY})

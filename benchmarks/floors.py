@@ -1,4 +1,4 @@
-"""Sets the fused kernels' training times beside their floors, and draws the chart of the manual."""
+"""Sets the fused kernels' training times beside their floors, and draws a chart of them."""
 
 import argparse
 import json
@@ -64,7 +64,7 @@ def draw(path: Path, times: dict[str, Any], limits: dict[str, dict[str, float]])
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.floors", description=__doc__)
     parser.add_argument("json", type=Path, nargs="+", help="results of the rnn and tilings suites")
-    parser.add_argument("--chart", type=Path, default=Path("docs/rnn-training.png"))
+    parser.add_argument("--chart", type=Path, default=Path("rnn-training.png"))
     options = parser.parse_args()
     results = {k: v for path in options.json for k, v in json.loads(path.read_text()).items()}
     times = results["rnn"]["training"]
