@@ -32,7 +32,7 @@ def check_rnn(seed: int, implementation: str, kernels: str) -> None:
     dice, case = Dice(seed), random_fused_case(seed)
     hidden = dice.pick(12, 32, 64, 100, 130, 256, 340, 512)
     if kernels == "fused":
-        names = [name for largest, name in TILINGS if largest >= hidden]
+        names = [name for name, largest in TILINGS.items() if largest >= hidden]
     else:
         names = list(ALGORITHMS if hidden <= 64 else ALGORITHMS[:1])
         case = case.but(resets=None)
