@@ -28,8 +28,7 @@ void Expose(nb::module_ module) {
   nb::class_<Limits>(module, "Limits")
       .def(nb::init<int, int, int, std::vector<int>>(), nb::arg("architecture"),
            nb::arg("registers"), nb::arg("shared_bytes"), nb::arg("resident_clusters"))
-      .def_ro("architecture", &Limits::architecture)
-      .def_ro("resident_clusters", &Limits::resident_clusters);
+      .def_ro("architecture", &Limits::architecture);
   nb::class_<Tiling>(module, "Tiling")
       .def_prop_ro("name", NameOf)
       .def_prop_ro("units", &Tiling::Units)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_cudnn as jc
-from tests.checks import assert_close, reference, with_gradients
+from tests.checks import Inexact, assert_close, reference, with_gradients
 from tests.rnn.cases import MODES, Case, on_fused
 from tests.rnn.test_fused import DTYPES, RELEASED_TILINGS, TILINGS
 
@@ -101,20 +101,18 @@ GATES = [("lstm", 0), ("lstm", 1), ("lstm", 2), ("lstm", 3), ("gru", 0), ("gru",
 @pytest.mark.parametrize(
     ("dtype", "biases", "tolerance"), [("float32", (-16, -10, 7), 3e-3), ("bfloat16", (7,), 3e-2)]
 )
-def test_a_saturated_gate_keeps_its_gradient(mode, gate, dtype, biases, tolerance):
+def test_a_saturated_gate_keeps_its_gradient(request, mode, gate, dtype, biases, tolerance):
     case = Case(mode, 20, (16,), 16, 32, dtype=dtype).but(precision=None)
     is_tanh = mode == "tanh" or gate == 2
     if (mode, dtype) == ("tanh", "bfloat16"):
-        tolerance = 4e-2  # a plain cell has no gate, and docs/limits.md gives its own bound
-    step = with_gradients(lambda *a: case.run("fused", *a))
+        reason = "its sum is rounded twice to 8 bits, which gives 3.7e-2"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=Inexact, strict=True))
     for bias in biases:
         operands = case.operands()
         # A tanh saturates twice as fast. At -16, float64 has too few digits to check it.
         value = bias / 2 if is_tanh and bias < 0 else bias
         operands[0]["layer_0"]["forward"]["b_ih"][32 * gate : 32 * gate + 32] = value
-        actual = step(*operands)[1][0]
-        expected = reference(lambda *a: case.run("xla", *a), *operands)[1][0]
-        assert_close(actual, expected, tolerance, gate_allowance=1)
+        check_each_gate("fused", case, operands, tolerance)
 
 
 @pytest.mark.parametrize("name", ["b_ih", "b_hh"])
