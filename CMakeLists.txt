@@ -19,7 +19,7 @@ set(CMAKE_CXX_STANDARD 20)
 string(APPEND CMAKE_CUDA_FLAGS " -std=c++20")  # older CMake has no name for it
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 
-include_directories(ffi jax_cudnn)  # the host shares two headers with the run-time kernels
+include_directories(ffi jax_cudnn/kernels)  # the host shares the .h files with the kernels
 include_directories(SYSTEM
   ${XLA_INCLUDE_DIR} ${CUDNN_INCLUDE_DIR} ${CUDNN_FRONTEND_INCLUDE_DIR} ${CUDA_INCLUDE_DIR})
 

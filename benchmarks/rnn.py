@@ -103,7 +103,7 @@ def _columns(name: str, dtype: str, training: bool) -> dict[str, Callable[[], An
         return (jax.device_put(_rng.random((shape.steps, shape.batch)) < 0.02),)
 
     columns = {}
-    for each in OURS[is_wide:]:
+    for each in OURS:
         columns[each] = step(ours(shape.cell, each))
         if training and name in WITH_LENGTHS:
             columns[f"{each} lengths"] = step(ours(shape.cell, each, "lengths"), draw_lengths)

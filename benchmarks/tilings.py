@@ -1,4 +1,4 @@
-"""Each tiling of the fused kernels alone, in microseconds a step. `solver.cc` is fitted to it."""
+"""Each tiling of the fused kernels alone, in microseconds a step. `costs.cc` is fitted to it."""
 
 import argparse
 from collections.abc import Callable, Iterator
@@ -11,26 +11,39 @@ import numpy as np
 from benchmarks import report
 from benchmarks.timing import Entry, JaxStep, is_wanted, measure
 from jax_cudnn import _recurrence
-from jax_cudnn._recurrence import RESET, SKIP, Cell, Matrices, Operands, Runner, device
+from jax_cudnn._recurrence import RESET, SKIP, Cell, Operands, ProductShape, Runner, device
 from jax_cudnn._rnn import cells
 
 STEPS = 1000  # so that milliseconds a launch are microseconds a step
+WIDE = 640, 768, 1024, 2048
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
     table = measure(
         entry
-        for tiling, hidden in device.tilings(4).items()
+        for tiling, hidden, batch in cases()
         if is_wanted(tiling, options)
         for dtype in ("bfloat16", "float32")
-        for entry in entries(dtype, tiling, hidden)
+        for entry in entries(dtype, tiling, hidden, batch)
     )
     report.print_table("fused LSTM in training, µs a step", table)
     return table
 
 
-def entries(dtype: str, tiling: str, hidden: int) -> Iterator[Entry]:
-    row, sequences = f"hidden {hidden}, {tiling}", int(tiling.rpartition("x")[2])
+def cases() -> Iterator[tuple[str, int, int]]:
+    """Each tiling, with a hidden size and a batch: one full cluster, or a GPU full of grids."""
+    resident = min(each.resident_blocks for each in device.gpu_limits())
+    for hidden in (4, *WIDE):
+        for tiling, units in device.tilings(hidden, (ProductShape(4, hidden, hidden),)).items():
+            block_units, sequences = map(int, tiling.split("x")[1:])
+            if tiling.startswith("cluster") and hidden == 4:
+                yield tiling, units, sequences
+            elif hidden > 4:
+                yield tiling, hidden, resident // (units // block_units) * sequences
+
+
+def entries(dtype: str, tiling: str, hidden: int, sequences: int) -> Iterator[Entry]:
+    row = f"hidden {hidden}, {tiling}"
     function, from_input = bare_recurrence(cells.lstm(), dtype, tiling, STEPS, sequences, hidden)
     forward = jax.jit(lambda from_input: jax.vjp(function, from_input))
     operand = jax.device_put(from_input)
@@ -44,13 +57,14 @@ def bare_recurrence(
 ) -> tuple[Callable[..., jax.Array], np.ndarray]:
     """The kernels with no products around them: from the input's product to y, and an operand."""
     directions, rng = (False, True)[: 1 + flagged], np.random.default_rng(0)
+    gates = len(cell.products[0].sums)
     problem = _recurrence.Problem(
         cell=cell,
         dtype=jnp.dtype(dtype),
         precision=jax.lax.Precision.DEFAULT,
         hidden=hidden,
+        shapes=(ProductShape(gates, hidden, hidden),),
         is_reversed=directions,
-        has_projection=False,
         has_skips=flagged,
         has_resets=flagged,
         runner=Runner.KERNELS,
@@ -62,7 +76,7 @@ def bare_recurrence(
     def draw(scale: float, *shape: int) -> np.ndarray:
         return np.resize((scale * rng.standard_normal(4099)).astype(problem.dtype), shape)
 
-    matrices = Matrices(draw(0.02, *networks, len(cell.recurrent_sums) * hidden, hidden))
+    matrices = (draw(0.02, *networks, gates * hidden, hidden),)
     flags = rng.choice(np.uint8([0, 0, 0, SKIP, RESET]), rows) if flagged else None
     biases = np.zeros((*networks, cell.sum_count * hidden), np.float32)
 
@@ -71,4 +85,4 @@ def bare_recurrence(
         operands = jax.tree.map(jnp.asarray, Operands(from_input, matrices, flags, biases, state))
         return _recurrence.run(problem, operands)[0]
 
-    return function, draw(0.3, *rows, cell.input_gates * hidden)
+    return function, draw(0.3, *rows, cell.input_gates * hidden).astype(problem.input_dtype)

@@ -3,9 +3,9 @@
 import contextlib
 import functools
 import importlib
-import importlib.resources
 import importlib.util
 import os
+import pathlib
 import threading
 from collections.abc import Iterator, Sequence
 from types import ModuleType
@@ -32,7 +32,7 @@ TARGETS = tuple(
 
 # Handlers refuse a call in another format, as an exported program may hold. Raise this, and its
 # twin in call.cc, when the meaning of any handler's operands, results or attributes changes.
-_CALL_FORMAT = 3
+_CALL_FORMAT = 4
 _MODULE = "jax_cudnn._native"
 _LIBRARIES = ("cudart", "nvrtc", "cublasLt", "cudnn")
 _INSTALL_LIBRARIES = "install NVIDIA's libraries with: pip install 'jax_cudnn[cuda]'"
@@ -82,9 +82,9 @@ def reporting_compilation() -> Iterator[None]:
 
 
 def configure_compiler(module: ModuleType) -> None:
-    folder = importlib.resources.files("jax_cudnn") / "kernels"
-    files = (each for each in folder.iterdir() if each.name.endswith((".h", ".cuh")))
-    headers = {each.name: each.read_text("utf-8") for each in files}
+    folder = pathlib.Path(__file__).parent / "kernels"
+    files = (each for each in folder.rglob("*") if each.suffix in (".h", ".cuh"))
+    headers = {each.relative_to(folder).as_posix(): each.read_text("utf-8") for each in files}
     module.jit.configure(headers, cache_folder(), _DISK_CACHE_BYTES)
 
 

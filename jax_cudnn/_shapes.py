@@ -1,8 +1,9 @@
-"""Sizes that may be symbolic, as under `jax.export`."""
+"""Sizes, which may be symbolic under `jax.export`."""
 
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 Size = Any  # an int, or a symbolic dimension
 
@@ -18,3 +19,15 @@ def as_size(size: Any) -> Size:
 def exceeds(size: Size, limit: int) -> bool:
     """Whether a size is known to be above a limit."""
     return not is_symbolic(size) and size > limit
+
+
+def resize_units(array: jax.Array, old: int, new: int, axis: int = -1) -> jax.Array:
+    """Cuts each run of `old` units along an axis to `new`, or pads it with zeros."""
+    if old == new:
+        return array
+    axis %= array.ndim
+    before, after, runs = array.shape[:axis], array.shape[axis + 1 :], array.shape[axis] // old
+    split = array.reshape(*before, runs, old, *after)
+    widths = [(0, (new - old) * (i == axis + 1), 0) for i in range(split.ndim)]
+    resized = jax.lax.pad(split, jnp.zeros((), array.dtype), widths)
+    return resized.reshape(*before, runs * new, *after)

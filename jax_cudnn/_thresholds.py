@@ -18,6 +18,9 @@ class Fused:
     UNITS_PER_STEP_IN_WAVES = 32
     # A block has room for 32 units. Once the GPU is full, far fewer leave most of it idle.
     LEAST_HIDDEN_WHEN_FULL, FULL_SEQUENCES = 8, 16384
+    # A wide layer multiplies 8 sequences at a time, so XLA's products catch up as a step's work,
+    # sequences * hidden², grows. This is the most at which it has been timed.
+    LEAST_WIDE_HIDDEN, FEWEST_WIDE_STEPS, MOST_WIDE_WORK = 513, 16, 2**29
 
 
 class CudnnRnn:

@@ -44,6 +44,11 @@ def fused(n: int, tiling: str) -> None:
         check_finite(f"{tiling} {cell.name} {dtype}", step(from_input))
 
 
+def grid(tiling: str, dtype: str) -> None:
+    run, from_input = bare_recurrence(cells.lstm(), dtype, tiling, STEPS, 11, 132, True)
+    check_finite(f"{tiling} {dtype}", with_gradients(run)(from_input))
+
+
 def ctc() -> None:
     for count in (3, 16, 100):
         arrays = batch([2 * count, 5], [[1, 2] * (count // 2) + [2] * (count % 2), []], scale=100)
@@ -65,6 +70,8 @@ def operation(name: str) -> None:
 
 def main() -> None:
     parts = {name: functools.partial(fused, n, name) for n, name in enumerate(TILINGS)}
+    grids = zip(("grid_1x16x8", "grid_2x64x16", "grid_4x16x24"), DTYPES, strict=True)
+    parts |= {name: functools.partial(grid, name, dtype) for name, dtype in grids}
     parts |= {"ctc": ctc, "rnn": rnn}
     parts |= {name: functools.partial(operation, name) for name in OPERATIONS}
     parser = argparse.ArgumentParser(prog="python -m stress.kernels", description=__doc__)

@@ -14,6 +14,7 @@ import jax
 import pytest
 
 from jax_cudnn import _dispatch, _extension
+from jax_cudnn._recurrence import device
 from tests import stand_in
 
 # Tracing makes many objects and little garbage.
@@ -22,6 +23,12 @@ gc.set_threshold(100_000)
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail GPU tests without a GPU")
+    parser.addoption("--as-gpu", choices=["A100", "L4"], help="give the fused kernels its limits")
+
+
+def pytest_configure(config):
+    if name := config.getoption("--as-gpu"):
+        device.pretend(name)
 
 
 def pytest_runtest_setup(item):

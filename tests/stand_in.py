@@ -7,6 +7,7 @@ the RNN's backward pass depends on a reserve that is not laid out by sequence.
 import collections
 import contextlib
 import functools
+import itertools
 from unittest import mock
 
 import jax
@@ -23,6 +24,7 @@ from jax_cudnn._recurrence.emit import emit_cell
 from jax_cudnn._rnn import xla
 from jax_cudnn._rnn.problem import Inputs, Problem
 from jax_cudnn._rnn.weights import DIRECTIONS, Architecture, unflatten
+from jax_cudnn._shapes import resize_units
 from jax_cudnn._transforms import rules
 from jax_cudnn._transforms.mapping import launch_in_parts
 from jax_cudnn._transforms.sharding import partitioned, vary_alike
@@ -140,50 +142,65 @@ def _fused_scan(step, state, sequences, flags, attributes):
     return state, [oriented(jnp.moveaxis(each, (0, 2), (1, 3))) for each in outputs]
 
 
-def _take_flags(like, operands, attributes):
-    if attributes["has_skips"] or attributes["has_resets"]:
-        return operands
-    return vary_alike((jnp.zeros(like.shape[:-1], jnp.uint8), *operands))
+def _take_weights_and_flags(like, operands, attributes):
+    """Each matrix gets zeros up to the hidden size."""
+    count, hidden = int(attributes["products"]), int(attributes["hidden"])
+
+    def widened(k):
+        square = resize_units(operands[k], int(attributes[f"operand_units_{k}"]), hidden)
+        return jnp.float32(resize_units(square, int(attributes[f"result_units_{k}"]), hidden, 2))
+
+    has_flags = attributes["has_skips"] or attributes["has_resets"]
+    no_flags = [jnp.zeros(like.shape[:-1], jnp.uint8)] * (not has_flags)
+    return vary_alike((list(map(widened, range(count))), *no_flags, *operands[count:]))
 
 
 def _where(condition, if_true, if_false):
     return [jnp.where(condition, a, b) for a, b in zip(if_true, if_false, strict=True)]
 
 
-def _fused_forward(types, from_input, weights, *operands, **attributes):
-    cell, (flags, biases, *state) = (
-        _cells[attributes["cell_source"]],
-        _take_flags(from_input, operands, attributes),
-    )
+def _fused_forward(types, from_input, *operands, **attributes):
+    cell = _cells[attributes["cell_source"]]
+    weights, flags, biases, *state = _take_weights_and_flags(from_input, operands, attributes)
+
+    def multiply(k, operand):
+        return jnp.einsum("mdbh,mdgh->mdbg", operand, weights[k])
 
     def step(state, skip, reset, from_input):
         old = _where(reset, cell.after_reset, state)
-        from_state = jnp.einsum("mdbh,mdgh->mdbg", old[0], jnp.float32(weights))
-        sums = jnp.concatenate(cell.sums(from_input, from_state), axis=-1) + biases[:, :, None]
-        new = cell.step(jnp.split(sums, cell.sum_count, axis=-1), old)
+        sums = cell.sums(from_input, old, multiply, biases[:, :, None])
+        new, sums = cell.step(sums, old), jnp.concatenate(sums, axis=-1)
         return _where(skip, old, new), [jnp.where(skip, 0, a) for a in (new[0], sums, *old)]
 
     state, (y, *kept) = _fused_scan(step, state, [from_input], flags, attributes)
-    return [y, *state, *kept * attributes["is_training"]]
+    return [y, *state, *kept * attributes["is_training"], jnp.zeros(types[-1].shape)]
 
 
-def _fused_backward(types, dy, weights, *operands, **attributes):
-    cell, (flags, *rest) = _cells[attributes["cell_source"]], _take_flags(dy, operands, attributes)
+def _fused_backward(types, dy, *operands, **attributes):
+    cell = _cells[attributes["cell_source"]]
+    weights, flags, *rest = _take_weights_and_flags(dy, operands, attributes)
+    own = itertools.compress((each.sums for each in cell.products), cell.has_own_gradient)
+    written = range(cell.sum_count), range(cell.input_gates), *own
 
     def step(dstate, skip, reset, dy, sums, *read):
         read = iter(read)
         old = [next(read) if is_read else 0 * dy for is_read in cell.reads_state]
-        _, pullback = jax.vjp(cell.step, jnp.split(sums, cell.sum_count, axis=-1), old)
-        dsums, (dh, *dold) = pullback((dstate[0] + dy, *dstate[1:]))
-        dsums = _where(skip, [0] * len(dsums), dsums)
-        dproducts = cell.product_gradients(dsums)
-        dh += jnp.einsum("mdbg,mdgh->mdbh", dproducts[1], jnp.float32(weights))
-        dold = _where(reset, [0] * len(dstate), [dh, *dold])
-        return _where(skip, dstate, dold), [jnp.concatenate(dsums, axis=-1), *dproducts]
+        point = jnp.split(sums, cell.sum_count, axis=-1), old
+        dsums, dold = jax.vjp(cell.step, *point)[1]((dstate[0] + dy, *dstate[1:]))
+
+        def joined(sums):
+            return jnp.where(skip, 0, jnp.concatenate([dsums[n] for n in sums], axis=-1))
+
+        for k, product in reversed(list(enumerate(cell.products))):
+            doperand = jnp.einsum("mdbg,mdgh->mdbh", joined(product.sums), weights[k])
+            more = jax.vjp(functools.partial(cell.operand, k), *point)[1](doperand)
+            dsums, dold = jax.tree.map(jnp.add, (dsums, dold), more)
+        dold = _where(reset, [0] * len(dstate), dold)
+        return _where(skip, dstate, dold), list(map(joined, written))
 
     dstate, kept = rest[: cell.state_count], rest[cell.state_count :]
     dstate, (dsums, *dproducts) = _fused_scan(step, dstate, [dy, *kept], flags, attributes)
-    return [dsums.sum(axis=1).swapaxes(1, 2), *dstate, *dproducts[: 1 + cell.products_differ]]
+    return [dsums.sum(axis=1).swapaxes(1, 2), *dstate, *dproducts, jnp.zeros(types[-1].shape)]
 
 
 def _ctc_loss(_, scores, *rest, deterministic):

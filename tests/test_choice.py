@@ -54,15 +54,18 @@ def summed_over(axes, loss):
         (rnn("lstm", "float32", 1, 3, 8, 64), "xla", "xla"),
         (rnn("lstm", "float32", 50, 3, 8, 64), "fused", "fused"),
         (rnn("lstm", "float32", 50, 2000, 8, 300), "fused", "fused"),
-        (rnn("lstm", "bfloat16", 8, 8000, 8, 300), "rnn", "rnn"),
-        (rnn("lstm", "bfloat16", 50, 3, 8, 1024), "rnn", "rnn"),
-        (rnn("lstm", "bfloat16", 50, 3, 8, 600, "resets"), "xla", "xla"),
+        (rnn("lstm", "bfloat16", 8, 8000, 8, 300), "xla", "xla"),
+        (rnn("lstm", "bfloat16", 50, 3, 8, 1024), "fused", "fused"),
+        (rnn("lstm", "bfloat16", 50, 3, 8, 3072), "xla", "xla"),
+        (rnn("lstm", "bfloat16", 50, 1000, 8, 2048), "xla", "xla"),
+        (rnn("lstm", "bfloat16", 50, 3, 8, 600, "resets"), "fused", "fused"),
         (rnn("lstm", "float32", 4, 3, 8, 600), "xla", "xla"),
-        (rnn("lstm", "float32", 50, 3, 8, 1024), "xla", "xla"),
-        (rnn("lstm", "float32", 35, 20, 8, 650, num_layers=2), "rnn", "rnn"),
+        (rnn("lstm", "float32", 50, 3, 8, 1024), "fused", "fused"),
+        (rnn("lstm", "float32", 35, 20, 8, 650, num_layers=2), "fused", "fused"),
+        (rnn("lstm", "highest", 35, 20, 8, 650, num_layers=2), "rnn", "rnn"),
         (rnn("lstm", "highest", 50, 3, 8, 64), "xla", "xla"),
         (rnn("relu", "float32", 128, 32, 8, 256), "fused", "fused"),
-        (rnn("lstm", "float32", 100, 32, 256, 512, proj_size=256), "xla", "xla"),
+        (rnn("lstm", "float32", 100, 32, 256, 512, proj_size=256), "fused", "fused"),
         (rnn("relu", "highest", 20_000, 8, 8, 64, num_layers=2), "xla", "xla"),
         (rnn("gru", "float32", 8, 500_000, 4, 4), "xla", "xla"),
         (conv("bfloat16", (64, 14, 14, 1024), 256, 1), "xla", "xla"),
@@ -88,7 +91,7 @@ def test_by_size(problem, in_inference, in_training):
     ("problem", "size", "alone", "mapped"),
     [
         (rnn("gru", "float32", 8, 1, 4, 4), 500_000, "fused", "xla"),
-        (rnn("lstm", "bfloat16", 2, 1, 8, 1024), 4096, "xla", "rnn"),
+        (rnn("lstm", "bfloat16", 20, 1, 8, 1024), 4096, "fused", "xla"),
         (conv("float32", (1, 256, 16), 16, 3, dilation=2), 512, "xla", "conv"),
         (ctc("float32", 1, 32, 5, 2), 65_536, "ctc", "xla"),
     ],
@@ -117,7 +120,7 @@ def test_the_fused_kernels_see_a_vmap_that_jit_hid():
 
 @pytest.mark.parametrize("inner", [lambda function: function, jax.jit], ids=["bare", "under jit"])
 def test_members_and_examples_never_loop_over_cudnn(inner):
-    problem = rnn("lstm", "bfloat16", 20, 2, 8, 640)
+    problem = rnn("lstm", "highest", 40, 2, 8, 640, num_layers=2)
     loss, weights, x = loss_of(problem), problem.weights, problem.x
     assert taken(training(loss), weights, x) == "rnn"
     assert taken(training(summed_over((0, None), inner(loss))), stacked(weights, 8), x) == "xla"

@@ -2,6 +2,7 @@
 #include "bindings.h"
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -26,9 +27,11 @@ struct Attributes {
 
 void Expose(nb::module_ module) {
   nb::class_<Limits>(module, "Limits")
-      .def(nb::init<int, int, int, std::vector<int>>(), nb::arg("architecture"),
-           nb::arg("registers"), nb::arg("shared_bytes"), nb::arg("resident_clusters"))
-      .def_ro("architecture", &Limits::architecture);
+      .def(nb::init<std::string, int, int, std::vector<int>, int>(), nb::arg("target"),
+           nb::arg("registers"), nb::arg("shared_bytes"), nb::arg("resident_clusters"),
+           nb::arg("resident_blocks"))
+      .def_ro("target", &Limits::target)
+      .def_ro("resident_blocks", &Limits::resident_blocks);
   nb::class_<Tiling>(module, "Tiling")
       .def_prop_ro("name", NameOf)
       .def_prop_ro("units", &Tiling::Units)
@@ -39,7 +42,10 @@ void Expose(nb::module_ module) {
         new (self) Problem(ReadProblem(Attributes{attributes}, members, batch));
       });
   module.def("limits_of", LimitsOf, nb::call_guard<nb::gil_scoped_release>());
-  module.def("tilings", Tilings);
+  module.def("pretend", Pretend);
+  module.def("tilings", [](const Limits& limits, int64_t hidden, const Products& products) {
+    return Tilings(limits, LayerOf(hidden, products));
+  });
   module.def("solve", Solve);
   module.def("source", Source);
 }

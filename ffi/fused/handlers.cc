@@ -5,7 +5,13 @@
 namespace jax_cudnn::fused {
 namespace {
 
-enum class Side { kOperand, kResult };
+constexpr int kMailRow = 128;  // bytes
+
+enum class Role { kOperand, kResult };
+
+DataType TypeOf(const std::string& dtype) {
+  return dtype == "float16" ? DataType::F16 : dtype == "bfloat16" ? DataType::BF16 : DataType::F32;
+}
 
 // Takes a pass's buffers in order, and checks each against the problem.
 class Pass {
@@ -22,41 +28,53 @@ class Pass {
     arguments.batch = int(problem.batch);
   }
 
-  void* Sequence(Side side, const char* name, int64_t planes = 1) {
-    return Next(side, name, dtype_, {m_, leading_[1], b_, d_, planes * h_});
+  void* Sequence(Role role, const char* name, int64_t planes = 1) {
+    return Next(role, name, dtype_, {m_, leading_[1], b_, d_, planes * h_});
+  }
+
+  void TakeFromInput() {
+    arguments.from_input = Next(Role::kOperand, "from_input", TypeOf(problem.input_dtype),
+                                {m_, leading_[1], b_, d_, input_gates * h_});
   }
 
   void TakeWeightsAndFlags() {
-    arguments.weights =
-        Next(Side::kOperand, "weights", dtype_, {m_, d_, problem.recurrent_gates * h_, h_});
+    for (int k = 0; const auto& [gates, operand_units, result_units] : problem.products) {
+      arguments.weights[k++] =
+          Next(Role::kOperand, "weights", dtype_, {m_, d_, gates * result_units, operand_units});
+    }
     if (problem.has_skips || problem.has_resets)
-      arguments.flags = Next(Side::kOperand, "flags", DataType::U8, {m_, leading_[1], b_, d_});
+      arguments.flags = Next(Role::kOperand, "flags", DataType::U8, {m_, leading_[1], b_, d_});
   }
 
   void TakeBiases() {
     arguments.biases = problem.is_backward
-                           ? Floats(Side::kResult, "dbiases", {m_, d_, b_, sums * h_})
-                           : Floats(Side::kOperand, "biases", {m_, d_, sums * h_});
+                           ? Floats(Role::kResult, "dbiases", {m_, d_, b_, sums * h_})
+                           : Floats(Role::kOperand, "biases", {m_, d_, sums * h_});
   }
 
   void TakeStates() {
     for (int n = 0; n < states; ++n) {
-      arguments.first_states[n] = Floats(Side::kOperand, "a state", {m_, d_, b_, h_});
-      arguments.last_states[n] = Floats(Side::kResult, "a state", {m_, d_, b_, h_});
+      arguments.first_states[n] = Floats(Role::kOperand, "a state", {m_, d_, b_, h_});
+      arguments.last_states[n] = Floats(Role::kResult, "a state", {m_, d_, b_, h_});
     }
   }
 
-  void Run() const {
+  // The last result is the mail.
+  void Run() {
+    const int64_t mail_bytes = ShapeOf(call_.Result(results_taken_), "mail", 2)[0] * kMailRow;
+    void* mail = Next(Role::kResult, "mail", DataType::U32, {mail_bytes / kMailRow, kMailRow / 4});
     call_.RequireOperands(operands_taken_), call_.RequireResults(results_taken_);
     // While executing, XLA may be recording the stream, which then can't be waited for.
-    const Plan plan = PlanFor(problem, call_.is_initializing ? call_.stream : nullptr);
-    if (!call_.is_initializing) plan.kernel.Launch(plan.grid, &arguments, call_.stream);
+    const Plan plan = Plan::For(problem, call_.is_initializing ? call_.stream : nullptr);
+    Require(mail_bytes >= plan.team_mail_bytes(), "mail needs ", plan.team_mail_bytes(), " bytes");
+    if (!call_.is_initializing)
+      plan.Launch(arguments, {static_cast<char*>(mail), size_t(mail_bytes)}, call_.stream);
   }
 
  private:
-  void* Next(Side side, const char* name, DataType dtype, const Shape& shape) {
+  void* Next(Role role, const char* name, DataType dtype, const Shape& shape) {
     const Buffer buffer =
-        side == Side::kOperand ? call_.Operand(operands_taken_++) : call_.Result(results_taken_++);
+        role == Role::kOperand ? call_.Operand(operands_taken_++) : call_.Result(results_taken_++);
     RequireType(buffer, name, dtype, shape);
     const size_t alignment =
         dtype == DataType::U8 ? 1 : kUnitAlignment * xla::ffi::ByteWidth(dtype);
@@ -66,8 +84,8 @@ class Pass {
     return buffer.untyped_data();
   }
 
-  float* Floats(Side side, const char* name, const Shape& shape) {
-    return static_cast<float*>(Next(side, name, DataType::F32, shape));
+  float* Floats(Role role, const char* name, const Shape& shape) {
+    return static_cast<float*>(Next(role, name, DataType::F32, shape));
   }
 
   Call& call_;
@@ -84,50 +102,52 @@ class Pass {
  private:
   const int64_t m_ = problem.members, b_ = problem.batch, d_ = problem.directions,
                 h_ = problem.hidden;
-  const DataType dtype_ = problem.dtype == "float16"    ? DataType::F16
-                          : problem.dtype == "bfloat16" ? DataType::BF16
-                                                        : DataType::F32;
+  const DataType dtype_ = TypeOf(problem.dtype);
 };
 
 }  // namespace
 
-// From `(from_input, weights, [flags], biases, *states)` to `(y, *states)`, and in training also
-// `(sums, *old_states)`.
+// From `(from_input, *weights, [flags], biases, *states)` to `(y, *states)`, and in training also
+// `(sums, *old_states)`, and last the mail.
 void Forward(Call& call) {
   Pass pass(call, /*is_backward=*/false);
   Arguments& arguments = pass.arguments;
-  arguments.from_input = pass.Sequence(Side::kOperand, "from_input", pass.input_gates);
-  arguments.y = pass.Sequence(Side::kResult, "y");
+  pass.TakeFromInput();
+  arguments.y = pass.Sequence(Role::kResult, "y");
   pass.TakeWeightsAndFlags();
   pass.TakeBiases();
   pass.TakeStates();
   if (pass.problem.is_training) {
-    arguments.sums = pass.Sequence(Side::kResult, "sums", pass.sums);
+    arguments.sums = pass.Sequence(Role::kResult, "sums", pass.sums);
     for (int n = 0; n < pass.states; ++n)
-      arguments.old_states[n] = pass.Sequence(Side::kResult, "an old state");
+      arguments.old_states[n] = pass.Sequence(Role::kResult, "an old state");
   }
   pass.Run();
 }
 
-// From `(dy, weights, [flags], *dstates, sums, *the old states that the cell reads)` to
-// `(dbiases, *dstates, dfrom_input, [dfrom_state])`.
+// From `(dy, *weights, [flags], *dstates, sums, *the old states that the cell reads)` to
+// `(dbiases, *dstates, dfrom_input, *the products' own gradients, mail)`.
 void Backward(Call& call) {
   Pass pass(call, /*is_backward=*/true);
   Arguments& arguments = pass.arguments;
-  arguments.y = pass.Sequence(Side::kOperand, "dy");
+  arguments.y = pass.Sequence(Role::kOperand, "dy");
   pass.TakeWeightsAndFlags();
   pass.TakeBiases();
   pass.TakeStates();
-  arguments.sums = pass.Sequence(Side::kOperand, "sums", pass.sums);
+  arguments.sums = pass.Sequence(Role::kOperand, "sums", pass.sums);
   const int64_t read_states = call.Attribute<int64_t>("read_states");  // a bit for each
   for (int n = 0; n < pass.states; ++n) {
     if (read_states >> n & 1)
-      arguments.old_states[n] = pass.Sequence(Side::kOperand, "an old state");
+      arguments.old_states[n] = pass.Sequence(Role::kOperand, "an old state");
   }
-  arguments.from_input = pass.Sequence(Side::kResult, "dfrom_input", pass.input_gates);
-  if (call.Attribute<bool>("products_differ"))
-    arguments.from_state =
-        pass.Sequence(Side::kResult, "dfrom_state", pass.problem.recurrent_gates);
+  arguments.from_input = pass.Sequence(Role::kResult, "dfrom_input", pass.input_gates);
+  const int64_t own_gradients = call.Attribute<int64_t>("own_gradients");  // a bit for each
+  for (int k = 0; k < std::ssize(pass.problem.products); ++k) {
+    if (own_gradients >> k & 1) {
+      arguments.from_product[k] =
+          pass.Sequence(Role::kResult, "a product's gradient", pass.problem.products[k][0]);
+    }
+  }
   pass.Run();
 }
 

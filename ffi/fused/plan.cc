@@ -1,86 +1,87 @@
 #include "fused/plan.h"
 
-#include <future>
+#include <algorithm>
 #include <mutex>
 
 #include "common/lru_cache.h"
 #include "common/report.h"
+#include "grid/layout.h"
 
 namespace jax_cudnn::fused {
 namespace {
 
 constexpr size_t kMostPlans = 1024;
 
-Limits MeasureLimits(cudaStream_t stream) {
-  Limits limits = {jit::Architecture(),
-                   jit::DeviceAttribute(cudaDevAttrMaxRegistersPerBlock),
-                   jit::DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-                   {}};
-  if (!jit::DeviceAttribute(cudaDevAttrClusterLaunch)) return limits;
-  const jit::Kernel probe("extern \"C\" __global__ void Kernel() {}", stream);
-  for (int blocks = 1; blocks <= kMostClusterBlocks; ++blocks) {
-    // Asking for all of a block's shared memory keeps a second block off its multiprocessor.
-    limits.resident_clusters.push_back(
-        probe.ResidentClusters({1, blocks, kThreads, limits.shared_bytes}));
-  }
-  return limits;
-}
-
-const char* ElementOf(const std::string& dtype) {
+const char* TypeOf(const std::string& dtype) {
   if (dtype == "float16") return "Half";
   if (dtype == "bfloat16") return "BFloat16";
   Require(dtype == "float32", "the fused kernels have no ", dtype, " form");
   return "float";
 }
 
-Plan BuildPlan(const Problem& problem, cudaStream_t stream) {
-  const Tiling tiling = Solve(MeasureLimits(stream), problem);
-  const int64_t clusters = Clusters(problem, tiling);
-  Narrow(Narrow(clusters, "the number of clusters") * int64_t{tiling.blocks},
-         "the number of blocks");
-  const Plan plan = {jit::Kernel(Source(problem, tiling), stream),
-                     {int(clusters), tiling.blocks, kThreads,
-                      tiling.SharedBytes(problem.recurrent_gates, problem.is_backward)}};
-  Report({problem.ToString(), jit::CurrentDevice(), "fused", NameOf(tiling), 0, {}});
-  return plan;
-}
-
 }  // namespace
 
-Limits LimitsOf(int ordinal) {
-  // On a thread of its own, which leaves the caller's current device alone.
-  const auto measure = [ordinal] {
-    JC_CHECK(cudaSetDevice(ordinal));
-    return MeasureLimits(nullptr);
-  };
-  return std::async(std::launch::async, measure).get();
-}
-
 std::string Source(const Problem& problem, const Tiling& tiling) {
+  const Layer layer = problem.ToLayer();
+  const bool is_grid = tiling.exchange == Exchange::kGrid;
+  const std::string pass = problem.is_backward ? "backward" : "forward";
   std::ostringstream text;
-  text << std::boolalpha << "#include \"arguments.h\"\n#include \"tiling.h\"\n"
-       << "#include \"types.cuh\"\nusing namespace jax_cudnn::fused;\n";
-  text << "using Element = " << ElementOf(problem.dtype) << ";\n";
-  text << "constexpr Layer kLayer = {" << problem.hidden << ", " << problem.directions << ", "
-       << problem.starts_reversed << ", " << problem.has_skips << ", " << problem.has_resets << ", "
-       << problem.is_training << "};\n";
-  text << "constexpr Tiling kTiling = {" << tiling.blocks << ", " << tiling.block_units << ", "
-       << tiling.sequences << "};\n";
-  text << "#include \"cell_math.cuh\"\n" << problem.cell_source;
-  text << "#include \"" << (problem.is_backward ? "backward" : "forward") << ".cuh\"\n";
+  text << std::boolalpha << "#include \"tiling.h\"\n#include \"types.cuh\"\n"
+       << "using namespace jax_cudnn::fused;\n"
+       << "using Element = " << TypeOf(problem.dtype) << ";\n"
+       << "using Input = " << TypeOf(problem.input_dtype) << ";\n";
+  text << "constexpr Layer kLayer = {" << layer.hidden << ", " << layer.directions << ", "
+       << layer.starts_reversed << ", " << layer.has_skips << ", " << layer.has_resets << ", "
+       << layer.is_training << ", " << layer.is_backward << ", " << layer.product_count << ", {";
+  for (const auto& [gates, operand_units, result_units] : problem.products)
+    text << "{" << gates << ", " << operand_units << ", " << result_units << "}, ";
+  // Forward, no product has several planes to split.
+  text << "}};\nconstexpr Tiling kTiling = {Exchange::" << (is_grid ? "kGrid" : "kCluster") << ", "
+       << tiling.blocks << ", " << tiling.block_units << ", " << tiling.sequences << ", "
+       << (problem.is_backward ? tiling.split : 1) << "};\n";
+  text << "#include \"cell_math.cuh\"\n"
+       << problem.cell_source << "#include \"" << pass << ".cuh\"\n"
+       << "#include \"" << (is_grid ? "grid/kernel" : "cluster/" + pass) << ".cuh\"\n";
   return text.str();
 }
 
-Plan PlanFor(const Problem& problem, cudaStream_t stream) {
+Plan::Plan(const Problem& problem, const Limits& limits, cudaStream_t stream)
+    : tiling_(Solve(limits, problem)),
+      kernel_(Source(problem, tiling_), limits.target, stream),
+      teams_(Narrow(Teams(problem, tiling_), "the number of teams")),
+      resident_teams_(ResidentTeams(limits, tiling_)),
+      shared_bytes_(SharedBytes(problem.ToLayer(), tiling_)) {
+  Narrow(int64_t{teams_} * tiling_.blocks, "the number of blocks");
+  if (tiling_.exchange == Exchange::kGrid)
+    team_mail_bytes_ = GridLayout{problem.ToLayer(), tiling_}.MailBytes(problem.products.size());
+  Report({problem.ToString(), jit::CurrentDevice(), "fused", NameOf(tiling_), 0, {}});
+}
+
+Plan Plan::For(const Problem& problem, cudaStream_t stream) {
   static std::mutex mutex;
   static auto& plans = *new LruCache<std::pair<int, Problem>, Plan>;
   const auto key = std::pair(jit::CurrentDevice(), problem);
   std::unique_lock lock(mutex);
   if (const Plan* plan = plans.Find(key)) return *plan;
   lock.unlock();  // other devices must go on launching
-  const Plan plan = BuildPlan(problem, stream);
+  const Plan plan(problem, CurrentLimits(stream), stream);
   lock.lock();
   return plans.FindOrAdd(key, kMostPlans, [&] { return plan; });
+}
+
+void Plan::Launch(Arguments arguments, std::span<char> mail, cudaStream_t stream) const {
+  const int blocks = tiling_.blocks;
+  if (tiling_.exchange == Exchange::kCluster) {
+    kernel_.Launch({teams_ * blocks, blocks, kThreads, shared_bytes_, false}, &arguments, stream);
+    return;
+  }
+  const int most = std::min<size_t>(resident_teams_, mail.size() / team_mail_bytes_);
+  arguments.mail = mail.data();
+  while (const int teams = std::min(most, teams_ - arguments.first_team)) {
+    JC_CHECK(cudaMemsetAsync(mail.data(), 0xff, size_t(teams) * team_mail_bytes_, stream));
+    kernel_.Launch({teams * blocks, 1, kThreads, shared_bytes_, true}, &arguments, stream);
+    arguments.first_team += teams;
+  }
 }
 
 }  // namespace jax_cudnn::fused

@@ -1,57 +1,71 @@
 // One pass of a recurrence, as Python describes it.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
+#include "arguments.h"
 #include "common/error.h"
-#include "kernels/arguments.h"
 
 namespace jax_cudnn::fused {
 
+// For each product: its gates, and the units of its operand and of each gate.
+using Products = std::vector<std::array<int64_t, 3>>;
+
+// A forward layer in one direction, which is all that decides whether a tiling fits.
+Layer LayerOf(int64_t hidden, const Products& products);
+
 // All that its kernel and launch depend on. It is also the key of its plan.
 struct Problem {
-  int64_t members, batch, directions, hidden, recurrent_gates;
+  int64_t members, batch, directions, hidden;
+  Products products;
   bool is_backward, is_training, starts_reversed, has_skips, has_resets;
-  std::string dtype;
+  std::string dtype, input_dtype;
   std::string tiling;       // empty for the best
   std::string cell_name;    // for reports alone
   std::string cell_source;  // defines `Cell`
 
   auto operator<=>(const Problem&) const = default;
 
-  std::string ToString() const {
-    return Concat(cell_name, is_backward ? " backward " : " forward ", dtype, " members=", members,
-                  " batch=", batch, " hidden=", hidden, " directions=", directions);
-  }
+  Layer ToLayer() const;
+  std::string ToString() const;
 };
 
 // `source` is a handler's call, or the same attributes given ahead of it.
 template <typename Source>
 Problem ReadProblem(const Source& source, int64_t members, int64_t batch) {
-  const auto count = [&](const char* name) { return source.template Attribute<int64_t>(name); };
+  const auto count = [&](const std::string& name) {
+    return source.template Attribute<int64_t>(name.c_str());
+  };
   const auto flag = [&](const char* name) { return source.template Attribute<bool>(name); };
   const auto text = [&](const char* name) {
     return std::string(source.template Attribute<std::string_view>(name));
   };
+  Products products;
+  for (int k = 0; k < count("products"); ++k) {
+    const std::string n = std::to_string(k);
+    products.push_back(
+        {count("gates_" + n), count("operand_units_" + n), count("result_units_" + n)});
+  }
   const Problem problem = {.members = Narrow(members, "the number of members"),
                            .batch = Narrow(batch, "the batch size"),
                            .directions = count("directions"),
-                           .hidden = Narrow(count("hidden"), "the hidden size"),
-                           .recurrent_gates = count("recurrent_gates"),
+                           .hidden = count("hidden"),
+                           .products = products,
                            .is_backward = flag("is_backward"),
                            .is_training = flag("is_training"),
                            .starts_reversed = flag("starts_reversed"),
                            .has_skips = flag("has_skips"),
                            .has_resets = flag("has_resets"),
                            .dtype = text("dtype"),
+                           .input_dtype = text("input_dtype"),
                            .tiling = text("tiling"),
                            .cell_name = text("cell_name"),
                            .cell_source = text("cell_source")};
-  Require(problem.directions == 1 || problem.directions == 2, "there are 1 or 2 directions");
-  Require(problem.hidden % kUnitAlignment == 0, "the hidden size must be a multiple of ",
-          kUnitAlignment);
+  problem.ToLayer();  // checks it
   return problem;
 }
 

@@ -15,10 +15,10 @@ void Expose(nb::module_ module) {
   module.def("configure", [](Headers headers, std::filesystem::path folder, uintmax_t most_bytes) {
     Configure(std::move(headers), DiskCache(std::move(folder), most_bytes));
   });
-  module.def("compile", [](const std::string& source, int architecture) {
+  module.def("compile", [](const std::string& source, const std::string& target) {
     const auto cubin = [&] {
       nb::gil_scoped_release others_run;
-      return Compile(source, architecture);
+      return Compile(source, target);
     }();
     return nb::bytes(cubin->data(), cubin->size());
   });

@@ -25,7 +25,7 @@ struct Entry {
 struct Compiler {
   const Headers headers;
   const DiskCache disk;
-  LruCache<std::pair<int, std::string>, std::shared_ptr<Entry>> entries{};
+  LruCache<std::pair<std::string, std::string>, std::shared_ptr<Entry>> entries{};
 };
 
 std::mutex mutex;  // for `configured` and its entries
@@ -56,7 +56,8 @@ std::string RunNvrtc(const std::string& source, const Headers& headers,
   };
   const nvrtcResult status = nvrtcCompileProgram(program, options.size(), options.data());
   CheckNvrtc(status, Concat("\n", read(nvrtcGetProgramLogSize, nvrtcGetProgramLog).c_str()));
-  return read(nvrtcGetCUBINSize, nvrtcGetCUBIN);
+  const std::string cubin = read(nvrtcGetCUBINSize, nvrtcGetCUBIN);
+  return cubin.empty() ? read(nvrtcGetPTXSize, nvrtcGetPTX) : cubin;
 }
 
 // The version leaves out the patch level, which the library's size stands in for.
@@ -70,10 +71,11 @@ std::string NvrtcRelease() {
   return Concat(major, ".", minor, " ", std::filesystem::file_size(library.dli_fname, ignored));
 }
 
-std::string ReadOrCompile(const Compiler& compiler, const std::string& source, int architecture) {
-  // A cubin, as the driver may be too old for this NVRTC's PTX. The driver's own cache stays out.
-  const std::string target = Concat("--gpu-architecture=sm_", architecture);
-  const std::vector<const char*> options = {target.c_str(), "--std=c++20", "--no-cache",
+std::string ReadOrCompile(const Compiler& compiler, const std::string& source,
+                          const std::string& target) {
+  // The driver's own cache stays out.
+  const std::string architecture = "--gpu-architecture=" + target;
+  const std::vector<const char*> options = {architecture.c_str(), "--std=c++20", "--no-cache",
                                             "--disable-warnings",
                                             "--device-as-default-execution-space"};
   std::string key = Concat(NvrtcRelease(), '\0', source);
@@ -92,15 +94,15 @@ void Configure(Headers headers, DiskCache disk) {
   configured.reset(new Compiler{std::move(headers), std::move(disk)});
 }
 
-std::shared_ptr<const std::string> Compile(const std::string& source, int architecture) {
+std::shared_ptr<const std::string> Compile(const std::string& source, const std::string& target) {
   std::unique_lock lock(mutex);
   const std::shared_ptr<Compiler> compiler = configured;
   Require(compiler != nullptr, "the compiler has no headers yet; call jax_cudnn.load()");
-  const auto entry = compiler->entries.FindOrAdd({architecture, source}, kMostCubinsInMemory,
+  const auto entry = compiler->entries.FindOrAdd({target, source}, kMostCubinsInMemory,
                                                  [] { return std::make_shared<Entry>(); });
   lock.unlock();
   std::lock_guard wait(entry->mutex);
-  if (entry->cubin.empty()) entry->cubin = ReadOrCompile(*compiler, source, architecture);
+  if (entry->cubin.empty()) entry->cubin = ReadOrCompile(*compiler, source, target);
   return {entry, &entry->cubin};
 }
 

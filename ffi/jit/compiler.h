@@ -14,9 +14,9 @@ using Headers = std::map<std::string, std::string>;  // the text of each, by nam
 // Sets all that a source may include, and where cubins are kept. It empties the cache in memory.
 void Configure(Headers headers, DiskCache disk);
 
-// The cubin for an architecture such as 90. In the source, functions are device code by default.
-// A failure throws NVRTC's own message.
-std::shared_ptr<const std::string> Compile(const std::string& source, int architecture);
+// The cubin for a target such as "sm_90", or the PTX for one such as "compute_80". In the source,
+// functions are device code by default. A failure throws NVRTC's own message.
+std::shared_ptr<const std::string> Compile(const std::string& source, const std::string& target);
 
 // How often this process has run NVRTC.
 int Compilations();

@@ -12,22 +12,28 @@ namespace {
 class LaunchConfig : public cudaLaunchConfig_t {
  public:
   LaunchConfig(const Grid& grid, cudaStream_t stream)
-      : cudaLaunchConfig_t{dim3(grid.clusters * grid.cluster_blocks),
+      : cudaLaunchConfig_t{dim3(grid.blocks),
                            dim3(grid.threads),
                            size_t(grid.shared_bytes),
                            stream,
-                           &cluster_,
-                           1} {
-    cluster_.id = cudaLaunchAttributeClusterDimension;
-    cluster_.val.clusterDim = {unsigned(grid.cluster_blocks), 1, 1};
+                           attributes_,
+                           0} {
+    if (grid.is_cooperative) Add(cudaLaunchAttributeCooperative).cooperative = 1;
+    if (grid.cluster_blocks > 1)
+      Add(cudaLaunchAttributeClusterDimension).clusterDim = {unsigned(grid.cluster_blocks), 1, 1};
   }
 
  private:
-  cudaLaunchAttribute cluster_{};
+  cudaLaunchAttributeValue& Add(cudaLaunchAttributeID id) {
+    attributes_[numAttrs].id = id;
+    return attributes_[numAttrs++].val;
+  }
+
+  cudaLaunchAttribute attributes_[2] = {};
 };
 
-cudaKernel_t Load(const std::string& source, cudaStream_t stream) {
-  const auto cubin = Compile(source, Architecture());
+cudaKernel_t Load(const std::string& source, const std::string& target, cudaStream_t stream) {
+  const auto cubin = Compile(source, target);
   if (stream) JC_CHECK(cudaStreamSynchronize(stream));
   cudaLibrary_t library;
   cudaKernel_t function;
@@ -36,7 +42,8 @@ cudaKernel_t Load(const std::string& source, cudaStream_t stream) {
   // These also load the code, which the first launch would otherwise do.
   JC_CHECK(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                 DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)));
-  JC_CHECK(cudaFuncSetAttribute(function, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+  if (DeviceAttribute(cudaDevAttrClusterLaunch))
+    JC_CHECK(cudaFuncSetAttribute(function, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
   return function;
 }
 
@@ -59,14 +66,14 @@ int Architecture() {
          DeviceAttribute(cudaDevAttrComputeCapabilityMinor);
 }
 
-Kernel::Kernel(const std::string& source, cudaStream_t stream) {
+Kernel::Kernel(const std::string& source, const std::string& target, cudaStream_t stream) {
   static std::mutex mutex;
   static auto& loaded = *new std::map<std::pair<int, std::string>, cudaKernel_t>;
-  const auto key = std::pair(CurrentDevice(), source);
+  const auto key = std::pair(CurrentDevice(), target + source);
   std::unique_lock lock(mutex);
   if (!loaded.contains(key)) {
     lock.unlock();  // other devices must go on launching
-    const cudaKernel_t function = Load(source, stream);
+    const cudaKernel_t function = Load(source, target, stream);
     lock.lock();
     loaded.emplace(key, function);
   }
@@ -85,6 +92,13 @@ void Kernel::Launch(const Grid& grid, const void* arguments, cudaStream_t stream
   const LaunchConfig config(grid, stream);
   void* pointers[] = {const_cast<void*>(arguments)};
   JC_CHECK(cudaLaunchKernelExC(&config, function_, pointers));
+}
+
+bool Kernel::TryLaunch(const Grid& grid, cudaStream_t stream) const {
+  const LaunchConfig config(grid, stream);
+  const cudaError_t status = cudaLaunchKernelExC(&config, function_, nullptr);
+  cudaGetLastError();
+  return status == cudaSuccess;
 }
 
 }  // namespace jax_cudnn::jit

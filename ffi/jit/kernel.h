@@ -8,7 +8,8 @@
 namespace jax_cudnn::jit {
 
 struct Grid {
-  int clusters, cluster_blocks, threads, shared_bytes;
+  int blocks, cluster_blocks, threads, shared_bytes;
+  bool is_cooperative;  // all its blocks run at once, or the launch is refused
 };
 
 int CurrentDevice();
@@ -21,13 +22,16 @@ class Kernel {
  public:
   // For the current device. Loading first waits for `stream`, if there is one, lest it deadlock
   // with a collective that is still queued there.
-  Kernel(const std::string& source, cudaStream_t stream);
+  Kernel(const std::string& source, const std::string& target, cudaStream_t stream);
 
   // How many of the grid's clusters the device runs at once. It may be 0.
   int ResidentClusters(const Grid& grid) const;
 
   // The kernel's only parameter is `*arguments`.
   void Launch(const Grid& grid, const void* arguments, cudaStream_t stream) const;
+
+  // For a kernel with no parameter. Returns whether the launch was accepted.
+  bool TryLaunch(const Grid& grid, cudaStream_t stream) const;
 
  private:
   cudaKernel_t function_;

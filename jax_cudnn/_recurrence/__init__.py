@@ -1,7 +1,17 @@
 """Runs a cell that is stated in JAX over a sequence. It knows no cell by name."""
 
-from jax_cudnn._recurrence.cell import Cell
+from jax_cudnn._recurrence.cell import Cell, Product
 from jax_cudnn._recurrence.passes import Operands, run
-from jax_cudnn._recurrence.problem import RESET, SKIP, Matrices, Problem, Runner
+from jax_cudnn._recurrence.problem import RESET, SKIP, Problem, ProductShape, Runner
 
-__all__ = ["RESET", "SKIP", "Cell", "Matrices", "Operands", "Problem", "Runner", "run"]
+__all__ = [
+    "RESET",
+    "SKIP",
+    "Cell",
+    "Operands",
+    "Problem",
+    "Product",
+    "ProductShape",
+    "Runner",
+    "run",
+]

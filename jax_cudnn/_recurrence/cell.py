@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,64 +18,103 @@ def trace_on_scalars(function: Callable[..., Any], *counts: int) -> Any:
         return jax.make_jaxpr(function)(*((scalar,) * count for count in counts))
 
 
+class Product(NamedTuple):
+    """One of a step's products with a matrix.
+
+    Attributes:
+        sums: The sum that each of its gates adds to.
+        operand: From the sums and the old states, unit by unit. It gets None for each sum that is
+            not yet whole. The first product has none, and takes the first state.
+    """
+
+    sums: tuple[int, ...]
+    operand: Callable[[Any, Arrays], jax.Array] | None = None
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Cell:
-    """Two products add into a few sums for each unit, from which `step` finds the new state.
-
-    The first state is the output, and the operand of the recurrent product.
+    """Products add into a few sums for each unit, from which `step` finds the new state.
 
     Attributes:
         name: For reports. It never becomes code.
-        step: From the sums and the old states to the new states, unit by unit.
+        step: From the sums and the old states to the new states, unit by unit. The first state is
+            the output.
         input_gates: The input's product adds to this many of the sums, from the first.
-        recurrent_sums: The sum that each gate of the recurrent product adds to.
+        products: Those that follow it, in order.
         after_reset: What each state starts from after a reset. The first is 0.
     """
 
     name: str
     step: Callable[[Arrays, Arrays], Arrays]
     input_gates: int
-    recurrent_sums: tuple[int, ...]
+    products: tuple[Product, ...]
     after_reset: tuple[float, ...] = (0.0,)
 
     @property
     def sum_count(self) -> int:
-        return max(self.input_gates, max(self.recurrent_sums) + 1)
+        return max(self.input_gates, *(max(each.sums) + 1 for each in self.products))
 
     @property
     def state_count(self) -> int:
         return len(self.after_reset)
 
     @property
-    def products_differ(self) -> bool:
-        """Whether they add to different sums, and so have different gradients."""
-        return self.recurrent_sums != tuple(range(self.input_gates))
+    def has_own_gradient(self) -> tuple[bool, ...]:
+        """For each product, whether it adds to other sums than the input's does."""
+        return tuple(each.sums != tuple(range(self.input_gates)) for each in self.products)
+
+    def operand(self, k: int, sums: Sequence[Any], old: Arrays) -> jax.Array:
+        """That of product `k`."""
+        unfinished = {n for each in self.products[k:] for n in each.sums}
+        whole = tuple(None if n in unfinished else each for n, each in enumerate(sums))
+        function = self.products[k].operand
+        return old[0] if function is None else function(whole, old)
 
     @functools.cached_property
-    def program(self) -> Any:
-        """`step` for one unit, as a closed jaxpr of the sums and then the states."""
-        return trace_on_scalars(self.step, self.sum_count, self.state_count)
+    def programs(self) -> tuple[Any, ...]:
+        """For one unit, closed jaxprs of the sums and states: `step`, then each later operand."""
+        later = (functools.partial(self.operand, k) for k in range(1, len(self.products)))
+        counts = self.sum_count, self.state_count
+        functions: list[Callable[..., Any]] = [self.step, *later]
+        return tuple(trace_on_scalars(each, *counts) for each in functions)
 
     @functools.cached_property
     def reads_state(self) -> tuple[bool, ...]:
-        """Which old states `step` itself reads. The backward pass needs only those."""
-        jaxpr = self.program.jaxpr
-        read = [*jaxpr.outvars, *(each for equation in jaxpr.eqns for each in equation.invars)]
-        return tuple(any(each is old for each in read) for old in jaxpr.invars[self.sum_count :])
+        """Which old states those programs read. The backward pass needs only them."""
 
-    def sums(self, from_input: jax.Array, from_state: jax.Array) -> Arrays:
-        """Each product has its gates side by side on its last axis."""
-        if not self.products_differ:
-            return tuple(jnp.split(from_input + from_state, self.sum_count, axis=-1))
-        sums = dict(enumerate(jnp.split(from_input, self.input_gates, axis=-1)))
-        gates = jnp.split(from_state, len(self.recurrent_sums), axis=-1)
-        for n, gate in zip(self.recurrent_sums, gates, strict=True):
-            sums[n] = sums[n] + gate if n in sums else gate
-        return tuple(sums[n] for n in range(self.sum_count))
+        def reads(jaxpr: Any, n: int) -> bool:
+            read = [*jaxpr.outvars, *(each for equation in jaxpr.eqns for each in equation.invars)]
+            return any(each is jaxpr.invars[self.sum_count + n] for each in read)
 
-    def product_gradients(self, dsums: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
-        """The transpose of `sums`."""
-        of_input = jnp.concatenate(dsums[: self.input_gates], axis=-1)
-        if not self.products_differ:
-            return of_input, of_input
-        return of_input, jnp.concatenate([dsums[n] for n in self.recurrent_sums], axis=-1)
+        return tuple(
+            any(reads(each.jaxpr, n) for each in self.programs) for n in range(self.state_count)
+        )
+
+    def first_sums(self, from_input: jax.Array, from_state: jax.Array) -> list[Any]:
+        """After the first product, with None for the rest. Gates lie along the last axis."""
+        blank, inputs = [None] * self.sum_count, range(self.input_gates)
+        if not self.has_own_gradient[0]:
+            return _added(blank, inputs, from_input + from_state)
+        return _added(_added(blank, inputs, from_input), self.products[0].sums, from_state)
+
+    def sums(
+        self,
+        from_input: jax.Array,
+        old: Arrays,
+        multiply: Callable[[int, jax.Array], jax.Array],
+        biases: jax.Array | None = None,
+    ) -> Arrays:
+        """One step's, where `multiply(k, operand)` gives the gates of product `k`."""
+        sums = self.first_sums(from_input, multiply(0, old[0]))
+        if biases is not None:
+            sums = _added(sums, range(self.sum_count), biases)
+        for k in range(1, len(self.products)):
+            sums = _added(sums, self.products[k].sums, multiply(k, self.operand(k, sums, old)))
+        return tuple(sums)
+
+
+def _added(sums: Sequence[Any], targets: Sequence[int], gates: jax.Array) -> list[Any]:
+    sums = list(sums)
+    for n, gate in zip(targets, jnp.split(gates, len(targets), axis=-1), strict=True):
+        sums[n] = gate if sums[n] is None else sums[n] + gate
+    return sums

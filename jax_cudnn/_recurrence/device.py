@@ -1,5 +1,6 @@
 """What the process's GPUs can run, and the compiling of a pass for them."""
 
+import bisect
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -11,23 +12,33 @@ import numpy as np
 from jax_cudnn import _extension
 from jax_cudnn._dispatch import local_gpus
 from jax_cudnn._precision import ResolvedPrecision, precision_refusal
-from jax_cudnn._recurrence.cell import Cell
+from jax_cudnn._recurrence.problem import ProductShape
 from jax_cudnn._shapes import Size, is_symbolic
 
-UNIT_ALIGNMENT = 4  # the kernels move up to this many units at once
-_LARGEST_HIDDEN = 512  # of any tiling
+Shapes = tuple[ProductShape, ...]
 
-# It answers where there is no GPU to ask, as when a program is exported.
-H100 = {
-    "architecture": 90,
-    "registers": 65536,
-    "shared_bytes": 232448,
-    "resident_clusters": [132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7],
+UNIT_ALIGNMENT = 4  # the kernels move up to this many units at once
+EVEN_UNITS = 64  # a grid shares out a multiple of this with nothing left over
+_BEYOND_ANY_CHIP = 8192  # units
+
+_AMPERE = {"target": "compute_80", "registers": 65536}
+GPUS = {
+    # It answers where there is no GPU to ask, as when a program is exported.
+    "H100": {
+        "target": "sm_90",
+        "registers": 65536,
+        "shared_bytes": 232448,
+        "resident_clusters": [132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7],
+        "resident_blocks": 132,
+    },
+    # For `pretend`. Their PTX runs on any later GPU.
+    "A100": _AMPERE | {"shared_bytes": 166912, "resident_clusters": [108], "resident_blocks": 108},
+    "L4": _AMPERE | {"shared_bytes": 101376, "resident_clusters": [58], "resident_blocks": 58},
 }
 
 
 def refusals(
-    cell: Cell, hidden: int, dtype: np.dtype, precision: ResolvedPrecision, tiling: str | None
+    hidden: int, shapes: Shapes, dtype: np.dtype, precision: ResolvedPrecision, tiling: str | None
 ) -> Iterator[str]:
     """Raises `CompilationError` if nothing at all compiles for a GPU."""
     if dtype == jnp.float64:
@@ -36,31 +47,55 @@ def refusals(
         yield "the fused kernels have TF32's precision in float32, not 'highest'"
     if reason := precision_refusal(precision, dtype):
         yield reason
-    if _extension.why_unavailable() is not None:  # lowering has the last word
-        if hidden > _LARGEST_HIDDEN:
-            yield f"the fused kernels take a hidden size up to {_LARGEST_HIDDEN}, got {hidden}"
-        return
-    units = tilings(len(cell.recurrent_sums))
-    fitting = sorted((name for name in units if units[name] >= hidden), key=units.__getitem__)
+    if _extension.why_unavailable() is not None or hidden == 0:
+        return  # lowering has the last word
+    units = tilings(hidden, shapes)
     if not units:
-        yield "the fused kernels need compute capability 9.0 or later"
-    elif not fitting:
-        yield f"the fused kernels take a hidden size up to {max(units.values())}, got {hidden}"
-    elif tiling and tiling not in fitting:
-        yield f"the smallest tilings for this size are {', '.join(fitting[:6])}, got {tiling!r}"
+        largest = _largest_hidden(hidden, shapes)
+        yield (
+            f"this GPU holds the weights for a hidden size up to {largest}"
+            if largest
+            else "the fused kernels need compute capability 8.0 or later"
+        )
+    elif tiling and tiling not in units:
+        smallest = sorted(units, key=units.__getitem__)[:6]
+        yield f"the smallest tilings for this size are {', '.join(smallest)}, got {tiling!r}"
 
 
-def tilings(recurrent_gates: int) -> dict[str, int]:
-    """The name and largest hidden size of each that all the GPUs can run."""
-    first, *others = (_tilings_on(each, recurrent_gates) for each in gpu_limits() or [None])
+def tilings(hidden: int, shapes: Shapes) -> dict[str, int]:
+    """The name and the units, idle ones too, of each that all the GPUs can run."""
+    if hidden > _BEYOND_ANY_CHIP:
+        return {}
+    first, *others = (_tilings_on(each, hidden, shapes) for each in gpu_limits() or [None])
     return {name: units for name, units in first.items() if all(name in each for each in others)}
 
 
-@functools.cache
-def _tilings_on(limits: Any, recurrent_gates: int) -> dict[str, int]:
+@functools.lru_cache(maxsize=1024)
+def _tilings_on(limits: Any, hidden: int, shapes: Shapes) -> dict[str, int]:
     fused = _extension.load().fused
-    found = fused.tilings(limits or fused.Limits(**H100), recurrent_gates)
+    found = fused.tilings(limits or fused.Limits(**GPUS["H100"]), hidden, shapes)
     return {each.name: each.units for each in found}
+
+
+def _largest_hidden(hidden: int, shapes: Shapes) -> int:
+    """Of a layer like this one, whose narrower widths stay as they are."""
+
+    def is_too_wide(units: int) -> bool:
+        cut = (ProductShape(gates, *(min(n, units) for n in widths)) for gates, *widths in shapes)
+        return not tilings(units, tuple(cut))
+
+    sizes = range(EVEN_UNITS, hidden, EVEN_UNITS)
+    return EVEN_UNITS * bisect.bisect(sizes, False, key=is_too_wide)
+
+
+def mail_type(shapes: Shapes, is_backward: bool, networks: Size, batch: Size) -> Any:
+    """Room for the messages of a grid's blocks, whatever the GPU. The handler checks it."""
+    most = 16 << 20  # for all the teams that a GPU runs at once
+    sequence_bytes = sum(
+        (4 * gates + 32 if is_backward else 4) * (max(widths) + 32) for gates, *widths in shapes
+    )
+    nbytes = most if is_symbolic(networks, batch) else networks * (batch + 32) * sequence_bytes
+    return jax.ShapeDtypeStruct((min(nbytes, most) // 128, 32), jnp.uint32)
 
 
 def compile_ahead(attributes: dict[str, Any], members: Size, batch: Size) -> None:
@@ -71,7 +106,7 @@ def compile_ahead(attributes: dict[str, Any], members: Size, batch: Size) -> Non
     for limits in gpu_limits():
         source = extension.fused.source(problem, extension.fused.solve(limits, problem))
         with _extension.reporting_compilation():
-            extension.jit.compile(source, limits.architecture)
+            extension.jit.compile(source, limits.target)
 
 
 @functools.cache
@@ -80,3 +115,10 @@ def gpu_limits() -> list[Any]:
     kinds = {each.device_kind: each for each in local_gpus()}
     with _extension.reporting_compilation():
         return [_extension.load().fused.limits_of(d.local_hardware_id) for d in kinds.values()]
+
+
+def pretend(name: str) -> None:
+    """For tests and benchmarks, before their first call: takes each GPU for a smaller one."""
+    fused = _extension.load().fused
+    fused.pretend(fused.Limits(**GPUS[name]))
+    gpu_limits.cache_clear()

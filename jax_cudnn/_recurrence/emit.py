@@ -17,13 +17,18 @@ from jax_cudnn._recurrence.slopes import with_exact_slopes
 _TEMPLATE = """\
 struct Cell {{
   static constexpr int kSums = {cell.sum_count}, kStates = {cell.state_count};
-  static constexpr int kInputGates = {cell.input_gates:d}, kRecurrentGates = {recurrent_gates};
-  static constexpr bool kProductsDiffer = {cell.products_differ:d};
-  static int SumOfRecurrentGate(int n) {{ return {recurrent_sums}; }}
+  static constexpr int kInputGates = {cell.input_gates:d};
+  static int SumOfGate(int k, int n) {{ return {sums_of_gates}; }}
+  static bool HasOwnGradient(int k) {{ return {has_own_gradient}; }}
   static bool ReadsState(int n) {{ return {reads_state}; }}
   static float AfterReset(int n) {{ return {after_reset}; }}
   using Sums = float[kSums];
   using State = float[kStates];
+
+  static float Operand(int k, const Sums& sums, const State& old) {{
+{operands}
+    return old[0];
+  }}
 
   static void Step(const Sums& sums, const State& old, State& state) {{
 {step}
@@ -40,6 +45,12 @@ struct Cell {{
   static void Transpose(const Slopes& slopes, const State& dstate, Sums& dsums, State& dold) {{
 {transpose}
   }}
+
+  // Adds what reaches the sums and the old states by way of a later product's operand.
+  static void TransposeOperand(int k, const Slopes& slopes, float doperand, Sums& dsums,
+                               State& dold) {{
+{transpose_operands}
+  }}
 }};
 """
 
@@ -48,38 +59,49 @@ struct Cell {{
 def emit_cell(cell: Cell) -> str:
     """Raises `UnsupportedError` for a step that holds anything but pointwise float32 work."""
     kept = [*_elements("sums", cell.sum_count), *_elements("old", cell.state_count)]
-    forward, backward = _Writer(), _Writer()
-    states = forward.inline(cell.program, [_Value(each) for each in kept])
-    for target, value in zip(_elements("state", cell.state_count), states, strict=True):
-        forward.early.append(f"{target} = {value.code};")
+    (step, *operands), backward = cell.programs, _Writer()
 
-    dstate = [_Value(each, is_late=True) for each in _elements("dstate", cell.state_count)]
-    gradients = backward.inline(_pullback(cell), [*map(_Value, kept), *dstate])
-    for target, value in zip(kept, gradients, strict=True):
-        backward.late.append(f"d{target} = {backward.read_late(value)};")
+    def forward(program: Any, starts: Sequence[str]) -> list[str]:
+        writer = _Writer()
+        results = writer.inline(program, list(map(_Value, kept)))
+        return writer.early + [f"{a} {b.code};" for a, b in zip(starts, results, strict=True)]
+
+    def transpose(program: Any, cotangents: Sequence[str], is_added: bool) -> list[str]:
+        arriving = [_Value(each, is_late=True) for each in cotangents]
+        gradients = backward.inline(_pullback(program), [*map(_Value, kept), *arriving])
+        for target, value in zip(kept, gradients, strict=True):
+            if value.is_late or not is_added:
+                backward.late.append(f"d{target} {'+' * is_added}= {backward.read_late(value)};")
+        statements, backward.late = backward.late, []
+        return statements
+
+    of_step = transpose(step, _elements("dstate", cell.state_count), is_added=False)
+    of_operands = [transpose(each, ["doperand"], is_added=True) for each in operands]
     slopes = backward.slopes.items()
     return _TEMPLATE.format(
         cell=cell,
-        recurrent_gates=len(cell.recurrent_sums),
-        recurrent_sums=_table([f"{each:d}" for each in cell.recurrent_sums]),
-        reads_state=_table([f"{each:d}" for each in cell.reads_state]),
-        after_reset=_table([primitives.constant(each, "float") for each in cell.after_reset]),
-        step=_lines(forward.early),
+        sums_of_gates=_table([f"({_table(map(int, each.sums))})" for each in cell.products], "k"),
+        has_own_gradient=_table(map(int, cell.has_own_gradient), "k"),
+        reads_state=_table(map(int, cell.reads_state)),
+        after_reset=_table(primitives.constant(each, "float") for each in cell.after_reset),
+        operands=_by_product(forward(each, ["return"]) for each in operands),
+        step=_lines(forward(step, [f"{each} =" for each in _elements("state", cell.state_count)])),
         fields=_lines(f"{value.type} {name};" for value, name in slopes),
         linearize=_lines(
             [*backward.early, *(f"slopes.{name} = ComputeNow({v.code});" for v, name in slopes)]
         ),
-        transpose=_lines(backward.late),
+        transpose=_lines(of_step),
+        transpose_operands=_by_product(of_operands),
     )
 
 
-def _pullback(cell: Cell) -> Any:
-    """From the sums, the old states and the new ones' gradients, to those of the first two."""
+def _pullback(program: Any) -> Any:
+    """From a program's operands and its results' gradients, to its operands' gradients."""
 
-    def pull_back(kept: Sequence[jax.Array], dstate: Sequence[jax.Array]) -> Any:
-        return jax.vjp(jaxpr_as_fun(with_exact_slopes(cell.program)), *kept)[1](list(dstate))
+    def pull_back(operands: Sequence[jax.Array], cotangents: Sequence[jax.Array]) -> Any:
+        return jax.vjp(jaxpr_as_fun(with_exact_slopes(program)), *operands)[1](list(cotangents))
 
-    return trace_on_scalars(pull_back, cell.sum_count + cell.state_count, cell.state_count)
+    return trace_on_scalars(pull_back, len(program.in_avals), len(program.out_avals))
 
 
 class _Value(NamedTuple):
@@ -163,9 +185,19 @@ def _elements(array: str, count: int) -> list[str]:
     return [f"{array}[{n}]" for n in range(count)]
 
 
-def _table(entries: Sequence[str]) -> str:
-    """An expression for `entries[n]`."""
-    return "".join(f"n == {n} ? {each} : " for n, each in enumerate(entries[:-1])) + entries[-1]
+def _table(entries: Iterable[Any], index: str = "n") -> str:
+    """An expression for `entries[index]`."""
+    *others, last = entries
+    return "".join(f"{index} == {n} ? {each} : " for n, each in enumerate(others)) + str(last)
+
+
+def _by_product(bodies: Iterable[Sequence[str]]) -> str:
+    """A branch for each product after the first."""
+    return _lines(
+        line
+        for k, body in enumerate(bodies, start=1)
+        for line in (f"if (k == {k}) {{", *(f"  {each}" for each in body), "}")
+    )
 
 
 def _lines(statements: Iterable[str]) -> str:

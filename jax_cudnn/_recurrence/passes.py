@@ -16,8 +16,9 @@ import numpy as np
 from jax_cudnn import _extension
 from jax_cudnn._recurrence import device, scans
 from jax_cudnn._recurrence.emit import emit_cell
-from jax_cudnn._recurrence.problem import Kept, Matrices, Problem, Runner, StepGradients
+from jax_cudnn._recurrence.problem import Kept, Problem, Runner, StepGradients
 from jax_cudnn._recurrence.ranking import kernels_beat_scans
+from jax_cudnn._shapes import resize_units
 from jax_cudnn._transforms import DifferentiableKernel, Kernel, apply
 from jax_cudnn._transforms.kernel import Arrays, BatchAxes, Gradients
 
@@ -27,7 +28,7 @@ _BATCH, _SHARED = 2, -1  # the axis of b in an array, and the mark of one that h
 # The handlers take the leaves of these trees, in order.
 class Operands(NamedTuple):
     from_input: Any  # [m, t, b, d, g]
-    matrices: Matrices  # [m, d, g, h]
+    matrices: tuple[Any, ...]  # [m, d, g, h], each as narrow as its product
     flags: Any  # [m, t, b, d], or None
     biases: Any  # [m, d, g], one for each sum
     state: tuple[Any, ...]  # [m, d, b, h]
@@ -41,7 +42,7 @@ class _Results(NamedTuple):
 
 class _BackwardOperands(NamedTuple):
     dy: Any
-    matrices: Matrices
+    matrices: tuple[Any, ...]
     flags: Any
     dstate: tuple[Any, ...]
     kept: Kept
@@ -61,6 +62,10 @@ def run(problem: Problem, operands: Operands) -> tuple[jax.Array, tuple[jax.Arra
     return y, state
 
 
+def _as_bits(flags: tuple[bool, ...]) -> int:
+    return sum(each << n for n, each in enumerate(flags))
+
+
 @dataclasses.dataclass(frozen=True)
 class _Pass(Kernel):
     problem: Problem
@@ -72,14 +77,14 @@ class _Pass(Kernel):
     def _axes(self) -> tuple[Any, Any]:
         """The trees of the operands and of the results, with each array's batch axis."""
         problem, cell = self.problem, self.problem.cell
-        matrices = Matrices(_SHARED, _SHARED if problem.has_projection else None)
+        matrices = (_SHARED,) * len(cell.products)
         flags, state = _BATCH if problem.has_flags else None, (_BATCH,) * cell.state_count
         kept = Kept(_BATCH, state)
         if not self.is_backward:
             results = _Results(_BATCH, state, kept if self.is_training else None)
             return Operands(_BATCH, matrices, flags, _SHARED, state), results
-        present = True, cell.products_differ, problem.has_projection
-        steps = StepGradients(*(_BATCH if each else None for each in present))
+        own = tuple(_BATCH if is_own else None for is_own in cell.has_own_gradient)
+        steps = StepGradients(_BATCH, own)
         operands = _BackwardOperands(_BATCH, matrices, flags, state, kept.read_by(cell))
         return operands, _BackwardResults(_BATCH, state, steps)
 
@@ -115,16 +120,19 @@ class _Pass(Kernel):
             "directions": len(problem.is_reversed),
             "hidden": problem.hidden,
             "input_gates": cell.input_gates,
-            "recurrent_gates": len(cell.recurrent_sums),
             "sums": cell.sum_count,
             "states": cell.state_count,
-            "read_states": sum(is_read << n for n, is_read in enumerate(cell.reads_state)),
+            "read_states": _as_bits(cell.reads_state),
+            "products": len(cell.products),
+            "own_gradients": _as_bits(cell.has_own_gradient),
         }
+        for k, shape in enumerate(problem.shapes):
+            counts |= {f"{name}_{k}": size for name, size in shape._asdict().items()}
         return {name: np.int64(count) for name, count in counts.items()} | {
             "cell_name": cell.name,
             "cell_source": emit_cell(cell),
-            "products_differ": cell.products_differ,
             "dtype": problem.dtype.name,
+            "input_dtype": problem.input_dtype.name,
             "is_backward": self.is_backward,
             "is_training": self.is_training,
             "starts_reversed": problem.is_reversed[0],
@@ -133,12 +141,16 @@ class _Pass(Kernel):
             "tiling": problem.tiling or "",
         }
 
-    def _sequence_type(self, like: jax.Array, planes: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((*like.shape[:-1], planes * self.problem.hidden), like.dtype)
+    def _sequence_type(self, like: jax.Array, planes: int, dtype: Any = None) -> Any:
+        shape = (*like.shape[:-1], planes * self.problem.hidden)
+        return jax.ShapeDtypeStruct(shape, dtype or self.problem.dtype)
 
     def _call(self, results: Any, operands: Arrays) -> Arrays:
         handler = "fused_backward" if self.is_backward else "fused_forward"
-        return _extension.call(handler, jax.tree.leaves(results), *operands, **self.attributes())
+        members, _, batch, directions, _ = operands[0].shape
+        mail = device.mail_type(self.problem.shapes, self.is_backward, members * directions, batch)
+        types = [*jax.tree.leaves(results), mail]
+        return _extension.call(handler, types, *operands, **self.attributes())[:-1]
 
     def _scan(self, scan: Callable[..., Any], fixed: Any, sequences: Any) -> Any:
         """Runs one of `scans` for each member and direction. `fixed` holds `[m, d, ...]` arrays."""
@@ -177,13 +189,12 @@ class _Backward(_Pass):
 
     def launch(self, *operands: jax.Array) -> Arrays:
         given, cell = self._named(operands), self.problem.cell
-        dfrom_state = self._sequence_type(given.dy, len(cell.recurrent_sums))
-        steps = StepGradients(
-            from_input=self._sequence_type(given.dy, cell.input_gates),
-            from_state=dfrom_state if cell.products_differ else None,
-            projected=None,
+        own = tuple(
+            self._sequence_type(given.dy, len(each.sums)) if is_own else None
+            for each, is_own in zip(cell.products, cell.has_own_gradient, strict=True)
         )
-        dbiases = self._sequence_type(given.dstate[0], cell.sum_count)
+        steps = StepGradients(self._sequence_type(given.dy, cell.input_gates), own)
+        dbiases = self._sequence_type(given.dstate[0], cell.sum_count, jnp.float32)
         return self._call(_BackwardResults(dbiases, given.dstate, steps), operands)
 
     def reference(self, *operands: jax.Array) -> Arrays:
@@ -195,9 +206,9 @@ class _Backward(_Pass):
             return jnp.split(gradients.sum(axis=1, dtype=dstate[0].dtype), gates, axis=-1)
 
         dsums = dict(enumerate(summed(steps.from_input, cell.input_gates)))
-        if cell.products_differ:
-            gates = summed(steps.from_state, len(cell.recurrent_sums))
-            dsums = dict(zip(cell.recurrent_sums, gates, strict=True)) | dsums
+        for product, own in zip(cell.products, steps.from_products, strict=True):
+            if own is not None:
+                dsums = dict(zip(product.sums, summed(own, len(product.sums)), strict=True)) | dsums
         dbiases = jnp.concatenate([dsums[n] for n in range(cell.sum_count)], axis=-1)
         return jax.tree.leaves(_BackwardResults(dbiases.swapaxes(1, 2), dstate, steps))
 
@@ -211,24 +222,34 @@ class _Recurrence(_Forward, DifferentiableKernel):
     def forward(self, wanted: tuple[bool, ...], *operands: jax.Array) -> tuple[Arrays, Any]:
         given = self._named(operands)
         y, state, kept = _Forward(self.problem).on_trees(given)
-        h = kept.states[0] if self._named(wanted).matrices.recurrent else None
+        h = scans.operand(self.problem, 0, kept) if self._named(wanted).matrices[0] else None
         return (y, *state), (given.matrices, given.flags, kept.read_by(self.problem.cell), h)
 
     def backward(self, wanted: tuple[bool, ...], residuals: Any, cotangents: Arrays) -> Gradients:
         (matrices, flags, kept, h), (dy, *dfinal) = residuals, cotangents
-        operands = _BackwardOperands(dy, matrices, flags, tuple(dfinal), kept)
-        dbiases, dstate, steps = _Backward(self.problem).on_trees(operands)
-        # Explicit sharding won't guess that a sum over the batch is to be replicated.
-        sharding = jax.typeof(matrices.recurrent).sharding
-        over_all_steps = functools.partial(
-            jnp.einsum,
-            "mtbdg,mtbdh->mdgh",
-            precision=self.problem.precision,
-            out_sharding=sharding if sharding.mesh.explicit_axes else None,
+        problem, operands = (
+            self.problem,
+            _BackwardOperands(dy, matrices, flags, tuple(dfinal), kept),
         )
-        dfrom_state = steps.from_input if steps.from_state is None else steps.from_state
-        dmatrices = [None if h is None else over_all_steps(dfrom_state, h)]
-        if self.problem.has_projection:
-            dmatrices.append(over_all_steps(steps.projected, scans.unprojected(self.problem, kept)))
-        dflags = [None] * self.problem.has_flags
-        return steps.from_input, *dmatrices, *dflags, dbiases.sum(axis=_BATCH), *dstate
+        dbiases, dstate, steps = _Backward(problem).on_trees(operands)
+
+        def of_matrix(k: int) -> jax.Array | None:
+            if not self._named(wanted).matrices[k]:
+                return None
+            dgates = steps.from_input if steps.from_products[k] is None else steps.from_products[k]
+            # Explicit sharding won't guess that a sum over the batch is to be replicated.
+            sharding = jax.typeof(matrices[k]).sharding
+            return jnp.einsum(
+                "mtbdg,mtbdh->mdgh",
+                resize_units(dgates, problem.hidden, problem.shapes[k].result_units),
+                h if k == 0 else scans.operand(problem, k, kept),
+                precision=problem.precision,
+                out_sharding=sharding if sharding.mesh.explicit_axes else None,
+            )
+
+        dfrom_input, dflags = (
+            steps.from_input.astype(problem.input_dtype),
+            [None] * problem.has_flags,
+        )
+        dmatrices = map(of_matrix, range(len(matrices)))
+        return dfrom_input, *dmatrices, *dflags, dbiases.sum(axis=_BATCH), *dstate

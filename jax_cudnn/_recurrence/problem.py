@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jax_cudnn._arguments import accumulator_dtype
 from jax_cudnn._precision import ResolvedPrecision
 from jax_cudnn._recurrence.cell import Cell
 
@@ -18,6 +19,14 @@ class Runner(enum.Enum):
     FASTER = enum.auto()  # for each pass, once its sizes are known
 
 
+class ProductShape(NamedTuple):
+    """A product narrower than the layer takes and gives its first units. The rest it gives as 0."""
+
+    gates: int
+    operand_units: int
+    result_units: int
+
+
 @dataclasses.dataclass(frozen=True)
 class Problem:
     """The static part of a recurrence."""
@@ -26,8 +35,8 @@ class Problem:
     dtype: np.dtype  # of the products' operands, and of all that has a row for each step
     precision: ResolvedPrecision
     hidden: int
+    shapes: tuple[ProductShape, ...]
     is_reversed: tuple[bool, ...]  # for each direction; of two, the second is
-    has_projection: bool
     has_skips: bool
     has_resets: bool
     runner: Runner
@@ -38,10 +47,10 @@ class Problem:
     def has_flags(self) -> bool:
         return self.has_skips or self.has_resets
 
-
-class Matrices(NamedTuple):
-    recurrent: Any
-    projection: Any = None  # from the cell's first state to the one that is carried
+    @property
+    def input_dtype(self) -> np.dtype:
+        """Of the input's product. A lone sum takes all the gradient, so it is rounded only once."""
+        return accumulator_dtype(self.dtype) if self.cell.sum_count == 1 else self.dtype
 
 
 class Kept(NamedTuple):
@@ -61,5 +70,4 @@ class Kept(NamedTuple):
 
 class StepGradients(NamedTuple):
     from_input: Any
-    from_state: Any  # None unless it differs
-    projected: Any  # of a projection's result
+    from_products: tuple[Any, ...]  # None for one that has the same as the input's

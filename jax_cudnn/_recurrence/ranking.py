@@ -15,6 +15,10 @@ def kernels_beat_scans(
         return True
     if hidden < Fused.LEAST_HIDDEN_WHEN_FULL and sequences > Fused.FULL_SEQUENCES:
         return False
+    if hidden >= Fused.LEAST_WIDE_HIDDEN and (
+        steps < Fused.FEWEST_WIDE_STEPS or sequences * hidden**2 > Fused.MOST_WIDE_WORK
+    ):
+        return False
     is_float32_training = training and dtype == jnp.float32
     most_hidden, most = Fused.WAVES_IN_FLOAT32_TRAINING if is_float32_training else Fused.WAVES
     runs_in_waves = hidden > most_hidden and sequences > most

@@ -12,10 +12,18 @@ from jax.custom_derivatives import SymbolicZero
 
 from jax_cudnn import _recurrence
 from jax_cudnn._arguments import accumulator_dtype
-from jax_cudnn._recurrence import RESET, SKIP, Matrices, Operands, Runner
+from jax_cudnn._recurrence import RESET, SKIP, Operands, ProductShape, Runner
 from jax_cudnn._rnn import xla
 from jax_cudnn._rnn.problem import Inputs, Outputs, Problem
-from jax_cudnn._rnn.weights import BIASES, Layer, architecture_of
+from jax_cudnn._rnn.weights import (
+    BIASES,
+    GATES,
+    RECURRENT_MATRICES,
+    Architecture,
+    Layer,
+    architecture_of,
+)
+from jax_cudnn._shapes import resize_units
 
 _NARROW_GATE_UNITS = 64
 _INPUT_ALIGNMENT = 16
@@ -23,16 +31,23 @@ _INPUT_ALIGNMENT = 16
 _product = functools.partial(jax.lax.dot_general, dimension_numbers=(((2,), (2,)), ((), ())))
 
 
+def product_shapes(sizes: Architecture) -> tuple[ProductShape, ...]:
+    gates = ProductShape(GATES[sizes.cell], sizes.out_size, sizes.hidden_size)
+    if sizes.proj_size is None:
+        return (gates,)
+    return gates, ProductShape(1, sizes.hidden_size, sizes.proj_size)
+
+
 def run_layer(runner: Runner, problem: Problem, layer: Layer, inputs: Inputs) -> Outputs:
     sizes, wide = architecture_of([layer]), accumulator_dtype(problem.dtype)
-    shapes = sizes.shapes(0)
+    shapes, hidden = sizes.shapes(0), sizes.hidden_size
     recurrence = _recurrence.Problem(
         cell=problem.cell,
         dtype=problem.dtype,
         precision=problem.precision,
-        hidden=sizes.hidden_size,
+        hidden=hidden,
+        shapes=product_shapes(sizes),
         is_reversed=tuple(direction == "reverse" for direction in layer),
-        has_projection="w_hr" in shapes,
         has_skips=inputs.valid is not None,
         has_resets=inputs.resets is not None,
         runner=runner,
@@ -45,23 +60,27 @@ def run_layer(runner: Runner, problem: Problem, layer: Layer, inputs: Inputs) ->
         absent = jnp.zeros(shapes[name], dtype)
         return jnp.stack([each.get(name, absent).astype(dtype) for each in layer.values()])
 
-    biases = jnp.concatenate(problem.cell.sums(*map(stacked, BIASES)), axis=-1)
+    sums = problem.cell.first_sums(*map(stacked, BIASES))
+    biases = jnp.concatenate([jnp.zeros_like(sums[0]) if a is None else a for a in sums], axis=-1)
     has_biases = any(name in each for each in layer.values() for name in BIASES)
-    if problem.dtype == wide or not has_biases:
+    if recurrence.input_dtype == wide or not has_biases:
         from_input = _from_input(recurrence, inputs.x, stacked("w_ih"), None)
     else:
         from_input, biases = _product_after_biases(recurrence, inputs.x, stacked("w_ih"), biases)
     flags = [_flags(inputs, direction) for direction in layer] if recurrence.has_flags else None
     operands = Operands(
         from_input=from_input,
-        matrices=Matrices(stacked("w_hh"), stacked("w_hr") if "w_hr" in shapes else None),
+        matrices=tuple(stacked(name) for name in RECURRENT_MATRICES if name in shapes),
         flags=flags and jnp.stack(flags, axis=-1),
         biases=biases,
-        state=tuple(each.astype(wide) for each in inputs.state),
+        state=tuple(
+            resize_units(each.astype(wide), each.shape[-1], hidden) for each in inputs.state
+        ),
     )
     results = _recurrence.run(recurrence, jax.tree.map(lambda array: array[None], operands))
     y, state = jax.tree.map(lambda array: array[0], results)
-    return Outputs(jax.lax.collapse(y, 2), state)
+    state = tuple(a[..., :units] for a, units in zip(state, sizes.state_sizes, strict=True))
+    return Outputs(jax.lax.collapse(y[..., : sizes.out_size], 2), state)
 
 
 def _product_after_biases(
@@ -95,7 +114,8 @@ def _from_input(
     # With so few results a product is bound by memory, so all of float32's digits are free.
     is_narrow = x.dtype == jnp.float32 and w.shape[1] <= _NARROW_GATE_UNITS
     is_exact = is_narrow and problem.runner != Runner.SCANS
-    return _product(x, w, precision=jax.lax.Precision.HIGHEST if is_exact else problem.precision)
+    precision = jax.lax.Precision.HIGHEST if is_exact else problem.precision
+    return _product(x, w, precision=precision, preferred_element_type=problem.input_dtype)
 
 
 @functools.partial(_from_input.defjvp, symbolic_zeros=True)
@@ -106,7 +126,7 @@ def _from_input_jvp(problem: _recurrence.Problem, primals: Any, tangents: Any) -
         for pair in ((dx, w), (x, dw))
         if not any(isinstance(each, SymbolicZero) for each in pair)
     ]
-    return result, functools.reduce(jnp.add, terms or [jnp.zeros_like(result)])
+    return result, functools.reduce(jnp.add, terms or [jnp.zeros_like(result)]).astype(result.dtype)
 
 
 def _flags(inputs: Inputs, direction: str) -> jax.Array:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from jax_cudnn import _extension
 from jax_cudnn._dispatch import warn_of_fallback
 from jax_cudnn._errors import CompilationError
 from jax_cudnn._recurrence import Runner, device
@@ -9,19 +10,30 @@ from jax_cudnn._rnn import as_recurrence
 from jax_cudnn._rnn.cudnn.kernels import ALGORITHMS
 from jax_cudnn._rnn.problem import Inputs, Outputs, Problem, layer_by_layer
 from jax_cudnn._rnn.weights import Layer
-from jax_cudnn._rnn.widening import run_widened
+from jax_cudnn._rnn.widening import run_widened, widened
+
+
+def _alignment(problem: Problem) -> int:
+    if problem.architecture.hidden_size <= 512:
+        return device.UNIT_ALIGNMENT
+    # The products around a wide layer are slow unless their rows are a multiple of 16 bytes. Near
+    # a chip's limit, only blocks that share out the weights evenly can hold them.
+    sizes = widened(problem.architecture, 8)
+    is_known = _extension.why_unavailable() is None
+    fits = is_known and device.tilings(sizes.hidden_size, as_recurrence.product_shapes(sizes))
+    return 8 if fits else device.EVEN_UNITS
 
 
 def refusals(problem: Problem) -> Iterator[str]:
-    sizes, tiling = problem.architecture, problem.tuning.algorithm
-    if sizes.proj_size is not None:
-        yield "the fused kernels have no projection"
+    tiling = problem.tuning.algorithm
     if tiling in ALGORITHMS:
         yield f"algorithm {tiling!r} is cuDNN's"
         tiling = None
     try:
+        sizes = widened(problem.architecture, _alignment(problem))
+        shapes = as_recurrence.product_shapes(sizes)
         yield from device.refusals(
-            problem.cell, sizes.hidden_size, problem.dtype, problem.precision, tiling
+            sizes.hidden_size, shapes, problem.dtype, problem.precision, tiling
         )
     except CompilationError as error:
         if not problem.implementation_is_named:
@@ -30,14 +42,12 @@ def refusals(problem: Problem) -> Iterator[str]:
 
 
 def run(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Outputs:
-    hidden = problem.architecture.hidden_size
-    hidden += -hidden % device.UNIT_ALIGNMENT
     runner = Runner.FASTER if problem.is_free else Runner.KERNELS
 
     def run_widened_layer(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Outputs:
         return as_recurrence.run_layer(runner, problem, layers[0], inputs)
 
     def run_layer(problem: Problem, layer: Layer, inputs: Inputs) -> Outputs:
-        return run_widened(run_widened_layer, hidden, problem, [layer], inputs)
+        return run_widened(run_widened_layer, _alignment(problem), problem, [layer], inputs)
 
     return layer_by_layer(run_layer, problem, layers, inputs)

@@ -35,12 +35,9 @@ class Problem:
 
     @property
     def cell(self) -> Cell:
-        is_lstm = self.mode == "lstm"
-        return (
-            cells.lstm(self.cell_clip, self.clip_nan)
-            if is_lstm
-            else cells.WITH_ONE_STATE[self.mode]
-        )
+        if self.mode != "lstm":
+            return cells.WITH_ONE_STATE[self.mode]
+        return cells.lstm(self.cell_clip, self.clip_nan, self.architecture.proj_size is not None)
 
     def clip_state(self, state: Sequence[jax.Array]) -> State:
         return (state[0], *(cells.clip(c, self.cell_clip, self.clip_nan) for c in state[1:]))

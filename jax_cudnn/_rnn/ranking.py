@@ -15,7 +15,7 @@ def fastest_first(problem: Problem, steps: Size, batch: Size, use: Use) -> list[
     if not problem.is_free:
         return ["cudnn", "fused", "xla"]
     if is_symbolic(steps, batch, use.copies):
-        return ["fused", "cudnn", "xla"]
+        return ["fused", *["cudnn"] * (problem.dtype.itemsize > 2), "xla"]
     batch *= use.batches
     has_cheap_steps = use.training and (problem.architecture.cell == "rnn" or use.members > 1)
     is_long = steps >= (Fused.FEWEST_CHEAP_STEPS if has_cheap_steps else Fused.FEWEST_STEPS)
@@ -64,13 +64,12 @@ def _standard_wins(problem: Problem, steps: int, batch: int, training: bool) -> 
     is_long = steps >= (at.FEWEST_TRAINING_STEPS if training else at.FEWEST_STEPS)
     if (
         sizes.cell == "rnn"  # XLA runs its whole step as one kernel
+        or problem.dtype.itemsize == 2  # it would round its state at each step
         or hidden < at.LEAST_HIDDEN
         or not (has_graph or step_work >= at.LEAST_STEP_WORK)
         or not (is_long or steps * step_work >= at.LEAST_WORK)
     ):
         return False
-    if problem.dtype.itemsize == 2:
-        return True
     if not training:
         return scans > 1 or hidden < at.LEAST_HIDDEN_FOR_XLA_INFERENCE
     return (

@@ -1,53 +1,49 @@
-"""Runs a stack at a larger hidden size that suits the hardware better."""
+"""Runs a stack at larger sizes that suit the hardware better."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
 
 import jax
-import jax.numpy as jnp
 
 from jax_cudnn._rnn.problem import Inputs, Outputs, Problem
-from jax_cudnn._rnn.weights import Layer, architecture_of
+from jax_cudnn._rnn.weights import Architecture, Layer, architecture_of
+from jax_cudnn._shapes import resize_units
+
+
+def widened(sizes: Architecture, multiple: int) -> Architecture:
+    hidden, projected = (n and n + -n % multiple for n in (sizes.hidden_size, sizes.proj_size))
+    return dataclasses.replace(sizes, hidden_size=hidden or 0, proj_size=projected)
 
 
 def run_widened(
     run: Callable[[Problem, Sequence[Layer], Inputs], Outputs],
-    hidden: int,
+    multiple: int,
     problem: Problem,
     layers: Sequence[Layer],
     inputs: Inputs,
 ) -> Outputs:
-    """Adds idle units to an unprojected stack without dropout. Their weights are all zero."""
-    sizes = architecture_of(layers)
-    if hidden == sizes.hidden_size:
-        return run(dataclasses.replace(problem, architecture=sizes), layers, inputs)
+    """Adds idle units to a stack without dropout. Their weights are all zero."""
+    old = architecture_of(layers)
+    new = widened(old, multiple)
+    if new == old:
+        return run(dataclasses.replace(problem, architecture=old), layers, inputs)
+    hidden, out = (old.hidden_size, new.hidden_size), (old.out_size, new.out_size)
 
-    def resize_units(array: jax.Array, old: int, new: int, axis: int = -1) -> jax.Array:
-        axis %= array.ndim
-        before, after, blocks = (
-            array.shape[:axis],
-            array.shape[axis + 1 :],
-            array.shape[axis] // old,
-        )
-        split = array.reshape(*before, blocks, old, *after)
-        widths = [(0, (new - old) * (i == axis + 1), 0) for i in range(split.ndim)]
-        resized = jax.lax.pad(split, jnp.zeros((), array.dtype), widths)
-        return resized.reshape(*before, blocks * new, *after)
-
-    def widen(array: jax.Array, axis: int = -1) -> jax.Array:
-        return resize_units(array, sizes.hidden_size, hidden, axis)
-
-    def widen_parameter(layer: int, name: str, array: jax.Array) -> jax.Array:
-        reads_units = name == "w_hh" or (name == "w_ih" and layer > 0)
-        return widen(widen(array) if reads_units else array, axis=0)
+    def widen(layer: int, name: str, array: jax.Array) -> jax.Array:
+        if name == "w_hr":
+            return resize_units(resize_units(array, *hidden), *out, axis=0)
+        reads_output = name == "w_hh" or (name == "w_ih" and layer > 0)
+        return resize_units(resize_units(array, *out) if reads_output else array, *hidden, axis=0)
 
     wide = [
         {
-            direction: {name: widen_parameter(n, name, array) for name, array in each.items()}
+            direction: {name: widen(n, name, array) for name, array in each.items()}
             for direction, each in layer.items()
         }
         for n, layer in enumerate(layers)
     ]
     problem = dataclasses.replace(problem, architecture=architecture_of(wide))
-    outputs = run(problem, wide, inputs._replace(state=tuple(map(widen, inputs.state))))
-    return jax.tree.map(lambda each: resize_units(each, hidden, sizes.hidden_size), outputs)
+    state = tuple(map(resize_units, inputs.state, old.state_sizes, new.state_sizes))
+    y, state = run(problem, wide, inputs._replace(state=state))
+    state = tuple(map(resize_units, state, new.state_sizes, old.state_sizes))
+    return Outputs(resize_units(y, new.out_size, old.out_size), state)

@@ -17,7 +17,7 @@ from jax_cudnn._rnn.problem import (
     direction_by_direction,
     layer_by_layer,
 )
-from jax_cudnn._rnn.weights import Layer, Parameters
+from jax_cudnn._rnn.weights import RECURRENT_MATRICES, Layer, Parameters
 
 
 def refusals(problem: Problem) -> Iterator[str]:
@@ -67,9 +67,11 @@ def _scan(problem: Problem, parameters: Parameters, inputs: Inputs, reverse: boo
 
 
 def _cell(problem: Problem, parameters: Parameters, from_input: jax.Array, state: State) -> State:
-    from_state = _affine(problem, state[0], parameters["w_hh"], parameters.get("b_hh"))
-    h, *c = problem.cell.step(problem.cell.sums(from_input, from_state), state)
-    return _affine(problem, h, parameters["w_hr"], None) if "w_hr" in parameters else h, *c
+    def multiply(k: int, operand: jax.Array) -> jax.Array:
+        bias = parameters.get("b_hh") if k == 0 else None
+        return _affine(problem, operand, parameters[RECURRENT_MATRICES[k]], bias)
+
+    return problem.cell.step(problem.cell.sums(from_input, state, multiply), state)
 
 
 def _affine(problem: Problem, x: jax.Array, matrix: jax.Array, bias: jax.Array | None) -> jax.Array:

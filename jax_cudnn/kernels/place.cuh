@@ -1,37 +1,38 @@
-// Who works on what. The source that includes this has defined `Cell`, `Element`, `kLayer` and
-// `kTiling`.
+// Who works on what. The source that includes this has defined `Cell`, `kLayer`, `kTiling`, and the
+// types `Element` and `Input`, which is that of the input's product.
 #pragma once
 
 #include "scale.cuh"
 
 constexpr int kHidden = kLayer.hidden, kDirections = kLayer.directions;
+constexpr int kProducts = kLayer.product_count;
 constexpr int kBlocks = kTiling.blocks, kBlockUnits = kTiling.block_units;
 constexpr int kGroups = kTiling.Groups(), kGroupSize = kTiling.GroupSize();
 constexpr int kSequences = kTiling.sequences, kUnits = kTiling.ThreadUnits();
 constexpr int kSequenceLanes = kCellThreads / kGroupSize;
 constexpr bool kHasIdleUnits = kHidden < kTiling.Units();
 
-inline unsigned BlockInCluster() { return blockIdx.x % kBlocks; }
-inline int ClusterIndex() { return blockIdx.x / kBlocks; }
-inline int ClustersPerNetwork(const Arguments& arguments) {
+inline unsigned BlockInTeam() { return blockIdx.x % kBlocks; }
+inline int Team(const Arguments& arguments) { return arguments.first_team + blockIdx.x / kBlocks; }
+inline int TeamsPerNetwork(const Arguments& arguments) {
   return (arguments.batch - 1) / kSequences + 1;
 }
-// This cluster's index in [M, D].
+// This team's index in [M, D].
 inline int64_t Network(const Arguments& arguments) {
-  return ClusterIndex() / ClustersPerNetwork(arguments);
+  return Team(arguments) / TeamsPerNetwork(arguments);
 }
 
 // A cell thread's place in the work. One past the last unit or sequence neither loads nor stores.
 struct Place {
   // The backward pass walks the steps from last to first.
-  Place(const Arguments& arguments, bool is_backward) {
+  explicit Place(const Arguments& arguments) {
     const int64_t network = Network(arguments), batch = arguments.batch;
     const int64_t member = network / kDirections;
     const int direction = network % kDirections;
-    const bool descends = (direction == 1 || kLayer.starts_reversed) != is_backward;
+    const bool descends = (direction == 1 || kLayer.starts_reversed) != kLayer.is_backward;
     const int64_t time = member * arguments.steps + (descends ? arguments.steps - 1 : 0);
     const int64_t first =
-        int64_t{ClusterIndex() % ClustersPerNetwork(arguments)} * kSequences + sequence;
+        int64_t{Team(arguments) % TeamsPerNetwork(arguments)} * kSequences + sequence;
     first_row = (time * batch + first) * kDirections + direction;
     step_rows = (descends ? -batch : batch) * kDirections;
     state_row = network * batch + first;
@@ -59,7 +60,7 @@ struct Place {
   const unsigned sequence = threadIdx.x / kSequenceLanes;  // in its group
   const unsigned lane = threadIdx.x % kSequenceLanes;      // in its sequence
   const unsigned block_unit = lane * kUnits;
-  const int unit = BlockInCluster() * kBlockUnits + block_unit;
+  const int unit = BlockInTeam() * kBlockUnits + block_unit;
   int64_t first_row, step_rows;  // in [M, T, B, D], for the first group
   int64_t state_row;             // in [M, D, B]
   int sequences_left;

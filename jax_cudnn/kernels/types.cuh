@@ -28,3 +28,31 @@ struct Choice<false, A, B> {
 };
 template <bool kCondition, typename A, typename B>
 using Conditional = Choice<kCondition, A, B>::Type;
+
+// Calls `function.operator()<n>()` for each n from `kFirst` up to `kEnd`.
+template <int kFirst, int kEnd, typename Function>
+void ForEach(Function function) {
+  if constexpr (kFirst < kEnd) {
+    function.template operator()<kFirst>();
+    ForEach<kFirst + 1, kEnd>(function);
+  }
+}
+
+// A `T<n>` for each n below `kCount`, all made from the same arguments.
+template <template <int> class T, int kCount>
+struct Series : Series<T, kCount - 1> {
+  template <typename... Given>
+  explicit Series(Given&... given) : Series<T, kCount - 1>(given...), last(given...) {}
+
+  template <int n>
+  T<n>& Get() {
+    return Series<T, n + 1>::last;
+  }
+
+  T<kCount - 1> last;
+};
+template <template <int> class T>
+struct Series<T, 0> {
+  template <typename... Given>
+  explicit Series(Given&...) {}
+};

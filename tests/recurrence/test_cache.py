@@ -22,7 +22,7 @@ def folder(tmp_path):
     _extension.configure_compiler(_extension.load())
 
 
-def compiles(folder, n=0, *, value=1, architecture=90, most_bytes=1 << 20):
+def compiles(folder, n=0, *, value=1, architecture="sm_90", most_bytes=1 << 20):
     """Whether a process that had just started would run NVRTC."""
     jit = _extension.load().jit
     jit.configure({"value.h": f"constexpr int kValue = {value};"}, folder, most_bytes)
@@ -32,7 +32,7 @@ def compiles(folder, n=0, *, value=1, architecture=90, most_bytes=1 << 20):
 
 
 def test_all_that_shapes_the_binary_is_in_the_key(folder):
-    variants = [{}, {"n": 1}, {"value": 2}, {"architecture": 100}]
+    variants = [{}, {"n": 1}, {"value": 2}, {"architecture": "sm_100"}]
     assert all(compiles(folder, **each) for each in variants)
     assert not any(compiles(folder, **each) for each in variants)
 
@@ -112,7 +112,7 @@ def test_processes_and_threads_fill_it_at_once(folder):
 import concurrent.futures, jax_cudnn
 jit = jax_cudnn._extension.load().jit
 sources = [f"__global__ void Kernel{n % 6}() {{}}" for n in range(24)]
-cubins = list(concurrent.futures.ThreadPoolExecutor(8).map(jit.compile, sources, [90] * 24))
+cubins = list(concurrent.futures.ThreadPoolExecutor(8).map(jit.compile, sources, ["sm_90"] * 24))
 assert len(set(cubins)) == 6 and jit.compilations() <= 6
 print(jit.compilations())
 """

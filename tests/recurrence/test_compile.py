@@ -12,8 +12,10 @@ import pytest
 
 import jax_cudnn as jc
 from jax_cudnn import _dispatch, _extension
-from jax_cudnn._recurrence import Problem, Runner, device, passes
+from jax_cudnn._recurrence import Problem, ProductShape, Runner, device, passes
 from jax_cudnn._rnn import cells
+from jax_cudnn._rnn import fused as fused_rnn
+from jax_cudnn._rnn.problem import Problem as RnnProblem
 from tests.checks import assert_close, with_gradients
 from tests.rnn.cases import Case
 from tests.rnn.test_fused import DTYPES, RELEASED_TILINGS
@@ -24,22 +26,67 @@ pytestmark = pytest.mark.skipif(
 
 CELLS = cells.lstm(), *cells.WITH_ONE_STATE.values(), cells.lstm((-1.0, 2.0), True)
 PASSES = passes._Forward, passes._Backward, passes._Recurrence
-SMALL_GPU = {"shared_bytes": 48 << 10, "resident_clusters": [20, 10, 6, 4]}
+SMALL_GPU = {"shared_bytes": 48 << 10, "resident_clusters": [20, 10, 6, 4], "resident_blocks": 0}
 
 
-def limits(**changes):
-    return _extension.load().fused.Limits(**device.H100 | changes)
+def limits(gpu="H100", **changes):
+    return _extension.load().fused.Limits(**device.GPUS[gpu] | changes)
 
 
-def solved(hidden, batch=8, *, on=None, cell=CELLS[0], kind=passes._Forward, **changes):
-    """The tiling, and the source."""
+def solved(hidden, batch=8, *, on=None, cell=CELLS[0], kind=passes._Forward, out=None, **changes):
+    """The tiling, and the source. `out` is the width of a projection."""
     fused, float32 = _extension.load().fused, jnp.dtype("float32")
+    shapes = (ProductShape(len(cell.products[0].sums), out or hidden, hidden),)
+    if out:
+        cell, shapes = cells.lstm(is_projected=True), (*shapes, ProductShape(1, hidden, out))
     problem = Problem(
-        cell, float32, None, hidden, (False,), *[False] * 3, Runner.KERNELS, None, True
+        cell, float32, None, hidden, shapes, (False,), False, False, Runner.KERNELS, None, True
     )
     problem = fused.Problem(kind(dataclasses.replace(problem, **changes)).attributes(), 1, batch)
     tiling = fused.solve(on or limits(), problem)
     return tiling, fused.source(problem, tiling)
+
+
+def on_an_h100(gates):
+    found = _extension.load().fused.tilings(limits(), 4, [(gates, 4, 4)])
+    return {each.name: each.units for each in found if each.name.startswith("cluster")}
+
+
+@pytest.mark.parametrize("kind", PASSES[:2], ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize(
+    ("target", "gpu", "dtype", "hidden", "out"),
+    [
+        ("sm_80", "A100", "float32", 1024, None),
+        ("sm_80", "A100", "bfloat16", 128, None),
+        ("sm_86", "L4", "float16", 260, 100),
+        ("sm_86", "L4", "float32", 32, 8),
+        ("sm_89", "L4", "bfloat16", 768, None),
+        ("sm_89", "L4", "float16", 64, None),
+        ("sm_90", "H100", "bfloat16", 2048, None),
+        ("sm_120", "L4", "float32", 520, None),
+    ],
+)
+def test_a_kernel_without_clusters_compiles(target, gpu, dtype, hidden, out, kind):
+    _, source = solved(hidden, 20, on=limits(gpu), kind=kind, out=out, dtype=jnp.dtype(dtype))
+    assert _extension.load().jit.compile(source, target).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(("gpu", "widest"), [("H100", 2048), ("A100", 1536), ("L4", 896)])
+def test_every_size_that_a_chip_holds_is_taken(monkeypatch, gpu, widest):
+    on = [limits(gpu)]
+    monkeypatch.setattr(device, "gpu_limits", lambda: on)
+    for hidden in range(1, widest + 1):
+        settings = jnp.dtype("float32"), jax.lax.Precision.DEFAULT, jc.Tuning()
+        problem = RnnProblem(Case(hidden=hidden).sizes, "lstm", *settings, True, None, False, 0, 0)
+        assert not list(fused_rnn.refusals(problem)), hidden
+
+
+def test_a_gpu_that_refuses_large_grids_sends_none_another_way(monkeypatch):
+    monkeypatch.setattr(_dispatch, "_can_use_gpu", lambda: True)
+    monkeypatch.setattr(device, "gpu_limits", lambda: [limits(resident_blocks=10)])
+    with pytest.raises(jc.UnsupportedError, match="hidden size up to"):
+        lowered(Case(hidden=704), "fused")
+    assert "@jax_cudnn_fused" not in lowered(Case(hidden=704), None)
 
 
 @pytest.mark.parametrize("kind", PASSES, ids=lambda kind: kind.__name__)
@@ -48,7 +95,7 @@ def test_a_whole_kernel_compiles(n, tiling, kind):
     # Each tiling meets each architecture, and the other choices take turns.
     turn = n + PASSES.index(kind)
     _, source = solved(
-        device.tilings(4)[tiling] - n % 2 * 4,
+        on_an_h100(4)[tiling] - n % 2 * 4,
         cell=CELLS[n % len(CELLS)],
         kind=kind,
         dtype=jnp.dtype(DTYPES[turn // 3 % 3]),
@@ -57,12 +104,13 @@ def test_a_whole_kernel_compiles(n, tiling, kind):
         has_resets=n % 3 > 0,
         is_reversed=((False,), (True,), (False, True))[n % 3],
     )
-    assert _extension.load().jit.compile(source, (90, 100, 120)[turn % 3]).startswith(b"\x7fELF")
+    target = ("sm_90", "sm_100", "sm_120")[turn % 3]
+    assert _extension.load().jit.compile(source, target).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("gates", [1, 3, 4])
 def test_the_released_tilings_remain_with_all_those_of_a_larger_cell(gates):
-    assert set(RELEASED_TILINGS) <= set(device.tilings(4)) <= set(device.tilings(gates))
+    assert set(RELEASED_TILINGS) <= set(on_an_h100(4)) <= set(on_an_h100(gates))
 
 
 def test_every_hidden_size_gets_a_tiling_with_few_idle_units():
@@ -90,13 +138,13 @@ def test_the_batch_is_no_part_of_the_source():
 
 def test_a_failure_gives_nvrtc_s_message():
     with pytest.raises(jc.UnsupportedError, match='"oops" is'), _extension.reporting_compilation():
-        _extension.load().jit.compile("int f() { return oops; }", 90)
+        _extension.load().jit.compile("int f() { return oops; }", "sm_90")
 
 
 @pytest.fixture
 def a_gpu_too_new_for_nvrtc(monkeypatch, always_ours):
     monkeypatch.setattr(_dispatch, "_can_use_gpu", lambda: True)
-    monkeypatch.setattr(device, "gpu_limits", lambda: [limits(architecture=990)])
+    monkeypatch.setattr(device, "gpu_limits", lambda: [limits(target="sm_990")])
     yield
     jax.clear_caches()
 
@@ -116,7 +164,7 @@ def test_a_failure_is_an_error_if_named_and_a_warning_if_not(a_gpu_too_new_for_n
 def test_so_is_one_while_asking_for_the_limits(a_gpu_too_new_for_nvrtc, monkeypatch):
     def fail():
         with _extension.reporting_compilation():
-            _extension.load().jit.compile("", 990)
+            _extension.load().jit.compile("", "sm_990")
 
     monkeypatch.setattr(device, "gpu_limits", fail)
     with pytest.raises(jc.UnsupportedError, match="gpu-architecture"), warnings.catch_warnings():

@@ -12,7 +12,7 @@ import pytest
 from jax.sharding import AxisType
 
 import jax_cudnn as jc
-from jax_cudnn._recurrence import Cell
+from jax_cudnn._recurrence import Cell, Product
 from jax_cudnn._recurrence.emit import emit_cell
 from jax_cudnn._rnn import cells
 from tests.checks import normal, on_cpu_in_float64
@@ -43,13 +43,17 @@ extern "C" void run(Unit* units, int count) {
     Cell::Step(unit->sums, unit->old, unit->state);
     Cell::Linearize(unit->sums, unit->old, slopes);
     Cell::Transpose(slopes, unit->dstate, unit->dsums, unit->dold);
+    for (int k = 1; k < %d; ++k) {  // each later operand is checked as a term of the first state
+      unit->state[0] += Cell::Operand(k, unit->sums, unit->old);
+      Cell::TransposeOperand(k, slopes, unit->dstate[0], unit->dsums, unit->dold);
+    }
   }
 }
 """
 
 
 def cell_of(step, sums=1, states=1):
-    return Cell("test", step, sums, tuple(range(sums)), (0.0,) * states)
+    return Cell("test", step, sums, (Product(tuple(range(sums))),), (0.0,) * states)
 
 
 @jax.custom_vjp
@@ -75,6 +79,7 @@ CELLS = {
     "lstm": cells.lstm(),
     "clipped": cells.lstm((-0.5, np.inf)),
     "clipped, with NaN": cells.lstm((-0.5, 1.0), True),
+    "projected": cells.lstm(is_projected=True),
     "spiking": cell_of(spiking, 1, 2),
     "stabilised": cell_of(stabilised, 2, 2),
 }
@@ -84,7 +89,7 @@ pytestmark = pytest.mark.skipif(shutil.which("c++") is None, reason="there is no
 
 def in_cpp(cell, rows, folder):
     """From rows of the sums, old states and their gradients, to the states and all gradients."""
-    (folder / "cell.cc").write_text(HARNESS % emit_cell(cell))
+    (folder / "cell.cc").write_text(HARNESS % (emit_cell(cell), len(cell.products)))
     command = ["c++", "-std=c++20", "-shared", "-fPIC", "cell.cc", "-o", "cell.so"]
     subprocess.run(command, cwd=folder, check=True)
     units = np.ascontiguousarray(np.pad(rows, ((0, 0), (0, rows.shape[1]))))
@@ -95,8 +100,12 @@ def in_cpp(cell, rows, folder):
 def in_jax(cell, rows):
     sums, states = cell.sum_count, cell.state_count
 
+    def step(*point):
+        first, *others = cell.step(*point)
+        return sum((cell.operand(k, *point) for k in range(1, len(cell.products))), first), *others
+
     def one(row):
-        state, pullback = jax.vjp(cell.step, tuple(row[:sums]), tuple(row[sums:-states]))
+        state, pullback = jax.vjp(step, tuple(row[:sums]), tuple(row[sums:-states]))
         return jnp.stack(jax.tree.leaves((state, pullback(tuple(row[-states:])))))
 
     with jax.default_device(jax.devices("cpu")[0]):
@@ -167,4 +176,4 @@ def test_no_name_of_the_user_s_reaches_the_code():
     def secret(sums, old):
         return (jnp.tanh(sums[0]),)
 
-    assert "secret" not in emit_cell(Cell("secret", jax.jit(secret), 1, (0,)))
+    assert "secret" not in emit_cell(Cell("secret", jax.jit(secret), 1, (Product((0,)),)))

@@ -9,8 +9,10 @@ import pytest
 import jax_cudnn as jc
 from jax_cudnn import _extension
 from jax_cudnn._recurrence import device
+from jax_cudnn._rnn.as_recurrence import product_shapes
 from jax_cudnn._rnn.cudnn.kernels import reserve_words
 from jax_cudnn._rnn.problem import Problem
+from jax_cudnn._rnn.widening import widened
 from tests.checks import (
     assert_close,
     assert_identical,
@@ -29,8 +31,23 @@ RELEASED_TILINGS = [
         *("4x64x4", "4x64x8", "4x64x16", "16x32x4", "16x32x8", "16x32x16"),
     )
 ]
-# For a cell of 4 gates, and so for all the built-in ones.
-TILINGS = {} if _extension.why_unavailable() else device.tilings(4)
+
+
+def tilings_of(case):
+    if _extension.why_unavailable():
+        return {}
+    sizes = widened(case.sizes, device.UNIT_ALIGNMENT)
+    return device.tilings(sizes.hidden_size, product_shapes(sizes))
+
+
+# The clusters for a cell of 4 gates, and so for all the built-in ones, and their largest sizes.
+TILINGS = {name: n for name, n in tilings_of(Case(hidden=4)).items() if name.startswith("cluster")}
+
+
+def units_of(tiling):
+    if tiling not in TILINGS:
+        pytest.skip("this GPU has no such cluster")
+    return TILINGS[tiling]
 
 
 def with_resets(case):
@@ -48,7 +65,8 @@ def random_fused_case(seed):
     case = random_case(seed)
     options = {name: value for name, value in case.options.items() if name != "cell_clip"}
     mode = "tanh" if case.mode == "relu" else case.mode
-    sizes = {"hidden": max(case.hidden, 4), "inputs": max(case.inputs, 3), "proj_size": None}
+    sizes = {"hidden": max(case.hidden, 4), "inputs": max(case.inputs, 3)}
+    sizes["proj_size"] = case.proj_size and max(case.proj_size, 4)
     case = dataclasses.replace(case, mode=mode, dtype=DTYPES[seed % 3], options=options, **sizes)
     return with_resets(case) if seed % 4 else case
 
@@ -69,7 +87,7 @@ def test_every_tiling(n, tiling):
 
 def check_tiling(dtype, mode, tiling, has_flags):
     # A tiling meets its full size, a last block that is not full, and blocks with no units.
-    hidden = TILINGS[tiling]
+    hidden = units_of(tiling)
     hidden -= (0, 4, hidden // 3)[(DTYPES.index(dtype) + MODES.index(mode)) % 3]
     case = Case(mode, 7, (19,), 8, hidden, directions=BOTH, dtype=dtype)
     case = case.but(tuning=jc.Tuning(algorithm=tiling))
@@ -79,7 +97,7 @@ def check_tiling(dtype, mode, tiling, has_flags):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("n", "tiling"), list(enumerate(RELEASED_TILINGS)))
 def test_every_released_tiling_clips(n, tiling):
-    hidden = TILINGS[tiling]
+    hidden = units_of(tiling)
     # Every c is far inside or outside the bounds, so that rounding moves none across.
     options = {"tuning": jc.Tuning(algorithm=tiling), "cell_clip": (-9.0, 0.5)}
     case = Case("lstm", 5, (19,), 8, hidden, dtype=DTYPES[n % 3], has_state=False, options=options)
@@ -115,6 +133,7 @@ def test_relu(implementation, dtype):
     ],
 )
 def test_each_example_of_a_cluster_gets_its_own_gradients(mode, dtype, tiling):
+    units_of(tiling)
     case = Case(mode, 5, (19,), 4, 32, directions=BOTH, dtype=dtype, has_state=False)
     case = case.but(tuning=jc.Tuning(algorithm=tiling))
 
@@ -141,7 +160,7 @@ def test_results_repeat_bit_for_bit_over_several_waves():
 @pytest.mark.parametrize(
     ("mode", "layers"), [*((mode, 1) for mode in MODES[:3]), ("lstm", 3), ("gru", 3)]
 )
-@pytest.mark.parametrize("hidden", [100, 128, 300])
+@pytest.mark.parametrize("hidden", [100, 128, 300, 1024])
 def test_what_is_kept_is_within_a_fifth_of_cudnn_s_reserve(mode, layers, hidden):
     case = Case(mode, steps=500, batch=(64,), hidden=hidden, layers=layers, has_state=False)
     weights, x, _ = case.operands()
@@ -157,8 +176,6 @@ def test_what_is_kept_is_within_a_fifth_of_cudnn_s_reserve(mode, layers, hidden)
 @pytest.mark.parametrize(
     ("case", "message"),
     [
-        (Case(hidden=513), "hidden size up to"),
-        (Case(proj_size=4), "no projection"),
         (Case(dtype="float64"), "no float64"),
         (Case().but(precision="highest"), "not 'highest'"),
         (Case().but(tuning=jc.Tuning(algorithm="standard")), "is cuDNN's"),
@@ -173,5 +190,13 @@ def test_refusals_give_the_reason(x64, case, message):
 @pytest.mark.parametrize("tiling", ["cluster_bogus", "cluster_1x32x8"])
 def test_a_tiling_must_exist_and_hold_the_hidden_size(tiling):
     case = Case(hidden=64).but(tuning=jc.Tuning(algorithm=tiling))
-    with pytest.raises(jc.UnsupportedError, match=f"cluster_1x64x4.*got '{tiling}'"):
+    with pytest.raises(jc.UnsupportedError, match=f"smallest tilings.*got '{tiling}'"):
         case.run("fused", *case.operands())
+
+
+@pytest.mark.skipif(not TILINGS, reason="the extension is not installed")
+@pytest.mark.parametrize("hidden", [2400, 100_000])
+def test_a_layer_too_wide_for_the_chip_is_refused_with_the_limit(hidden):
+    weights = jax.eval_shape(lambda: jc.init_weights(jax.random.key(0), "lstm", 1, hidden))
+    with pytest.raises(jc.UnsupportedError, match=r"hidden size up to \d+"):
+        jax.eval_shape(lambda w: jc.lstm(w, np.ones((2, 1)), implementation="fused"), weights)

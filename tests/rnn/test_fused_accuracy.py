@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import jax_cudnn as jc
-from tests.checks import Inexact, assert_close, reference, with_gradients
+from tests.checks import assert_close, reference, with_gradients
 from tests.rnn.cases import MODES, Case, on_fused
-from tests.rnn.test_fused import DTYPES, RELEASED_TILINGS, TILINGS
+from tests.rnn.test_fused import DTYPES, RELEASED_TILINGS, units_of
 
 
 def errors(case, implementation, operands, expected, scale=1.0):
@@ -22,7 +22,7 @@ def errors(case, implementation, operands, expected, scale=1.0):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("steps", "hidden"), [(2048, 64), (50, 256)])
+@pytest.mark.parametrize(("steps", "hidden"), [(2048, 64), (50, 256), (20, 640)])
 @pytest.mark.parametrize("mode", MODES[:3])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_errors_are_within_one_and_a_half_times_cudnn_s(dtype, mode, steps, hidden):
@@ -101,12 +101,9 @@ GATES = [("lstm", 0), ("lstm", 1), ("lstm", 2), ("lstm", 3), ("gru", 0), ("gru",
 @pytest.mark.parametrize(
     ("dtype", "biases", "tolerance"), [("float32", (-16, -10, 7), 3e-3), ("bfloat16", (7,), 3e-2)]
 )
-def test_a_saturated_gate_keeps_its_gradient(request, mode, gate, dtype, biases, tolerance):
+def test_a_saturated_gate_keeps_its_gradient(mode, gate, dtype, biases, tolerance):
     case = Case(mode, 20, (16,), 16, 32, dtype=dtype).but(precision=None)
     is_tanh = mode == "tanh" or gate == 2
-    if (mode, dtype) == ("tanh", "bfloat16"):
-        reason = "its sum is rounded twice to 8 bits, which gives 3.7e-2"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=Inexact, strict=True))
     for bias in biases:
         operands = case.operands()
         # A tanh saturates twice as fast. At -16, float64 has too few digits to check it.
@@ -139,7 +136,7 @@ def test_an_infinite_bias_shuts_a_gate(implementation, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("n", "tiling"), list(enumerate([*RELEASED_TILINGS, "cluster_3x32x4"])))
 def test_float32_keeps_its_digits_when_all_is_tiny(n, tiling):
-    case = Case(MODES[n % 3], 9, (5,), 8, TILINGS[tiling] - n % 2 * 4, biases=(), has_state=False)
+    case = Case(MODES[n % 3], 9, (5,), 8, units_of(tiling) - n % 2 * 4, biases=(), has_state=False)
     weights, x, _ = case.operands()
     case = case.but(tuning=jc.Tuning(algorithm=tiling))
     check_each_gate("fused", case, (weights, x * np.float32(1e-11)), 3e-3)

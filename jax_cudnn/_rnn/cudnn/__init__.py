@@ -85,12 +85,9 @@ def _run_dense(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Out
         y, state = _run_dense(problem, mirrored, inputs._replace(x=inputs.x[::-1]))
         return Outputs(y[::-1], state)
 
-    hidden = problem.architecture.hidden_size
-    if hidden > _SMALLEST_ALIGNED and problem.architecture.proj_size is None:
-        hidden += -hidden % ragged.ALIGNMENT
-    return run_widened(
-        _run_chunks, hidden, dataclasses.replace(problem, dropout=0.0), layers, inputs
-    )
+    sizes, problem = problem.architecture, dataclasses.replace(problem, dropout=0.0)
+    is_aligned = sizes.hidden_size > _SMALLEST_ALIGNED and sizes.proj_size is None
+    return run_widened(_run_chunks, ragged.ALIGNMENT if is_aligned else 1, problem, layers, inputs)
 
 
 def _run_chunks(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Outputs:

@@ -139,12 +139,16 @@ class Stack(_CudnnKernel, DifferentiableKernel):
         return (None,) * (not wanted[0]) + _cast(gradients, self.problem.dtype)
 
     def _as_run(self, x: jax.Array) -> Problem:
-        """Widens small bfloat16 problems: the persistent algorithms are fast only in float32."""
+        """Widens bfloat16, in which cuDNN rounds its state at each step, unless cuDNN was named.
+
+        Then it widens only small problems: the persistent algorithms are fast only in float32.
+        """
         problem, sizes, (steps, batch, _) = self.problem, self.problem.architecture, x.shape
         may_persist = problem.tuning.algorithm != "standard" and not problem.tuning.deterministic
         is_small = sizes.hidden_size <= 128 and sizes.proj_size is None
         gains = is_small and not is_symbolic(steps, batch) and batch <= 64 and steps >= 16
-        if problem.dtype == jnp.bfloat16 and may_persist and gains:
+        is_named = problem.implementation_is_named or problem.tuning.algorithm
+        if problem.dtype == jnp.bfloat16 and (not is_named or (may_persist and gains)):
             return self._in_dtype(np.dtype(jnp.float32))
         return problem
 

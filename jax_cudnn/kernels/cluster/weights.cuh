@@ -1,7 +1,8 @@
-// The recurrent product, on tensor cores, with the weights in registers.
+// A cluster's product, on tensor cores, with the weights in registers.
 #pragma once
 
-#include "place.cuh"
+#include "cluster/layout.h"
+#include "mma.cuh"
 
 // Each lane of an `mma` ends with 4 rows of one or two sequences.
 constexpr int kLaneSequences = kGroupSize / 4;
@@ -37,27 +38,11 @@ struct SumTile {
 
 constexpr int kBlockTiles = kBlockUnits / 32;
 
-// Adds up `part(0)` to `part(kParts - 1)`. Always in one order, so that results repeat bit for bit.
-template <int kParts, int N, typename Function>
-void AddUp(float (&total)[N], Function part) {
-  constexpr int kChains = kParts < 4 ? 1 : 2;
-  float chains[kChains][N];
-#pragma unroll
-  for (int n = 0; n < kParts; ++n) {
-    const Pack<float, N> values = part(n);
-#pragma unroll
-    for (int i = 0; i < N; ++i)
-      chains[n % kChains][i] = n < kChains ? values[i] : chains[n % kChains][i] + values[i];
-  }
-#pragma unroll
-  for (int i = 0; i < N; ++i)
-    total[i] = kChains == 1 ? chains[0][i] : chains[0][i] + chains[kChains - 1][i];
-}
-
-// The weights of one block's units, spread over its product warps.
-template <bool kTransposed>
-class Product {
-  static constexpr WeightTiles kTiles = kTiling.Weights(Cell::kRecurrentGates, kTransposed);
+// One product's weights for a block's units, spread over its product warps.
+template <int kProduct>
+class Weights {
+  static constexpr bool kTransposed = kLayer.is_backward;
+  static constexpr WeightTiles kTiles = ClusterLayout{kLayer, kTiling}.Weights(kProduct);
 
  public:
   static constexpr int kRows = kTiles.rows, kColumns = kTiles.columns, kParts = kTiles.Parts();
@@ -71,7 +56,7 @@ class Product {
   // Transposed, each block starts with another peer's rows, which spreads the traffic.
   static unsigned Row(int n) {
     const unsigned row = Warp() / kParts * kWarpRows + n;
-    return kTransposed ? (row + BlockInCluster() * kBlockTiles) % kRows : row;
+    return kTransposed ? (row + BlockInTeam() * kBlockTiles) % kRows : row;
   }
 
   // Where this lane's first operands lie in a run of tiles. A group of 4 fills the 8 columns of an
@@ -86,12 +71,14 @@ class Product {
     return SumTile::Offset(FirstSequence(), 32 * tile + Lane() / 4 * 4);
   }
 
-  explicit Product(const Arguments& arguments) {
+  explicit Weights(const Arguments& arguments) {
+    if (kProducts > 1 && IsIdle()) return;
+    const Matrix<kProduct> matrix(arguments);
     if constexpr (kIsScaled) {
       float magnitude = 0;
 #pragma unroll 2
       for (int i = 0; i < kWarpRows * kWarpColumns; ++i) {
-        const Patch patch = LoadPatch(arguments, i / kWarpColumns, i % kWarpColumns);
+        const Patch patch = LoadPatch(matrix, i / kWarpColumns, i % kWarpColumns);
 #pragma unroll
         for (int j = 0; j < 32; ++j)
           magnitude = MaxFiniteMagnitude(magnitude, patch.At(j / 8, j % 8));
@@ -100,7 +87,7 @@ class Product {
     }
 #pragma unroll
     for (int i = 0; i < kWarpRows * kWarpColumns; ++i) {
-      const Patch patch = LoadPatch(arguments, i / kWarpColumns, i % kWarpColumns);
+      const Patch patch = LoadPatch(matrix, i / kWarpColumns, i % kWarpColumns);
 #pragma unroll
       for (int row = 0; row < 4; ++row) {
         weights_[i / kWarpColumns][i % kWarpColumns][row] =
@@ -154,22 +141,16 @@ class Product {
   static unsigned Lane() { return threadIdx.x % 32; }
   static unsigned Warp() { return (threadIdx.x - kCellThreads) / 32; }
 
-  // Weights past the hidden size are 0.
-  static Patch LoadPatch(const Arguments& arguments, int n, int k) {
+  static Patch LoadPatch(const Matrix<kProduct>& matrix, int n, int k) {
     const int row = 32 * Row(n) + Lane() / 4 * 4, column = 32 * Column(k) + Lane() % 4 * 8;
     const int own = kTransposed ? column : row, gate = own / kBlockUnits;
-    const int first_to = BlockInCluster() * kBlockUnits + own % kBlockUnits;
+    const int first_to = BlockInTeam() * kBlockUnits + own % kBlockUnits;
     const int first_from = kTransposed ? row : column;
-    const Element* matrix = static_cast<const Element*>(arguments.weights) +
-                            (Network(arguments) * Cell::kRecurrentGates + gate) * kHidden * kHidden;
     Patch patch;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const int to = first_to + (kTransposed ? i : i / 2),
-                from = first_from + (kTransposed ? 0 : i % 2 * 4);
-      const auto* pack = reinterpret_cast<const Pack<Element, 4>*>(matrix + (to * kHidden + from));
-      const bool is_real = !kHasIdleUnits || (to < kHidden && from < kHidden);
-      patch.packs[i] = is_real ? *pack : Pack<Element, 4>{};
+      patch.packs[i] = matrix.template Load<4>(gate, first_to + (kTransposed ? i : i / 2),
+                                               first_from + (kTransposed ? 0 : i % 2 * 4));
     }
     return patch;
   }
@@ -181,21 +162,6 @@ class Product {
       Mma(sums[pair][0], {upper[0], lower[0], upper[1], lower[1]}, b.words[0], b.words[1]);
       Mma(sums[pair][1], {upper[2], lower[2], upper[3], lower[3]}, b.words[2], b.words[3]);
     }
-  }
-
-  // `sum` is {upper row, lower row} x {column 2 * (lane % 4), the next column}.
-  static void Mma(float (&sum)[4], uint4 a, uint32_t b0, uint32_t b1) {
-#define JC_MMA(type)                                                         \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])               \
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
-    if constexpr (kIsSame<Operand, Half>) {
-      JC_MMA("f16");
-    } else {
-      JC_MMA("bf16");
-    }
-#undef JC_MMA
   }
 
   Fragment weights_[kWarpRows][kWarpColumns][4];

@@ -1,9 +1,9 @@
-// How cell warps and product warps hand values to each other, once a step for each group.
+// How a cluster's cell warps and product warps hand each other values, once a step for each group.
 #pragma once
 
+#include "barrier.cuh"
+#include "cluster/layout.h"
 #include "place.cuh"
-
-inline uint32_t SharedAddress(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // Who hears a thread's sends, and how a reader waits. This reaches the thread's own block.
 struct WithinBlock {
@@ -12,21 +12,8 @@ struct WithinBlock {
     values.StoreShared(to);
   }
 
-  static void Finish(uint32_t barrier, int) {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
-  }
-
-  static bool HasArrived(uint32_t barrier, int parity) {
-    uint32_t is_done;
-    asm volatile(
-        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
-        " selp.b32 %0, 1, 0, p; }"
-        : "=r"(is_done)
-        : "r"(barrier), "r"(parity)
-        : "memory");
-    return is_done;
-  }
-
+  static void Finish(uint32_t barrier, int) { Barrier{barrier}.Arrive(); }
+  static void Wait(uint32_t barrier, int round) { Barrier{barrier}.Wait(round); }
   static void Synchronize() { __syncthreads(); }
 
   // Synchronises, and says whether any thread passed true.
@@ -47,15 +34,9 @@ struct WithinCluster {
                  : "memory");
   }
 
-  static bool HasArrived(uint32_t barrier, int parity) {
-    uint32_t is_done;
-    asm volatile(
-        "{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], %2;"
-        " selp.b32 %0, 1, 0, p; }"
-        : "=r"(is_done)
-        : "r"(barrier), "r"(parity)
-        : "memory");
-    return is_done;
+  static void Wait(uint32_t barrier, int round) {
+    TryUntil<Barrier::kMostTries>(
+        [&] { return Barrier{barrier}.CompletesSoonAcrossBlocks(round); });
   }
 
   static void Synchronize() {
@@ -63,11 +44,11 @@ struct WithinCluster {
   }
 
   static bool Any(bool vote) {
-    extern __shared__ uint32_t votes[];  // every message has been read by now
+    uint32_t* votes = &InSharedMemory<uint32_t>(0);  // every message has been read by now
     vote = __syncthreads_or(vote);
     Synchronize();
     if (threadIdx.x < kBlocks) {
-      const uint32_t to = OnPeer(SharedAddress(votes + BlockInCluster()), threadIdx.x);
+      const uint32_t to = OnPeer(SharedAddress(votes + BlockInTeam()), threadIdx.x);
       asm volatile("st.shared::cluster.u32 [%0], %1;" ::"r"(to), "r"(int{vote}) : "memory");
     }
     Synchronize();
@@ -82,7 +63,7 @@ struct WithinCluster {
 };
 
 // The one that reaches all blocks with units of this thread's sequences.
-using WithinLayer = Conditional<kBlocks == 1, WithinBlock, WithinCluster>;
+using WithinTeam = Conditional<kBlocks == 1, WithinBlock, WithinCluster>;
 
 // Each group's message is `kItems` items, from `kSenders` threads of each block in `Reach`. Steps
 // alternate between two buffers. That is enough, as the two kinds of warp wait for each other in
@@ -95,16 +76,12 @@ class Channel {
   };
 
  public:
-  // All must synchronise between this and the first `Send`.
   void Open() {
-    if (threadIdx.x >= 2 * kGroups) return;
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(OwnBarrier()), "n"(kSenders));
+    if (threadIdx.x < 2 * kGroups) OwnBarrier().Open(kSenders);
   }
 
-  // Lets it be opened again.
   void Close() {
-    if (threadIdx.x >= 2 * kGroups) return;
-    asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(OwnBarrier()));
+    if (threadIdx.x < 2 * kGroups) OwnBarrier().Close();
   }
 
   // One thread's end. It carries its addresses from step to step, which keeps the compiler from
@@ -119,18 +96,15 @@ class Channel {
     // Writes to the thread's place in block `peer`, `item` items and `skip` bytes further on.
     template <typename T, int N>
     void Send(int group, const Pack<T, N>& values, int item = 0, int peer = 0, int skip = 0) const {
-      Reach::Send(values, Address(group, item) + skip, Barrier(group), peer);
+      Reach::Send(values, Address(group, item) + skip, BarrierOf(group), peer);
     }
 
     // Every sender calls this after its last `Send`.
-    void Finish(int group, int bytes_sent = 0) const { Reach::Finish(Barrier(group), bytes_sent); }
-
-    void Wait(int group, int step) const {
-#pragma unroll 1
-      for (int tries = 0; !Reach::HasArrived(Barrier(group), step >> 1 & 1); ++tries) {
-        if (tries == kMostTries) __trap();
-      }
+    void Finish(int group, int bytes_sent = 0) const {
+      Reach::Finish(BarrierOf(group), bytes_sent);
     }
+
+    void Wait(int group, int step) const { Reach::Wait(BarrierOf(group), step >> 1); }
 
     template <typename T, int N>
     Pack<T, N> Read(int group, int item = 0, int skip = 0) const {
@@ -146,26 +120,45 @@ class Channel {
     uint32_t Address(int group, int item) const {
       return place_ + group * kBufferBytes + item * int{sizeof(Item)};
     }
-    uint32_t Barrier(int group) const { return barrier_ + group * kBufferBytes; }
+    uint32_t BarrierOf(int group) const { return barrier_ + group * kBufferBytes; }
 
     uint32_t place_, barrier_;
   };
 
  private:
   static constexpr int kBufferBytes = sizeof(Buffer);
-  static constexpr int kMostTries = 1 << 26;  // seconds at the least, where a step takes 1 µs
 
-  uint32_t OwnBarrier() const {
-    return SharedAddress(&buffers_[threadIdx.x % 2][threadIdx.x / 2].barrier);
+  Barrier OwnBarrier() const {
+    return {SharedAddress(&buffers_[threadIdx.x % 2][threadIdx.x / 2].barrier)};
   }
 
   Buffer buffers_[2][kGroups];
 };
 
-// The block's shared memory, as the two channels of a pass.
-template <typename Channels, bool kIsBackward>
-Channels& SharedChannels() {
-  static_assert(sizeof(Channels) <= kTiling.SharedBytes(Cell::kRecurrentGates, kIsBackward));
-  extern __shared__ __align__(128) uint4 memory[];
-  return *reinterpret_cast<Channels*>(memory);
+template <typename... Ports>
+void SwitchBuffersAfter(int group, int step, Ports&... ports) {
+  if (group == kGroups - 1) (ports.SwitchBuffersAfter(step), ...);
+}
+
+// Product `k`'s two channels: `operands` and `sums`.
+template <template <int> class Channels, int k>
+Channels<k>& SharedOf() {
+  constexpr ClusterLayout kLayout = {kLayer, kTiling};
+  constexpr int kStart = kLayout.SharedBytes(k);
+  static_assert(kStart + sizeof(Channels<k>) <= kLayout.SharedBytes(k + 1));
+  return InSharedMemory<Channels<k>>(kStart);
+}
+
+template <template <int> class Channels>
+void OpenChannels() {
+  ForEach<0, kProducts>(
+      []<int k> { SharedOf<Channels, k>().operands.Open(), SharedOf<Channels, k>().sums.Open(); });
+  WithinTeam::Synchronize();
+}
+
+template <template <int> class Channels>
+void CloseChannels() {
+  ForEach<0, kProducts>([]<int k> {
+    SharedOf<Channels, k>().operands.Close(), SharedOf<Channels, k>().sums.Close();
+  });
 }

@@ -1,0 +1,45 @@
+#include "fused/problem.h"
+
+namespace jax_cudnn::fused {
+namespace {
+
+// Far more than any chip holds. They keep the layouts' arithmetic within 32 bits.
+constexpr int kMostHidden = 1 << 14, kMostGates = 32;
+
+}  // namespace
+
+Layer LayerOf(int64_t hidden, const Products& products) {
+  Require(!products.empty() && products.size() <= kMostProducts, "a cell has 1 to ", kMostProducts,
+          " products");
+  const auto checked = [](int64_t units, int64_t most) {
+    Require(units > 0 && units <= most && units % kUnitAlignment == 0,
+            "a width must be a multiple of ", kUnitAlignment, " up to ", most, ", got ", units);
+    return int(units);
+  };
+  Layer layer{};
+  layer.hidden = checked(hidden, kMostHidden);
+  layer.directions = 1;
+  for (const auto& [gates, operand_units, result_units] : products) {
+    Require(gates > 0 && gates <= kMostGates, "a product can't have ", gates, " gates");
+    layer.products[layer.product_count++] = {int(gates), checked(operand_units, hidden),
+                                             checked(result_units, hidden)};
+  }
+  return layer;
+}
+
+Layer Problem::ToLayer() const {
+  Require(directions == 1 || directions == 2, "there are 1 or 2 directions");
+  Layer layer = LayerOf(hidden, products);
+  layer.directions = directions;
+  layer.starts_reversed = starts_reversed;
+  layer.has_skips = has_skips, layer.has_resets = has_resets;
+  layer.is_training = is_training, layer.is_backward = is_backward;
+  return layer;
+}
+
+std::string Problem::ToString() const {
+  return Concat(cell_name, is_backward ? " backward " : " forward ", dtype, " members=", members,
+                " batch=", batch, " hidden=", hidden, " directions=", directions);
+}
+
+}  // namespace jax_cudnn::fused

@@ -1,0 +1,43 @@
+// What each block of a cluster holds.
+#pragma once
+
+#include "tiling.h"
+
+namespace jax_cudnn::fused {
+
+// A block's weights for one product, in tiles of 32 by 32, spread over its product warps.
+struct WeightTiles {
+  int rows, columns;
+
+  // Warps share out the rows. With few rows, or more columns than a warp can hold, they also halve
+  // the columns, and each sum has two parts.
+  constexpr int Parts() const { return columns % 2 == 0 && (rows < 4 || columns > 8) ? 2 : 1; }
+  constexpr int WarpRows() const { return Ceiling(rows * Parts(), kProductWarps); }
+  constexpr int WarpColumns() const { return columns / Parts(); }
+  constexpr int BusyWarps() const { return rows / WarpRows() * Parts(); }
+};
+
+struct ClusterLayout {
+  Layer layer;
+  Tiling tiling;
+
+  // Forward, the rows are the block's gates and the columns are the whole operand. Backward, it is
+  // the same matrix, transposed.
+  constexpr WeightTiles Weights(int k) const {
+    const int own = layer.products[k].gates * tiling.block_units / 32, all = tiling.Units() / 32;
+    return layer.is_backward ? WeightTiles{all, own} : WeightTiles{own, all};
+  }
+
+  // For the first few products: two steps' operands, scales and sums, each with its barrier.
+  constexpr int SharedBytes(int products) const {
+    int bytes = 0;
+    for (int k = 0; k < products; ++k) {
+      const WeightTiles tiles = Weights(k);
+      const int sequence_bytes = 64 * (tiles.columns + 1) + 128 * tiles.rows * tiles.Parts();
+      bytes += 2 * tiling.Groups() * (tiling.GroupSize() * sequence_bytes + 256);
+    }
+    return bytes;
+  }
+};
+
+}  // namespace jax_cudnn::fused

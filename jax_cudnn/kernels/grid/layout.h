@@ -1,0 +1,103 @@
+// What each block of a grid holds, and what its team keeps in global memory.
+#pragma once
+
+#include "tiling.h"
+
+namespace jax_cudnn::fused {
+
+// Operands travel in words of 8 values. A chunk is 4 words for each of a group's 8 sequences.
+constexpr int kWordUnits = 8, kChunkWords = 4, kChunkBytes = 512;
+// A band is 16 rows of a matrix. Its sums for a group are in float32.
+constexpr int kBandRows = 16, kBandBytes = 512;
+// A tile of weights is one band by one chunk.
+constexpr int kTileRegisters = 8, kTileBytes = 4 * kTileRegisters * 32;
+
+// One product's share of a block. Its warps share out the block's chunks, and then its bands.
+struct GridProduct {
+  Tiling tiling;
+  Side operands, results;
+
+  constexpr int PlaneWords() const { return Ceiling(operands.units, kWordUnits); }
+  constexpr int Words() const { return operands.planes * PlaneWords(); }
+  constexpr int Chunks() const { return Ceiling(Words(), kChunkWords); }
+  constexpr int PlaneBands() const { return Ceiling(results.units, kBandRows); }
+
+  // Unsplit, a block reads all operands and finds the results of its own units. Split, it reads a
+  // few and finds a share of more results, which takes a second hop but far less traffic.
+  constexpr int Split() const { return operands.planes > 1 ? tiling.split : 1; }
+  constexpr int BlockChunks() const { return Ceiling(Chunks(), Split()); }
+  constexpr int BlockBands() const {
+    return Split() > 1 ? Ceiling(PlaneBands(), tiling.blocks / Split())
+                       : results.planes * tiling.block_units / kBandRows;
+  }
+
+  // Each sum has this many parts. The more there are, the fewer warps read the same chunk.
+  constexpr int Parts() const {
+    int parts = kProductWarps;
+    while (parts > 1 && (parts >= 2 * BlockChunks() || BlockBands() * parts > kMostBandParts))
+      parts /= 2;
+    return parts;
+  }
+  constexpr int WarpChunks() const { return Ceiling(BlockChunks(), Parts()); }
+  constexpr int WarpBands() const { return Ceiling(BlockBands(), kProductWarps / Parts()); }
+  constexpr int WarpTiles() const { return WarpBands() * WarpChunks(); }
+
+  // A product thread's, for operands and sums.
+  constexpr int WorkingRegisters() const { return 4 * WarpChunks() + 4 * Most(WarpBands(), 4); }
+
+  constexpr int SumBuffers() const { return Least(tiling.Groups(), 2); }
+  // For the sums' parts, for operands on their way into words, and for barriers.
+  constexpr int WorkingBytes() const {
+    return SumBuffers() * kProductWarps * WarpBands() * kBandBytes +
+           4 * tiling.GroupSize() * operands.planes * tiling.block_units + 128;
+  }
+
+  // One group's message of one step: its operands, and then its shares.
+  constexpr int MessageBytes() const {
+    return Chunks() * kChunkBytes + (Split() > 1 ? Split() * PlaneBands() * kBandBytes : 0);
+  }
+
+  static constexpr int kMostBandParts = 64;
+};
+
+struct GridLayout {
+  Layer layer;
+  Tiling tiling;
+
+  constexpr GridProduct Product(int k) const {
+    return {tiling, layer.Operands(k), layer.Results(k)};
+  }
+
+  constexpr int FreeRegisters() const {
+    int working = 0;
+    for (int k = 0; k < layer.product_count; ++k)
+      working = Most(working, Product(k).WorkingRegisters());
+    return kThreadRegisters - working - kLoopRegisters - kProductRegisters * layer.product_count;
+  }
+
+  // A warp's tiles go to registers while there are any, and the rest to shared memory.
+  constexpr int HeldTiles(int k) const {
+    int room = FreeRegisters() / kTileRegisters;
+    for (int n = 0; n < k; ++n) room -= Product(n).WarpTiles();
+    return Most(Least(room, Product(k).WarpTiles()), 0);
+  }
+  constexpr int SharedTiles(int k) const { return Product(k).WarpTiles() - HeldTiles(k); }
+
+  // These two are for the first few products.
+  constexpr int SharedBytes(int products) const {
+    int bytes = 0;
+    for (int k = 0; k < products; ++k)
+      bytes += Product(k).WorkingBytes() + SharedTiles(k) * kProductWarps * kTileBytes;
+    return bytes;
+  }
+  constexpr int MailBytes(int products) const {
+    int bytes = 0;
+    for (int k = 0; k < products; ++k) bytes += 2 * tiling.Groups() * Product(k).MessageBytes();
+    return bytes;
+  }
+
+  // For counters, addresses, and weights on their way from shared memory.
+  static constexpr int kLoopRegisters = 24, kProductRegisters = 8;
+};
+
+}  // namespace jax_cudnn::fused
