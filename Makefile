@@ -7,7 +7,7 @@ PYTEST_ARGS ?= -n auto --maxprocesses 8 --dist worksteal
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install
 GPU_PLUGIN := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),'jax[cuda13]')
-BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find cmake ffi -type f) $(wildcard jax_cudnn/kernels/*.h)
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find cmake ffi -type f) $(shell find jax_cudnn/kernels -name '*.h')
 INSTALLED := $(VENV)/.installed-$(EXTRAS)
 
 .PHONY: example install test lint benchmark

@@ -11,6 +11,7 @@ import pytest
 import jax_cudnn as jc
 from benchmarks.default_problems import conv, ctc, rnn
 from jax_cudnn import _dispatch, _extension
+from jax_cudnn._recurrence import device
 
 pytestmark = pytest.mark.skipif(
     _extension.why_unavailable() is not None, reason="the extension is not installed"
@@ -146,11 +147,14 @@ def test_determinism(monkeypatch, flags, deterministic, expected):
 
 @pytest.mark.parametrize(
     "problem",
-    [rnn("lstm", "bfloat16", 50, 3, 8, 1024), conv("bfloat16", (64, 999, 8), 8, 3, dilation=2)],
+    [rnn("lstm", "bfloat16", 200, 3, 8, 64), conv("bfloat16", (64, 999, 8), 8, 3, dilation=2)],
     ids=["rnn", "conv"],
 )
 def test_bfloat16_before_ampere(monkeypatch, problem):
     operands = problem.weights, problem.x
+    no_kernels = {"resident_clusters": [], "resident_blocks": 0}
+    limits = _extension.load().fused.Limits(**device.GPUS["L4"] | no_kernels)
+    monkeypatch.setattr(device, "gpu_limits", lambda: [limits])
     assert taken(loss_of(problem), *operands) == problem.operation
     gpus = [types.SimpleNamespace(compute_capability=each) for each in ("9.0", "7.5")]
     monkeypatch.setattr(_dispatch, "local_gpus", lambda: gpus)

@@ -8,7 +8,7 @@
 namespace jax_cudnn::fused {
 namespace {
 
-// On an H200, within 13%.
+// Fitted on an H200, within 13%.
 float InCluster(const Layer& layer, const Tiling& tiling, int k) {
   struct Cost {
     float fixed, per_tile, per_unit, per_peer_sequence, second_group, per_unit_of_second_group;
@@ -24,7 +24,8 @@ float InCluster(const Layer& layer, const Tiling& tiling, int k) {
          (tiling.Groups() - 1) * (cost.second_group + cost.per_unit_of_second_group * units);
 }
 
-// A step is as long as one group's round trip, or as all groups' turns at the product.
+// A step is as long as one group's round trip, or as all groups' turns at the product. These
+// numbers are estimates, and not yet fitted.
 float InGrid(const Layer& layer, const Tiling& tiling, int k, int teams) {
   const GridLayout layout = {layer, tiling};
   const GridProduct product = layout.Product(k);

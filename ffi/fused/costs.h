@@ -1,4 +1,4 @@
-// How long a step should take. The numbers are fitted to `python -m benchmarks --suites tilings`.
+// How long a step should take. `python -m benchmarks --suites tilings` measures it.
 #pragma once
 
 #include "tiling.h"

@@ -21,11 +21,6 @@ def padded(case):
     return with_resets(case).but(lengths=np.arange(case.batch[0]) % (case.steps + 1))
 
 
-def skip_unless_it_fits(case):
-    if not tilings_of(case):
-        pytest.skip("this GPU doesn't hold the weights")
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize(("n", "tiling"), list(enumerate(GRIDS)))
 def test_every_grid(n, tiling):
@@ -48,9 +43,10 @@ def test_every_grid(n, tiling):
         ("lstm", "bfloat16", 2048, 640, 5),
     ],
 )
-def test_a_wide_layer(mode, dtype, hidden, proj_size, batch):
+def test_a_wide_layer(request, mode, dtype, hidden, proj_size, batch):
     case = Case(mode, 5, (batch,), 8, hidden, proj_size=proj_size, dtype=dtype)
-    skip_unless_it_fits(case)
+    if request.config.getoption("--as-gpu") and not tilings_of(case):
+        pytest.skip("that GPU doesn't hold the weights")
     padded(case).check("fused")
 
 
