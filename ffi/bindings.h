@@ -5,6 +5,20 @@
 
 namespace jax_cudnn {
 
+// A call's attributes, as Python holds them.
+struct Attributes {
+  nanobind::dict values;
+
+  template <typename T>
+  T Attribute(const char* name) const {
+    return nanobind::cast<T>(values[name]);
+  }
+};
+
+namespace depthwise {
+void Expose(nanobind::module_ module);
+}
+
 namespace fused {
 void Expose(nanobind::module_ module);
 }

@@ -24,6 +24,11 @@ void BackwardData(CudnnCall& call);
 void BackwardWeights(CudnnCall& call);
 }  // namespace conv
 
+namespace depthwise {
+void Forward(Call& call);
+void Backward(Call& call);
+}  // namespace depthwise
+
 namespace ctc {
 void LossAndGradient(CudnnCall& call);
 }  // namespace ctc

@@ -47,6 +47,8 @@ nb::dict Handlers() {
   handlers["jax_cudnn_conv_forward"] = Handler<conv::Forward>();
   handlers["jax_cudnn_conv_backward_data"] = Handler<conv::BackwardData>();
   handlers["jax_cudnn_conv_backward_weights"] = Handler<conv::BackwardWeights>();
+  handlers["jax_cudnn_depthwise_forward"] = Handler<depthwise::Forward>();
+  handlers["jax_cudnn_depthwise_backward"] = Handler<depthwise::Backward>();
   handlers["jax_cudnn_ctc_loss"] = Handler<ctc::LossAndGradient>();
   handlers["jax_cudnn_lrn_forward"] = Handler<lrn::Forward>();
   handlers["jax_cudnn_lrn_backward"] = Handler<lrn::Backward>();
@@ -91,6 +93,7 @@ NB_MODULE(_native, module) {
   module.def("driver_version", DriverVersion);
   module.def("set_arena_limit", SetArenaLimit);
   module.def("arena_bytes", ArenaBytes);
+  depthwise::Expose(module.def_submodule("depthwise"));
   fused::Expose(module.def_submodule("fused"));
   jit::Expose(module.def_submodule("jit"));
 }

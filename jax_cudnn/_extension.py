@@ -24,6 +24,7 @@ TARGETS = tuple(
         "rnn": ("inference", "forward", "backward"),
         "fused": ("forward", "backward"),
         "conv": ("forward", "backward_data", "backward_weights"),
+        "depthwise": ("forward", "backward"),
         "ctc": ("loss",),
         "lrn": ("forward", "backward"),
     }.items()

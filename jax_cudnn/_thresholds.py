@@ -62,6 +62,13 @@ class Conv:
     LEAST_EXAMPLE_POSITIONS = 1024  # from here XLA's per-example weight gradient is slow
 
 
+class Depthwise:
+    # These are estimates. A warp spans the channels, and with a large multiplier a convolution is
+    # close to a product, which tensor cores are better at.
+    FEWEST_CHANNELS, MOST_MULTIPLIER = 8, 4
+    FEWEST_VALUES = 2**18  # in the result; under this the gain isn't worth a compilation
+
+
 class Ctc:
     FEWEST_FRAMES = 16
     # A sequence has a block to itself, which few labels can't fill and many take in turns.

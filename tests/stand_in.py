@@ -203,3 +203,41 @@ def _conv_backward_data(types, dy, w, **attributes):
 def _conv_backward_weights(types, x, dy, **attributes):
     assert (attributes["pad_before"] == attributes["pad_after"]).all()
     return _transposed(lambda w: _correlate(x, w, **attributes), types[0], dy)
+
+
+def _depthwise_forward(types, *operands, **attributes):
+    return _depthwise_pass(types, operands[0], types[0], operands, attributes)
+
+
+def _depthwise_backward(types, *operands, **attributes):
+    x = types[0] if attributes["finds_dx"] else operands[-1]
+    gradients = types[:-1] if attributes["finds_dw"] else types
+    shares = [jnp.zeros(each.shape) for each in types[len(gradients) :]]
+    return [*_depthwise_pass(gradients, x, operands[0], operands, attributes), *shares]
+
+
+def _depthwise_pass(types, x, y, operands, attributes):
+    """`x` and `y` give only their types."""
+    window, stride, dilation, before = (
+        np.array([attributes[f"{axis}_{field}"] for axis in ("rows", "columns")]).tolist()
+        for field in ("window", "stride", "dilation", "before")
+    )
+    groups = min(x.shape[3], y.shape[3])
+    geometry = zip(x.shape[1:3], y.shape[1:3], window, stride, dilation, before, strict=True)
+    padding = [(b, (m - 1) * s + (k - 1) * d + 1 - n - b) for n, m, k, s, d, b in geometry]
+
+    def convolve(x, w):
+        w = w.reshape(*window, y.shape[3], -1).astype(jnp.float32)
+        options = None, dilation, ("NHWC", "HWOI", "NHWC"), groups
+        return jax.lax.conv_general_dilated(x.astype(jnp.float32), w, stride, padding, *options)
+
+    if attributes["finds_y"]:
+        terms = (jnp.broadcast_to(each.astype(jnp.float32), y.shape) for each in operands[2:])
+        total = sum(terms, convolve(*operands[:2]))
+        return [jax.nn.relu(total) if attributes["has_relu"] else total]
+    dy, results = operands[0], []
+    if attributes["finds_dx"]:
+        results += _transposed(lambda x: convolve(x, operands[1]), x, dy)
+    if attributes["finds_dw"]:
+        results += _transposed(lambda w: convolve(operands[-1], w), types[-1], dy)
+    return results

@@ -29,6 +29,13 @@ void RequireType(const Buffer& buffer, const char* name, DataType dtype, const S
           ToString(buffer.element_type()), ToString(ShapeOf(buffer)));
 }
 
+const char* ElementOf(const std::string& dtype) {
+  if (dtype == "float16") return "Half";
+  if (dtype == "bfloat16") return "BFloat16";
+  Require(dtype == "float32", "the fused kernels have no ", dtype, " form");
+  return "float";
+}
+
 std::string ToString(DataType dtype) {
   switch (dtype) {
     case DataType::F16:

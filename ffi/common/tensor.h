@@ -21,6 +21,9 @@ Shape ShapeOf(const Buffer& buffer);
 Shape ShapeOf(const Buffer& buffer, const char* name, size_t rank);
 void RequireType(const Buffer& buffer, const char* name, DataType dtype, const Shape& shape);
 
+// The kernels' type for a dtype such as "float16".
+const char* ElementOf(const std::string& dtype);
+
 std::string ToString(DataType dtype);
 std::string ToString(const Shape& shape);
 

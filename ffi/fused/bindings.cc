@@ -10,20 +10,8 @@
 #include "fused/plan.h"
 
 namespace jax_cudnn::fused {
-namespace {
 
 namespace nb = nanobind;
-
-struct Attributes {
-  nb::dict values;
-
-  template <typename T>
-  T Attribute(const char* name) const {
-    return nb::cast<T>(values[name]);
-  }
-};
-
-}  // namespace
 
 void Expose(nb::module_ module) {
   nb::class_<Limits>(module, "Limits")

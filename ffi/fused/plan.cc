@@ -1,16 +1,14 @@
 #include "fused/plan.h"
 
 #include <algorithm>
-#include <mutex>
 
-#include "common/lru_cache.h"
 #include "common/report.h"
+#include "common/tensor.h"
 #include "grid/layout.h"
+#include "jit/plans.h"
 
 namespace jax_cudnn::fused {
 namespace {
-
-constexpr size_t kMostPlans = 1024;
 
 // What a kernel is put together from.
 struct Parts {
@@ -24,13 +22,6 @@ Parts PartsOf(Exchange exchange, const std::string& pass) {
   return {"kNone", pass + "_rows", "pointwise/serial"};
 }
 
-const char* TypeOf(const std::string& dtype) {
-  if (dtype == "float16") return "Half";
-  if (dtype == "bfloat16") return "BFloat16";
-  Require(dtype == "float32", "the fused kernels have no ", dtype, " form");
-  return "float";
-}
-
 }  // namespace
 
 std::string Source(const Problem& problem, const Tiling& tiling) {
@@ -40,8 +31,8 @@ std::string Source(const Problem& problem, const Tiling& tiling) {
   std::ostringstream text;
   text << std::boolalpha << "#include \"tiling.h\"\n#include \"types.cuh\"\n"
        << "using namespace jax_cudnn::fused;\n"
-       << "using Element = " << TypeOf(problem.dtype) << ";\n"
-       << "using Input = " << TypeOf(problem.input_dtype) << ";\n";
+       << "using Element = " << ElementOf(problem.dtype) << ";\n"
+       << "using Input = " << ElementOf(problem.input_dtype) << ";\n";
   text << "constexpr Layer kLayer = {" << layer.hidden << ", " << layer.directions << ", "
        << layer.starts_reversed << ", " << layer.has_skips << ", " << layer.has_resets << ", "
        << layer.is_training << ", " << layer.is_backward << ", " << layer.finds_dscalars << ", "
@@ -71,15 +62,7 @@ Plan::Plan(const Problem& problem, const Limits& limits, cudaStream_t stream)
 }
 
 Plan Plan::For(const Problem& problem, cudaStream_t stream) {
-  static std::mutex mutex;
-  static auto& plans = *new LruCache<std::pair<int, Problem>, Plan>;
-  const auto key = std::pair(jit::CurrentDevice(), problem);
-  std::unique_lock lock(mutex);
-  if (const Plan* plan = plans.Find(key)) return *plan;
-  lock.unlock();  // other devices must go on launching
-  const Plan plan(problem, CurrentLimits(stream), stream);
-  lock.lock();
-  return plans.FindOrAdd(key, kMostPlans, [&] { return plan; });
+  return jit::PlanFor(problem, [&] { return Plan(problem, CurrentLimits(stream), stream); });
 }
 
 void Plan::Launch(Arguments arguments, std::span<char> mail, cudaStream_t stream) const {

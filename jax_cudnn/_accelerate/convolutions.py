@@ -1,4 +1,4 @@
-"""Puts cuDNN in the place of the convolutions that gain from it."""
+"""Puts cuDNN or our own kernels in the place of the convolutions that gain from them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn
 from jax_cudnn import _jaxprs
 from jax_cudnn._accelerate import editing
 from jax_cudnn._conv import choice
-from jax_cudnn._conv.drop_in import problem_of, run_on_cudnn
+from jax_cudnn._conv.drop_in import problem_of, run_on
 from jax_cudnn._conv.problem import Problem
 from jax_cudnn._notes import Note, Verdict
 from jax_cudnn._shapes import typed_like
@@ -37,9 +37,10 @@ def replaced(equation: JaxprEqn) -> JaxprEqn:
         return equation
 
     def best(use: Use) -> Callable[..., Any]:
-        if verdict(use).implementation == "xla":
+        name = verdict(use).implementation
+        if name == "xla":
             return lambda w, x: _jaxprs.evaluate(equation, x, w)
-        return lambda w, x: [typed_like(result, run_on_cudnn(problem, x, w))]
+        return lambda w, x: [typed_like(result, run_on(choice.IMPLEMENTATIONS[name], problem, x, w))]
 
     (chosen,) = editing.equations_like(
         equation, lambda x, w: run_best(best, w, x), equation.invars, equation.outvars

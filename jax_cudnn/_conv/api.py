@@ -21,7 +21,7 @@ from jax_cudnn._arguments import (
 )
 from jax_cudnn._conv import arguments, choice, cudnn, xla
 from jax_cudnn._conv.geometry import Axis
-from jax_cudnn._conv.problem import Problem, channels_last_numbers, lax_arguments
+from jax_cudnn._conv.problem import Problem, channels_last_numbers, is_depthwise, lax_arguments
 from jax_cudnn._notes import Note
 from jax_cudnn._precision import resolve_precision
 from jax_cudnn._shapes import as_size
@@ -63,8 +63,9 @@ def conv(
         activation: None or `"relu"`.
         dtype: The dtype of the products and the result. None promotes `x` with `w`.
         precision: As in `jax.lax`. Unless `"highest"`, float32 may use TF32 products.
-        implementation: `"cudnn"`, `"xla"`, or None for the fastest that supports the call.
-        tuning: How to choose among cuDNN's algorithms.
+        implementation: `"fused"` (depthwise only), `"cudnn"`, `"xla"`, or None for the fastest
+            that supports the call.
+        tuning: How to choose among cuDNN's algorithms, or the fused kernels' tilings.
 
     Returns:
         `[*batch, *spatial, out]`.
@@ -169,11 +170,12 @@ def _convolve(
     implementation: str | None,
     tuning: Tuning | None,
 ) -> jax.Array:
-    dtype, tuning = product_dtype(dtype, x, w), arguments.read_tuning(tuning)
+    dtype, tuning = product_dtype(dtype, x, w), arguments.read_tuning(tuning, implementation)
     problem = Problem(
         axes=tuple(axes),
         dimension_numbers=channels_last_numbers(len(axes)),
         groups=groups,
+        is_depthwise=is_depthwise(x.shape[-1], groups, w.shape),
         dtype=dtype,
         precision=resolve_precision(precision, dtype),
         tuning=tuning,
@@ -190,7 +192,7 @@ def _convolve(
         residual = as_real_array("residual", residual)
         check_shape("residual", residual, shape, "that of the result")
     chosen = choice.first_choice(problem, implementation)
-    choice_for = choice.by_use(problem, w.shape, shape, is_on_mesh(x, w))
+    choice_for = choice.by_use(problem, implementation, w.shape, shape, is_on_mesh(x, w))
 
     def best(use: Use) -> Callable[..., Any]:
         return lambda *operands: [_run(*choice_for(use), *operands)]

@@ -14,6 +14,7 @@ from jax_cudnn._arguments import (
     check_elements,
     is_integer,
 )
+from jax_cudnn._conv.fused import tiling
 from jax_cudnn._conv.geometry import Axis
 from jax_cudnn._conv.kernels import PASSES
 from jax_cudnn._shapes import Size, exceeds
@@ -85,9 +86,11 @@ def check_geometry(axes: Sequence[Axis], result_shape: Sequence[Size]) -> None:
     check_elements(cause, result_shape)
 
 
-def read_tuning(tuning: Tuning | None) -> Tuning:
+def read_tuning(tuning: Tuning | None, implementation: str | None) -> Tuning:
     tuning = resolve_tuning(tuning)
-    if tuning.algorithm is not None and tuning.algorithm.partition(":")[0] not in PASSES:
+    if implementation == "fused":
+        tiling.parse(tuning.algorithm)
+    elif tuning.algorithm is not None and tuning.algorithm.partition(":")[0] not in PASSES:
         raise ValueError(
             "tuning.algorithm must be a convolution's name from jax_cudnn.plans(), which starts "
             f"with its pass, such as 'forward:', got {tuning.algorithm!r}"

@@ -5,14 +5,14 @@ import math
 from collections.abc import Callable, Sequence
 from types import ModuleType
 
-from jax_cudnn._conv import cudnn, ranking, xla
+from jax_cudnn._conv import cudnn, fused, ranking, xla
 from jax_cudnn._conv.problem import Problem
 from jax_cudnn._dispatch import choose, cuda_devices, require_tuned, verdict_among
 from jax_cudnn._notes import Verdict
 from jax_cudnn._shapes import Size, is_symbolic
 from jax_cudnn._transforms import Use
 
-IMPLEMENTATIONS = {"cudnn": cudnn, "xla": xla}
+IMPLEMENTATIONS = {"fused": fused, "cudnn": cudnn, "xla": xla}
 Choice = tuple[ModuleType, Problem]
 
 
@@ -20,39 +20,51 @@ def first_choice(problem: Problem, implementation: str | None) -> ModuleType:
     """The implementation that was named, or else the one to take unless XLA is faster."""
     if implementation is None and problem.tuning.algorithm:
         require_tuned(cudnn, problem)
-    return choose(IMPLEMENTATIONS, implementation, problem)
+    return choose(_candidates(problem, implementation), implementation, problem)
 
 
 def verdict_by_use(
     problem: Problem, implementation: str | None, w_shape: Sequence[int], y_shape: Sequence[Size]
 ) -> Callable[[Use], Verdict]:
     def verdict(use: Use) -> Verdict:
-        chosen, own = by_use(problem, w_shape, y_shape, is_on_mesh=False)(use)
-        wins = chosen is cudnn and not own.on_xla and 0 not in (*w_shape, *y_shape)
-        return verdict_among(IMPLEMENTATIONS, implementation, problem, ["cudnn"] * wins)
+        chosen, own = by_use(problem, implementation, w_shape, y_shape, is_on_mesh=False)(use)
+        wins = not own.on_xla and 0 not in (*w_shape, *y_shape)
+        faster = [name for name, each in IMPLEMENTATIONS.items() if wins and each is chosen]
+        return verdict_among(_candidates(problem, implementation), implementation, problem, faster)
 
     return verdict
 
 
 def by_use(
-    problem: Problem, w_shape: Sequence[int], y_shape: Sequence[Size], is_on_mesh: bool
+    problem: Problem, implementation: str | None, w_shape: Sequence[int], y_shape: Sequence[Size], is_on_mesh: bool
 ) -> Callable[[Use], Choice]:
     """What runs a problem that cuDNN can take."""
     _, w_spec, y_spec = problem.dimension_numbers
     outputs, inputs = w_shape[w_spec[0]] // problem.groups, w_shape[w_spec[1]]
     # `conv` takes any number of batch axes, where the drop-ins have exactly one.
     batch = math.prod(y_shape[y_spec[0] : y_spec[0] + len(y_shape) - len(y_spec) + 1])
+    is_offered = implementation in (None, "fused") and "fused" in _candidates(problem, implementation)
+    may_fuse = is_offered and not any(fused.refusals(problem))
 
     def best(use: Use) -> Choice:
         if not problem.is_free:
-            return cudnn, problem
+            return fused if may_fuse else cudnn, problem
         if is_symbolic(*w_shape):  # how a problem is put to cuDNN depends on these
             return xla, problem
+        if may_fuse and ranking.fused_is_fastest(problem, batch, outputs, use):
+            return fused, problem
         if ranking.cudnn_beats_xla(problem, batch, inputs, outputs, use):
             return cudnn, problem
         return on_xla(problem, is_on_mesh or (use.training and len(cuda_devices()) > 1))
 
     return best
+
+
+def _candidates(problem: Problem, implementation: str | None) -> dict[str, ModuleType]:
+    """With None, a named algorithm is cuDNN's."""
+    if implementation is not None or (problem.is_depthwise and not problem.tuning.algorithm):
+        return IMPLEMENTATIONS
+    return {"cudnn": cudnn, "xla": xla}
 
 
 def on_xla(problem: Problem, may_be_split: bool) -> Choice:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_cudnn._arguments import FLOAT_DTYPES
-from jax_cudnn._conv import blocks, geometry, xla
+from jax_cudnn._conv import blocks, geometry, layout, xla
 from jax_cudnn._conv.geometry import Axis, Translation
 from jax_cudnn._conv.kernels import BackwardData, Forward
 from jax_cudnn._conv.problem import Problem
@@ -43,28 +43,16 @@ def run(
     bias: jax.Array | None = None,
     residual: jax.Array | None = None,
 ) -> jax.Array:
-    # Keep the order that x has in memory, if it is channels first or channels last.
-    x_spec, w_spec, y_spec = problem.dimension_numbers
-    order = sorted(range(len(problem.axes)), key=lambda i: x_spec[2 + i])
-    spatial = [2 + i for i in order]
-    layout = [0, 1, *spatial] if x_spec[:2] == (0, 1) else [0, *spatial, 1]
-    x = x.astype(problem.dtype).transpose([x_spec[i] for i in layout])
-    w = w.astype(problem.dtype).transpose([w_spec[i] for i in (0, 1, *spatial)])
-    spec = tuple(layout.index(i) for i in (0, 1, *spatial))
-    problem = dataclasses.replace(
-        problem,
-        axes=tuple(problem.axes[i] for i in order),
-        dimension_numbers=jax.lax.ConvDimensionNumbers(spec, spec, spec),
-    )
-
+    channels_first = problem.dimension_numbers.lhs_spec[:2] == (0, 1)
+    problem, x, w, restoring = layout.arranged(problem, x, w, channels_first)
     plain = dataclasses.replace(problem, relu=False)
-    if any(axis.input_dilation > 1 for axis in problem.axes):
+    if problem.is_transposed:
         y = xla.epilogue(problem, _transposed(plain, x, w), bias, residual)
     elif problem.groups == 1 and problem.dtype != jnp.float64:
         y = _forward(problem, x, w, bias, residual)
     else:  # cuDNN has no good fused engine
         y = xla.epilogue(problem, _forward(plain, x, w, None, None), bias, residual)
-    return y.transpose(np.argsort([y_spec[i] for i in layout]))
+    return y.transpose(restoring)
 
 
 def transpose_kernel(w: jax.Array, groups: int) -> jax.Array:
@@ -95,9 +83,7 @@ def _transposed(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
     if _has_blocks(steps):
         y = blocks.scatter_input(y, steps, channels)
     y = xla.pad(problem, y, [(-step.margins[0], -step.margins[1]) for step in steps])
-    for axis, position in zip(problem.axes, problem.dimension_numbers.lhs_spec[2:], strict=True):
-        y = jax.lax.slice_in_dim(y, 0, None, axis.stride, position)
-    return y
+    return layout.strided(problem, y)
 
 
 def _translate(

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -11,9 +12,9 @@ from jax.extend.core import jaxpr_as_fun
 from jax.typing import ArrayLike
 
 from jax_cudnn._arguments import FLOAT_DTYPES, as_array
-from jax_cudnn._conv import choice, cudnn, xla
+from jax_cudnn._conv import choice, xla
 from jax_cudnn._conv.arguments import check_geometry, read_tuning
-from jax_cudnn._conv.problem import Problem, axes_of, lax_arguments
+from jax_cudnn._conv.problem import Problem, axes_of, is_depthwise, lax_arguments
 from jax_cudnn._notes import Note
 from jax_cudnn._precision import resolve_precision
 from jax_cudnn._shapes import typed_like
@@ -33,7 +34,7 @@ def drop_in(
     in_lax = functools.partial(namesake, **options)
     arguments, program = lax_arguments(in_lax, x, w)
     (result,) = program.out_avals
-    tuning = read_tuning(tuning)
+    tuning = read_tuning(tuning, implementation)
     problem = problem_of(arguments, x, w, result, options["precision"], implementation, tuning)
     check_geometry(problem.axes, result.shape)
     # `jax.lax` ignores a dot algorithm that it can't honour, so here that is no refusal of "xla".
@@ -48,13 +49,13 @@ def drop_in(
         )
 
     shapes = jax.eval_shape(as_convolved, w).shape, result.shape
-    choice_for = choice.by_use(problem, *shapes, is_on_mesh(x, w))
+    choice_for = choice.by_use(problem, implementation, *shapes, is_on_mesh(x, w))
 
     def run(use: Use, w: jax.Array, x: jax.Array) -> list[jax.Array]:
         chosen, own = choice_for(use)
         if chosen is xla:
             return jaxpr_as_fun(program)(x, w)  # as the options and settings were at the call
-        return [typed_like(result, run_on_cudnn(own, x, as_convolved(w)))]
+        return [typed_like(result, run_on(chosen, own, x, as_convolved(w)))]
 
     with jax.named_scope(Note("conv", choice.verdict_by_use(problem, implementation, *shapes))):
         if is_lax or 0 in (x.size, result.size, w.size):
@@ -76,10 +77,12 @@ def problem_of(
     """From the primitive's arguments, and the types of its operands and result."""
     # Widened operands give the same products, so a wider result is simply a wider convolution.
     dtype = np.dtype(result.dtype if x.dtype in FLOAT_DTYPES else x.dtype)
+    numbers, groups = arguments["dimension_numbers"], arguments["feature_group_count"]
     return Problem(
         axes=axes_of(arguments, x, w),
-        dimension_numbers=arguments["dimension_numbers"],
-        groups=arguments["feature_group_count"],
+        dimension_numbers=numbers,
+        groups=groups,
+        is_depthwise=is_depthwise(x.shape[numbers.lhs_spec[1]], groups, w.shape),
         batch_groups=arguments["batch_group_count"],
         dtype=dtype,
         precision=resolve_precision(precision, dtype),
@@ -89,9 +92,9 @@ def problem_of(
     )
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def run_on_cudnn(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def run_on(implementation: ModuleType, problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
     x_spec, _, y_spec = problem.dimension_numbers
     return per_shard(
-        lambda x, w: (cudnn.run(problem, x, w),), (x, w), (x_spec[0], None), (y_spec[0],)
+        lambda x, w: (implementation.run(problem, x, w),), (x, w), (x_spec[0], None), (y_spec[0],)
     )[0]

@@ -23,7 +23,7 @@ PASSES = ("forward", "backward_data", "backward_weights")
 
 
 @dataclasses.dataclass(frozen=True)
-class _Pass(DifferentiableKernel):
+class Pass(DifferentiableKernel):
     """`x`, `w` and `y` share one layout, channels first or last. `w` starts with its outputs."""
 
     problem: Problem
@@ -31,6 +31,7 @@ class _Pass(DifferentiableKernel):
 
     # Which of x, w and y the two operands are, and then the result.
     roles: ClassVar[str]
+    adds_channels_when_mapped: ClassVar[bool] = True
 
     def runs_as_reference(self, *types: Any) -> bool:
         return self.problem.on_xla
@@ -51,12 +52,12 @@ class _Pass(DifferentiableKernel):
             return super().transpose(operands, cotangents)
         return self.backward(wanted, (*operands[:2], None), cotangents)
 
-    def mapped(self, operands: Arrays, dims: BatchAxes, size: int) -> Arrays:
+    def mapped(self, operands: Arrays, dims: BatchAxes, size: int) -> Arrays | None:
         """One call, with a group for each member. Members that share x or y just add channels."""
         channel, problem = self._channel_axis, self.problem
         shared = [role for role, dim in zip(self.roles, dims, strict=False) if dim is None]
         axes: dict[str, int | None] = {"x": channel, "w": 0, "y": channel}
-        if problem.groups == 1 and shared:
+        if problem.groups == 1 and shared and self.adds_channels_when_mapped:
             axes |= {"x": None} if shared == ["x"] else {"y": None, "w": channel}
         else:
             problem = dataclasses.replace(problem, groups=problem.groups * size)
@@ -66,7 +67,7 @@ class _Pass(DifferentiableKernel):
         (result,) = apply_folded(kernel, operands, dims, size, tuple(operand_axes), (axis,))
         return (jnp.moveaxis(result, axis or 0, 0),)
 
-    def _run(self, other: type["_Pass"], *operands: Any) -> jax.Array:
+    def _run(self, other: type["Pass"], *operands: Any) -> jax.Array:
         plain = dataclasses.replace(self.problem, relu=False)
         return apply(other(plain, self.w_shape), *operands)[0]
 
@@ -105,7 +106,7 @@ class _Pass(DifferentiableKernel):
 
 
 @dataclasses.dataclass(frozen=True)
-class Forward(_Pass):
+class Forward(Pass):
     """`(x, w, [bias], [residual]) -> y`."""
 
     has_bias: bool = False
@@ -129,7 +130,7 @@ class Forward(_Pass):
         x, w, *terms = operands
         return (xla.run(self.problem, x, w, *self._name_terms(terms, absent=None)),)
 
-    def mapped(self, operands: Arrays, dims: BatchAxes, size: int) -> Arrays:
+    def mapped(self, operands: Arrays, dims: BatchAxes, size: int) -> Arrays | None:
         if len(operands) == 2 and not self.problem.relu:
             return super().mapped(operands, dims, size)
 
@@ -143,21 +144,24 @@ class Forward(_Pass):
         (x, w, y), (dy,) = residuals, cotangents
         if y is not None:
             dy = jnp.where(y > 0, dy, 0)
-        gradients = [
-            self._run(BackwardData, dy, w) if wanted[0] else None,
-            self._run(BackwardWeights, x, dy) if wanted[1] else None,
-        ]
+        gradients = [*self._gradients(wanted, x, w, dy)]
         if self.has_bias:
             total = dy.sum(range(dy.ndim - 1), dtype=accumulator_dtype(dy.dtype))
             gradients.append(total.astype(dy.dtype))
         return (*gradients, dy) if self.has_residual else tuple(gradients)
+
+    def _gradients(self, wanted: tuple[bool, ...], x: Any, w: Any, dy: jax.Array) -> Gradients:
+        return (
+            self._run(BackwardData, dy, w) if wanted[0] else None,
+            self._run(BackwardWeights, x, dy) if wanted[1] else None,
+        )
 
     def _name_terms(self, terms: Arrays, absent: Any) -> tuple[Any, Any]:
         return terms[0] if self.has_bias else absent, terms[-1] if self.has_residual else absent
 
 
 @dataclasses.dataclass(frozen=True)
-class BackwardData(_Pass):
+class BackwardData(Pass):
     """`(dy, w) -> dx`, which is also a transposed convolution."""
 
     roles = "ywx"
@@ -188,7 +192,7 @@ class BackwardData(_Pass):
 
 
 @dataclasses.dataclass(frozen=True)
-class BackwardWeights(_Pass):
+class BackwardWeights(Pass):
     """`(x, dy) -> dw`."""
 
     roles = "xyw"

@@ -1,7 +1,7 @@
 """One convolution in normal form, as every implementation receives it."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ from jax.extend.core import ClosedJaxpr
 
 from jax_cudnn._conv.geometry import Axis
 from jax_cudnn._precision import ResolvedPrecision
-from jax_cudnn._shapes import as_size
+from jax_cudnn._shapes import Size, as_size, is_symbolic
 from jax_cudnn._tuning import Tuning
 
 
@@ -26,10 +26,19 @@ class Problem:
     tuning: Tuning
     implementation_is_named: bool
     batch_groups: int = 1
+    is_depthwise: bool = False  # whether each group has one input, and the kernel a fixed shape
     relu: bool = False
     on_xla: bool = False  # whether XLA, not cuDNN, runs the three passes
     is_free: bool = False  # whether speed alone may decide what runs it
     is_mapped: bool = False  # whether `vmap` made some of its groups or channels
+
+    @property
+    def is_transposed(self) -> bool:
+        return any(axis.input_dilation > 1 for axis in self.axes)
+
+
+def is_depthwise(channels: Size, groups: int, w_shape: Sequence[Size]) -> bool:
+    return not is_symbolic(channels, *w_shape) and channels == groups
 
 
 def lax_arguments(

@@ -1,7 +1,7 @@
 """Whether we should be faster than XLA, for a convolution as it is used.
 
 XLA calls cuDNN too, so the two are level on an ordinary convolution. We gain on the kinds that it
-states badly.
+states badly, and on depthwise ones, for which we have kernels of our own.
 """
 
 import math
@@ -12,8 +12,22 @@ import jax.numpy as jnp
 from jax_cudnn._conv.cudnn import gains_from_blocks
 from jax_cudnn._conv.problem import Problem
 from jax_cudnn._shapes import Size, is_symbolic
-from jax_cudnn._thresholds import Conv
+from jax_cudnn._thresholds import Conv, Depthwise
 from jax_cudnn._transforms import Use
+
+
+def fused_is_fastest(problem: Problem, batch: Size, multiplier: int, use: Use) -> bool:
+    """For a depthwise convolution that the fused kernels can take."""
+    channels = problem.groups * use.members * use.examples
+    positions = batch * use.batches * math.prod(axis.output_size for axis in problem.axes)
+    if is_symbolic(channels) or all(axis.window == 1 for axis in problem.axes):
+        return False
+    values = positions * channels * multiplier
+    return (
+        problem.groups >= Depthwise.FEWEST_CHANNELS
+        and multiplier <= Depthwise.MOST_MULTIPLIER
+        and (is_symbolic(values) or values >= Depthwise.FEWEST_VALUES)
+    )
 
 
 def cudnn_beats_xla(problem: Problem, batch: Size, inputs: int, outputs: int, use: Use) -> bool:
@@ -30,14 +44,13 @@ def cudnn_beats_xla(problem: Problem, batch: Size, inputs: int, outputs: int, us
         return False
 
     is_aligned = inputs % Conv.CHANNEL_MULTIPLE == outputs % Conv.CHANNEL_MULTIPLE == 0
-    is_transposed = any(axis.input_dilation > 1 for axis in axes)
     is_dilated = any(axis.dilation > 1 and axis.window > 1 for axis in axes)
     has_window = any(axis.window > 1 for axis in axes)
     if use.members * use.examples > 1:  # these become groups
         is_long = use.examples > 1 and own_positions >= Conv.LEAST_EXAMPLE_POSITIONS
-        gains = is_transposed or is_dilated or is_long
+        gains = problem.is_transposed or is_dilated or is_long
         return gains and has_window and is_aligned
-    if is_transposed:
+    if problem.is_transposed:
         return has_window
     if is_dilated:
         return True

@@ -30,6 +30,43 @@ struct alignas(N * sizeof(T) < 4 ? 4 : N * sizeof(T)) Pack {
     return pack;
   }
 
+#define JC_IF(operand) "{.reg .pred p; setp.ne.b32 p, %" #operand ", 0; @p "
+  // Zeros unless `condition`. A branch would keep the loads around it from overlapping.
+  static Pack LoadIf(bool condition, const T* from) {
+    Pack pack = {};
+    uint32_t *w = pack.words, on = condition;
+    if constexpr (kBytes == 2) {
+      asm volatile(JC_IF(1) "ld.global.nc.u16 %0, [%2];}" : "+r"(w[0]) : "r"(on), "l"(from));
+    } else if constexpr (kBytes == 4) {
+      asm volatile(JC_IF(1) "ld.global.nc.u32 %0, [%2];}" : "+r"(w[0]) : "r"(on), "l"(from));
+    } else if constexpr (kBytes == 8) {
+      asm volatile(JC_IF(2) "ld.global.nc.v2.u32 {%0, %1}, [%3];}"
+                   : "+r"(w[0]), "+r"(w[1])
+                   : "r"(on), "l"(from));
+    } else {
+      asm volatile(JC_IF(4) "ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%5];}"
+                   : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
+                   : "r"(on), "l"(from));
+    }
+    return pack;
+  }
+
+  void StoreIf(bool condition, T* to) const {
+    const uint32_t *w = words, on = condition;
+    if constexpr (kBytes == 2) {
+      asm volatile(JC_IF(0) "st.global.u16 [%1], %2;}" ::"r"(on), "l"(to), "r"(w[0]));
+    } else if constexpr (kBytes == 4) {
+      asm volatile(JC_IF(0) "st.global.u32 [%1], %2;}" ::"r"(on), "l"(to), "r"(w[0]));
+    } else if constexpr (kBytes == 8) {
+      asm volatile(JC_IF(0) "st.global.v2.u32 [%1], {%2, %3};}" ::"r"(on), "l"(to), "r"(w[0]),
+                   "r"(w[1]));
+    } else {
+      asm volatile(JC_IF(0) "st.global.v4.u32 [%1], {%2, %3, %4, %5};}" ::"r"(on), "l"(to),
+                   "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+    }
+  }
+#undef JC_IF
+
   // Rounds `value(0)` to `value(N - 1)`.
   template <typename Function>
   static Pack Of(Function value) {
