@@ -25,6 +25,8 @@ UNPORTED = {
     "keras-gru": "keras_rnns:gru_step",
     "keras-lstm": "keras_rnns:lstm_step",
     "resnet": "resnet:step",
+    "resnet-50": "imagenet:resnet_step",
+    "mobilenet-v2": "imagenet:mobilenet_step",
     "transformer": "transformer:step",
 }
 COMPILING_ROWS = ("resnet", "transformer")

@@ -10,7 +10,9 @@ def print_table(title: str, table: Table, unit: str = "ms") -> None:
     columns = list(dict.fromkeys(column for row in table.values() for column in row))
     lines = [[title, *columns]]
     for name, row in table.items():
-        lines.append([name, *(f"{row[c][unit]:.3g}" if c in row else "" for c in columns)])
+        lines.append(
+            [name, *(f"{row[c][unit]:.3g}" if unit in row.get(c, ()) else "" for c in columns)]
+        )
     widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     print()

@@ -19,12 +19,13 @@ import jax_cudnn as jc
 from benchmarks.tilings import bare_recurrence
 from jax_cudnn._rnn import cells
 from tests.checks import with_gradients
+from tests.conv import depthwise_cases
 from tests.rnn.cases import Case
 from tests.rnn.test_fused import DTYPES, TILINGS, WITH_ONE_PRODUCT
 from tests.test_ctc import batch, loss_and_gradient
 from tests.transforms.operations import OPERATIONS
 
-STEPS = 6
+STEPS, DEPTHWISE_PROBLEMS = 6, 24
 CELLS = (cells.lstm(), *WITH_ONE_PRODUCT, cells.lstm((-1.0, 1.0)))
 LSTMS = {
     "grid": ("grid_1x16x8", "float32", 11, 132),
@@ -78,6 +79,15 @@ def rnn() -> None:
     check_finite("lstm with constant lengths", step(*case.operands()))
 
 
+def depthwise() -> None:
+    for seed in range(DEPTHWISE_PROBLEMS):
+        run, operands, _ = depthwise_cases.random_problem(seed)
+        step = with_gradients(functools.partial(run, "fused"))
+        check_finite(f"depthwise, seed {seed}", step(*operands))
+        # A NaN takes the weights' gradient down a path of its own.
+        jax.block_until_ready(step(np.full_like(operands[0], np.nan), operands[1]))
+
+
 def operation(name: str) -> None:
     chosen = OPERATIONS[name]
     check_finite(name, with_gradients(chosen.loss("cudnn"))(chosen.weights, chosen.x))
@@ -86,7 +96,7 @@ def operation(name: str) -> None:
 def main() -> None:
     parts = {name: functools.partial(fused, n, name) for n, name in enumerate(TILINGS)}
     parts |= {name: functools.partial(lstm, *arguments) for name, arguments in LSTMS.items()}
-    parts |= {"ctc": ctc, "rnn": rnn}
+    parts |= {"ctc": ctc, "rnn": rnn, "random-depthwise": depthwise}
     parts |= {name: functools.partial(operation, name) for name in OPERATIONS}
     parser = argparse.ArgumentParser(prog="python -m stress.kernels", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

@@ -49,11 +49,14 @@ def check_rnn(seed: int, implementation: str, kernels: str) -> None:
     check_against_reference(run, case.operands(), implementation, narrow or case.tolerance(kernels))
 
 
-def check_conv(seed: int, implementation: str) -> None:
+def check_conv(seed: int, implementation: str, is_depthwise: bool = False) -> None:
     """`conv` and `conv_transpose`, on whole numbers. A half in the bias keeps ReLU off its kink."""
     dice, dtype = Dice(seed), DTYPES[seed % 4]
     rank, groups = dice.pick(1, 2, 2, 3), dice.pick(1, 1, 1, 2, 8)
     inputs, outputs = dice.pick_many(2, 1, 3, 8, 24 if groups > 1 else 64)
+    if is_depthwise:
+        dtype, rank, groups = DTYPES[seed % 3], min(rank, 2), dice.pick(1, 5, 24, 136)
+        inputs, outputs = 1, dice.pick(1, 1, 1, 2, 3, 4)
     sizes = dice.pick_many(rank, *[(11, 40, 129), (10, 13, 20), (9, 10)][rank - 1])
     window, batch = dice.pick_many(rank, 1, 2, 3, 4), dice.pick((), (1,), (3,), (2, 2))
     options = {

@@ -61,11 +61,13 @@ def conv(
     x_shape: tuple[int, ...], w_shape: tuple[int, ...], dtype: str = "bfloat16", **options: Any
 ) -> Problem:
     function: Any = jc.conv_transpose if options.pop("transposed", False) else jc.conv
+    implementation = options.pop("implementation", "cudnn")
     return Problem(
         lambda name, w, x: function(x, w, implementation=name, **options),
         lambda key: jax.random.normal(key, w_shape, dtype) / 8,
         x_shape,
         dtype,
+        implementation=implementation,
     )
 
 
@@ -116,6 +118,7 @@ PROBLEMS = {
     "conv-1d": conv((1100, 16_384, 128), (3, 128, 8), "float32", dilation=4),
     "conv-3d": conv((2100, 32, 32, 32, 32), (3, 3, 3, 32, 32)),
     "conv-depthwise": conv((8500, 64, 64, 64), (3, 3, 1, 64), groups=64),
+    "conv-fused": conv((8500, 64, 64, 64), (3, 3, 1, 64), groups=64, implementation="fused"),
     "conv-transposed": conv((8500, 32, 32, 64), (4, 4, 64, 64), stride=2, transposed=True),
     "ctc-batch-under": ctc(1020, 6, 2),
     "ctc-batch-over": ctc(65_540, 6, 2),

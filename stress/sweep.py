@@ -15,6 +15,7 @@ from stress import problems
 from stress.jobs import Outcome, run_jobs
 from tests import test_ctc, test_lrn
 from tests.checks import Inexact
+from tests.conv import depthwise_cases
 from tests.conv.cases import check_random_problem
 from tests.rnn.cases import random_case
 from tests.rnn.test_fused import random_fused_case
@@ -31,6 +32,8 @@ CHECKS = [
     ("conv options", "cudnn", problems.check_conv),
     ("ctc options", "cudnn", problems.check_ctc),
     ("lrn options", "cudnn", problems.check_lrn),
+    ("depthwise", "fused", depthwise_cases.check_random_problem),
+    ("depthwise options", "fused", functools.partial(problems.check_conv, is_depthwise=True)),
 ]
 
 
@@ -69,4 +72,4 @@ def check(job: int) -> Outcome:
 
 
 if __name__ == "__main__":
-    run_jobs("sweep", __doc__, check, count=1500)
+    run_jobs("sweep", __doc__, check, count=1800)

@@ -70,6 +70,7 @@ def always_ours(monkeypatch):
     monkeypatch.setattr(
         "jax_cudnn._rnn.ranking.fastest_first", lambda *_: ["fused", "cudnn", "loop"]
     )
+    monkeypatch.setattr("jax_cudnn._conv.ranking.fused_is_fastest", lambda *_: True)
     for operation in ("conv", "ctc"):
         monkeypatch.setattr(f"jax_cudnn._{operation}.ranking.cudnn_beats_xla", lambda *_: True)
 

@@ -22,7 +22,7 @@ def spoiled(types):
         yield types[:-1]
 
 
-@pytest.mark.parametrize("name", ["lstm", "fused", "conv", "lrn-ctc"])
+@pytest.mark.parametrize("name", ["lstm", "fused", "conv", "depthwise", "lrn-ctc"])
 def test_every_buffer_is_checked(name):
     operation = OPERATIONS[name]
     calls = raw_calls(operation.loss("cudnn"), operation.weights, operation.x)

@@ -9,7 +9,7 @@ from tests.checks import assert_close
 pytestmark = pytest.mark.parametrize("implementation", ["stand-in"], indirect=True)
 
 
-@pytest.mark.parametrize("job", range(5, 10))
+@pytest.mark.parametrize("job", range(5, 12))
 def test_a_problem_of_each_kind_with_options(implementation, job):
     assert sweep.check(job) == ("passed", "")
 

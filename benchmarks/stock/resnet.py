@@ -43,18 +43,20 @@ class ResNet(nn.Module):
         return nn.Dense(CLASSES)(x.mean((1, 2)))
 
 
-def loss(params: Any, statistics: Any, images: jax.Array, labels: jax.Array) -> Any:
-    variables = {"params": params, "batch_stats": statistics}
-    logits, statistics = ResNet().apply(variables, images, mutable="batch_stats")
-    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), statistics
-
-
-def step(accelerate: bool) -> JaxStep:
-    images = data.normal(IMAGES, "float32")
+def classifier_step(model: nn.Module, images: jax.Array, accelerate: bool) -> JaxStep:
     labels = jax.device_put(np.arange(len(images), dtype=np.int32) % CLASSES)
-    variables = draw_weights(ResNet().init, images)
+    variables = draw_weights(model.init, images)
+
+    def loss(params: Any, statistics: Any, images: jax.Array, labels: jax.Array) -> Any:
+        variables = {"params": params, "batch_stats": statistics}
+        logits, statistics = model.apply(variables, images, mutable="batch_stats")
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), statistics
 
     def fresh() -> tuple[Any, ...]:
         return variables["batch_stats"], jnp.copy(images), labels
 
     return adam_step(loss, variables["params"], fresh, accelerate, has_aux=True)
+
+
+def step(accelerate: bool) -> JaxStep:
+    return classifier_step(ResNet(), data.normal(IMAGES, "float32"), accelerate)

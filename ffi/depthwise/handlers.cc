@@ -17,7 +17,8 @@ class Pass {
     Require(ToString(dtype_) == problem.dtype, "the arrays must be ", problem.dtype);
     const Shape x = ShapeOf(like_x), y = ShapeOf(like_y);
     Require(x.size() == 4 && y.size() == 4, "an image must have 4 axes");
-    x_shape_ = {x[0], x[1], x[2], form_.x_channels}, y_shape_ = {x[0], y[1], y[2], form_.y_channels};
+    x_shape_ = {x[0], x[1], x[2], form_.x_channels},
+    y_shape_ = {x[0], y[1], y[2], form_.y_channels};
     arguments.inputs = {Count(x[1], "a size"), Count(x[2], "a size")};
     arguments.outputs = {Count(y[1], "a size"), Count(y[2], "a size")};
     Narrow((y[1] - 1) * form_.rows.stride, "the padded size");

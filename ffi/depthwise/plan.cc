@@ -26,7 +26,8 @@ void Plan::Launch(const Arguments& arguments, void* dw, int64_t most_shares,
                   cudaStream_t stream) const {
   const int64_t needed = DivideUp(arguments.all_tiles, form_.teams);
   // With no tiles, one crew still has zeros to write for dw.
-  const int crews = std::max<int64_t>(std::min({needed, most_crews_, total_ ? most_shares : needed}), 1);
+  const int crews =
+      std::max<int64_t>(std::min({needed, most_crews_, total_ ? most_shares : needed}), 1);
   kernel_.Launch({crews * form_.Slabs(), 1, form_.Threads(), 0, false}, &arguments, stream);
   if (!total_) return;
   const Shares shares = {arguments.shares, dw, crews, form_.Taps() * form_.Channels()};

@@ -52,10 +52,10 @@ void Problem::Check() const {
 
 std::array<int, 22> Problem::Fields() const {
   const Axis &r = form.rows, &c = form.columns;
-  return {r.window,      r.stride,          r.dilation,   r.before,      r.tile,
-          c.window,      c.stride,          c.dilation,   c.before,      c.tile,
-          form.x_channels, form.y_channels, form.vector,  form.lanes,    form.teams,
-          form.blocks,   form.finds_y,      form.finds_dx, form.finds_dw, form.has_bias,
+  return {r.window,          r.stride,        r.dilation,    r.before,      r.tile,
+          c.window,          c.stride,        c.dilation,    c.before,      c.tile,
+          form.x_channels,   form.y_channels, form.vector,   form.lanes,    form.teams,
+          form.blocks,       form.finds_y,    form.finds_dx, form.finds_dw, form.has_bias,
           form.has_residual, form.has_relu};
 }
 

@@ -25,7 +25,8 @@ struct Problem {
   std::string TilingName() const;
 
   bool operator<(const Problem& other) const {
-    return std::tuple(Fields(), waves, dtype) < std::tuple(other.Fields(), other.waves, other.dtype);
+    return std::tuple(Fields(), waves, dtype) <
+           std::tuple(other.Fields(), other.waves, other.dtype);
   }
 
  private:

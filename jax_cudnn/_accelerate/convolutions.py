@@ -40,7 +40,9 @@ def replaced(equation: JaxprEqn) -> JaxprEqn:
         name = verdict(use).implementation
         if name == "xla":
             return lambda w, x: _jaxprs.evaluate(equation, x, w)
-        return lambda w, x: [typed_like(result, run_on(choice.IMPLEMENTATIONS[name], problem, x, w))]
+        return lambda w, x: [
+            typed_like(result, run_on(choice.IMPLEMENTATIONS[name], problem, x, w))
+        ]
 
     (chosen,) = editing.equations_like(
         equation, lambda x, w: run_best(best, w, x), equation.invars, equation.outvars

@@ -36,19 +36,22 @@ def verdict_by_use(
 
 
 def by_use(
-    problem: Problem, implementation: str | None, w_shape: Sequence[int], y_shape: Sequence[Size], is_on_mesh: bool
+    problem: Problem,
+    implementation: str | None,
+    w_shape: Sequence[int],
+    y_shape: Sequence[Size],
+    is_on_mesh: bool,
 ) -> Callable[[Use], Choice]:
     """What runs a problem that cuDNN can take."""
     _, w_spec, y_spec = problem.dimension_numbers
     outputs, inputs = w_shape[w_spec[0]] // problem.groups, w_shape[w_spec[1]]
     # `conv` takes any number of batch axes, where the drop-ins have exactly one.
     batch = math.prod(y_shape[y_spec[0] : y_spec[0] + len(y_shape) - len(y_spec) + 1])
-    is_offered = implementation in (None, "fused") and "fused" in _candidates(problem, implementation)
-    may_fuse = is_offered and not any(fused.refusals(problem))
+    may_fuse = problem.is_depthwise and not any(fused.refusals(problem))
 
     def best(use: Use) -> Choice:
         if not problem.is_free:
-            return fused if may_fuse else cudnn, problem
+            return fused if implementation == "fused" else cudnn, problem
         if is_symbolic(*w_shape):  # how a problem is put to cuDNN depends on these
             return xla, problem
         if may_fuse and ranking.fused_is_fastest(problem, batch, outputs, use):
@@ -61,8 +64,8 @@ def by_use(
 
 
 def _candidates(problem: Problem, implementation: str | None) -> dict[str, ModuleType]:
-    """With None, a named algorithm is cuDNN's."""
-    if implementation is not None or (problem.is_depthwise and not problem.tuning.algorithm):
+    """None passes over "fused" in silence if it is of no use, or if the tuning asks for cuDNN."""
+    if implementation is not None or (problem.is_depthwise and problem.is_free):
         return IMPLEMENTATIONS
     return {"cudnn": cudnn, "xla": xla}
 

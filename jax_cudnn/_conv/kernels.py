@@ -1,4 +1,4 @@
-"""cuDNN's three passes of a convolution. The gradient of each is made of the other two."""
+"""The three passes of a convolution, on cuDNN. The gradient of each is made of the other two."""
 
 import dataclasses
 from collections.abc import Sequence

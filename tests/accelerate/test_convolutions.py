@@ -86,6 +86,17 @@ def test_what_xla_would_take_compiles_as_it_did(layer, transform, as_on_a_gpu):
     assert lowered(transform(jc.accelerate(f)), *args) == lowered(transform(f), *args)
 
 
+def test_a_depthwise_layer_with_channels_first(tolerance, monkeypatch):
+    def f(layer, x):
+        return jax.vmap(layer)(x)
+
+    monkeypatch.setattr("jax_cudnn._thresholds.Depthwise.FEWEST_VALUES", 0)
+    layer = eqx.nn.Conv1d(8, 8, 4, padding=[(3, 0)], groups=8, key=jax.random.key(0))
+    x = normal(0, (2, 8, 9))
+    check(f, drawn_like(layer), x, tolerance=tolerance)
+    assert [each.implementation for each in jc.explain(f, layer, x)] == ["fused"]
+
+
 def test_an_outer_vmap_counts(as_on_a_gpu):
     ours = jc.accelerate(lambda x, w: jax.lax.conv_transpose(x[None], w, (2, 2), "SAME"))
     x, w = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((512, 8, 8, 8), (4, 4, 8, 8)))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_cudnn as jc
-from jax_cudnn._conv.fused import tiling
+from jax_cudnn._conv.fused.work import PASSES
 from tests.checks import DTYPES, on_cpu_in_float64
 
 WINDOWS = {1: (1, 2, 3, 4, 5, 9, 31), 2: (1, 2, 3, 3, 4, 7)}
@@ -42,7 +42,7 @@ def random_problem(seed):
         "dimension_numbers": (x_layout, w_layout, x_layout),
         "feature_group_count": int(channels),
     }
-    name = rng.choice(tiling.PASSES[: 3 + (multiplier == 1)])
+    name = rng.choice(PASSES[: 3 + (multiplier == 1)])
     fields = {"rows": 3, "columns": 5, "lanes": 9, "teams": 5, "vector": 1}
     named = [f"{k}={rng.integers(most) + 1}" for k, most in fields.items() if rng.random() < 0.5]
     tuning = jc.Tuning(algorithm=f"{name}:{','.join(named)}" if seed % 2 else None)
@@ -54,9 +54,9 @@ def random_problem(seed):
         return jc.lax.conv_general_dilated(x, w, **options, **chosen)
 
     shapes = [x_sizes[n] for n in x_layout], [w_sizes[n] for n in w_layout]
-    # What meets a zero differs in `jax.lax` itself with one group, or with both kinds of stride.
-    is_agreed = channels > 1 and not (is_transposed and max(options["window_strides"]) > 1)
-    nan_in = (0, 0, 1, -1, None, None, None)[seed % 7] if is_agreed else None
+    # `jax.lax` has no one rule for NaN in the other kinds' weight gradients.
+    spoilable = (0, 0, 1, -1 if multiplier == 1 else 0, None, None, None)
+    nan_in = None if is_transposed or channels == 1 else spoilable[seed % 7]
     return run, [rng.integers(-3, 4, shape).astype(dtype) for shape in shapes], nan_in
 
 
@@ -65,7 +65,10 @@ def check_exactly(run, operands, implementation, nan_in=None):
 
     `nan_in` is 0 for x, 1 for w, or -1 for dy.
     """
-    y, rng = jax.eval_shape(lambda *arrays: run("xla", *arrays), *operands), np.random.default_rng(0)
+    y, rng = (
+        jax.eval_shape(lambda *arrays: run("xla", *arrays), *operands),
+        np.random.default_rng(0),
+    )
     arrays = [*map(np.copy, operands), rng.integers(-3, 4, y.shape).astype(y.dtype)]
     if nan_in is not None:
         arrays[nan_in].flat[[-1, rng.integers(arrays[nan_in].size)]] = np.nan
@@ -76,8 +79,8 @@ def check_exactly(run, operands, implementation, nan_in=None):
         return y, *pullback(arrays[-1])
 
     actual = jax.device_get(step(implementation, *arrays))
-    # On a CPU, only in float32 does `jax.lax` multiply the weights by the padding, as we do.
-    wide = np.float32 if nan_in == 1 else np.float64
+    # In float64, XLA's CPU back end lets a NaN into the other groups too.
+    wide = np.float64 if nan_in is None else np.float32
     with on_cpu_in_float64():
         expected = jax.device_get(step("xla", *map(wide, arrays)))
     for n, (got, wanted) in enumerate(zip(actual, expected, strict=True)):

@@ -28,7 +28,7 @@ X, W = normal(0, (2, 6, 6, 4)), normal(1, (3, 3, 4, 8))
         (jc.conv, {"residual": X}, r"residual must have shape \(2, 6, 6, 8\)"),
         (jc.conv, {"activation": "gelu"}, "activation must be one of"),
         (jc.conv, {"x": X.astype(int), "w": W.astype(int)}, "must be float32"),
-        (jc.conv, {"implementation": "fused"}, "implementation must be one of"),
+        (jc.conv, {"implementation": "fast"}, "implementation must be one of"),
         (jc.conv, {"tuning": jc.Tuning(algorithm="standard")}, "tuning.algorithm must be"),
         (jc.conv_transpose, {"transpose_kernel": "no"}, "transpose_kernel must be a static True"),
         (jc.conv_transpose, {"output_padding": -1}, "output_padding must be at least 0"),

@@ -25,12 +25,20 @@ on_kernels_and_default = pytest.mark.parametrize(
 
 pytestmark = pytest.mark.usefixtures("always_ours")
 
+
+def _as_fused(implementation):
+    return "fused" if implementation == "cudnn" else implementation
+
+
 KINDS = {
     "strided": lambda x, w, **o: jc.conv(x, w, stride=2, **o),
     "grouped": lambda x, w, **o: jc.conv(x, w[:, :, :2], groups=2, dilation=2, **o),
     "transposed": lambda x, w, **o: jc.conv_transpose(x, w, stride=2, **o),
     "channels first": lambda x, w, **o: jc.lax.conv_general_dilated(
         x.transpose(0, 3, 1, 2), w.transpose(3, 2, 0, 1), (1, 2), [(1, 0), (2, 2)], **o
+    ),
+    "depthwise": lambda x, w, implementation, **o: jc.conv(
+        x, w[:, :, :1], groups=4, stride=2, implementation=_as_fused(implementation), **o
     ),
 }
 each_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)

@@ -47,6 +47,12 @@ def _conv_transpose(implementation, w, x):
     return jc.conv_transpose(x, w, stride=2, precision="highest", implementation=implementation)
 
 
+def _depthwise(implementation, weights, x):
+    name = "fused" if implementation == "cudnn" else implementation
+    options = {"precision": "highest", "implementation": name}
+    return jc.conv(x, *weights, groups=8, residual=x, activation="relu", **options)
+
+
 def _lrn_and_ctc(implementation, scale, x):
     logits = x * scale
     logits = jc.local_response_norm(logits, 3, alpha=0.5, implementation=implementation)
@@ -67,6 +73,7 @@ OPERATIONS = {
     "fused": _recurrent(Case(directions=BOTH, **_SMALL), has_lengths=True, kernels="fused"),
     "lrn-ctc": Operation(_lrn_and_ctc, normal(3, (8,)), _X),
     "conv": Operation(_conv, (_W, normal(2, (8,))), _X),
+    "depthwise": Operation(_depthwise, (_W[:, :1], normal(2, (8,))), _X),
     "conv_transpose": Operation(_conv_transpose, _W, _X),
 }
 

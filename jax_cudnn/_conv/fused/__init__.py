@@ -66,7 +66,9 @@ def run(
         w = jnp.moveaxis(w, 1, -1)
         problem, x = _with_fixed_padding(problem, x)
         terms = [each.astype(problem.dtype) for each in (bias, residual) if each is not None]
-        (y,) = apply(Forward(problem, w.shape, bias is not None, residual is not None), x, w, *terms)
+        (y,) = apply(
+            Forward(problem, w.shape, bias is not None, residual is not None), x, w, *terms
+        )
     return y.transpose(restoring)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_cudnn import _extension
 from jax_cudnn._conv.fused import tiling
-from jax_cudnn._conv.fused.tiling import Work
+from jax_cudnn._conv.fused.work import Work
 from jax_cudnn._dispatch import local_gpus
 from jax_cudnn._shapes import Size, is_symbolic
 from jax_cudnn._tuning import Tuning

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jax_cudnn._conv import kernels
 from jax_cudnn._conv.fused import call, tiling
+from jax_cudnn._conv.fused.work import Work
 from jax_cudnn._conv.geometry import Axis
 from jax_cudnn._shapes import is_symbolic
 from jax_cudnn._transforms import apply
@@ -30,12 +31,12 @@ class _Depthwise(kernels.Pass):
         return None if is_symbolic(size) else super().mapped(operands, dims, size)
 
     @property
-    def work(self) -> tiling.Work:
+    def work(self) -> Work:
         problem, (outputs, *_, inputs) = self.problem, self.w_shape
         rows, columns = (Axis(size=1, window=1), *problem.axes)[-2:]
         rows, columns = (a if a.window > 1 else a._replace(dilation=1) for a in (rows, columns))
         channels = problem.groups * inputs, outputs
-        return tiling.Work(self.name, rows, columns, *channels, problem.dtype)
+        return Work(self.name, rows, columns, *channels, problem.dtype)
 
     @property
     def attributes(self) -> dict[str, Any]:

@@ -24,7 +24,7 @@ class Gradient {
     });
   }
 
-  // Where a tile overhangs an image, `Add` multiplies by zeros, and so may carry a NaN or an
+  // Where a tile overhangs dy, `Add` multiplies x by zeros, and so may carry a NaN or an
   // infinity to a tap that never meets it. Guarding each product would cost every call, so instead
   // a tap that has come out as NaN is added up again, with care.
   template <typename ForEachTile>
@@ -82,9 +82,8 @@ class Gradient {
 #pragma unroll 1
     for (int n = 0; n < kOutputs; ++n) {
       const int r = n / OwnOutputs::kColumns, c = n % OwnOutputs::kColumns;
-      const int row = r * kRowStep + tap / kWidth, column = c * kColumnStep + tap % kWidth;
-      if (!outputs.Has(r, c) || !inputs.Has(row, column)) continue;
-      const auto x = inputs.Load(row, column);
+      if (!outputs.Has(r, c)) continue;
+      const auto x = inputs.Load(r * kRowStep + tap / kWidth, c * kColumnStep + tap % kWidth);
       const auto dy = outputs.Load(r, c);
 #pragma unroll
       for (int v = 0; v < kVector; ++v) sums[v] += Channel(x, v) * Channel(dy, v);

@@ -73,11 +73,10 @@ class Patch {
   // far ahead as the registers allow.
   template <typename Use>
   void Sweep(Use use) const {
+    ForEach<0, kRows>([&]<int kRow>() {  // as one loop, a large patch would not be unrolled
 #pragma unroll
-    for (int row = 0; row < kRows; ++row) {
-#pragma unroll
-      for (int column = 0; column < kColumns; ++column) use(row, column, Load(row, column));
-    }
+      for (int column = 0; column < kColumns; ++column) use(kRow, column, Load(kRow, column));
+    });
   }
 
  private:
@@ -116,5 +115,6 @@ inline int TapBetween(int input_row, int input_column, int output_row, int outpu
   constexpr int kHeight = kForm.rows.window, kWidth = kForm.columns.window;
   const int down = input_row - output_row * kRowStep;
   const int across = input_column - output_column * kColumnStep;
-  return 0 <= down && down < kHeight && 0 <= across && across < kWidth ? down * kWidth + across : -1;
+  return 0 <= down && down < kHeight && 0 <= across && across < kWidth ? down * kWidth + across
+                                                                       : -1;
 }

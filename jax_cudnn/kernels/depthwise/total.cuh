@@ -18,6 +18,7 @@ extern "C" __global__ void __launch_bounds__(Shares::kLanes* Shares::kTeams)
   __syncthreads();
   if (team > 0) return;
   for (int other = 1; other < Shares::kTeams; ++other) sum += sums[other][lane];
-  Pack<Element, 1>::Of([&](int) { return sum; })
-      .StoreIf(is_real, static_cast<Element*>(given.dw) + index);
+  Pack<Element, 1>::Of([&](int) {
+    return sum;
+  }).StoreIf(is_real, static_cast<Element*>(given.dw) + index);
 }

@@ -22,7 +22,8 @@ struct Pack {
       const uint32_t bits = exact == exact ? __builtin_bit_cast(uint32_t, exact) : 0x7fff0000;
       if constexpr (kIsSame<T, float>) pack.values[i] = exact;
       if constexpr (kIsSame<T, Half>) pack.values[i] = __builtin_bit_cast(T, _Float16(exact));
-      if constexpr (kIsSame<T, BFloat16>) pack.values[i].bits = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+      if constexpr (kIsSame<T, BFloat16>)
+        pack.values[i].bits = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
     }
     return pack;
   }
