@@ -93,7 +93,8 @@ def _run_together(group: Sequence[Cell], operands: Sequence[Sequence[Any]]) -> l
     def is_shared(n: int) -> bool:
         # Only constants: the kernels take a state and inputs for each member.
         atom = first.equation.invars[n]
-        return n < first.scan.constant_count and all(c.equation.invars[n] is atom for c in group)
+        may_be_shared = n < first.scan.constant_count and not first.loop.nonlinear
+        return may_be_shared and all(each.equation.invars[n] is atom for each in group)
 
     columns = list(zip(*map(in_order, group, operands, itertools.repeat(fixed)), strict=True))
     axes = [None if is_shared(n) else 0 for n in range(len(columns))]

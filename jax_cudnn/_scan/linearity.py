@@ -24,7 +24,12 @@ class _Form(enum.Enum):
     OFFSET = enum.auto()  # something else may have been added
 
 
-def has_linear_rule(equation: JaxprEqn) -> bool:
+def has_linear_rules(equation: JaxprEqn) -> bool:
+    """Its own, and those of the programs that it holds."""
+    return all(map(_has_linear_rule, (equation, *_jaxprs.inner_equations(equation))))
+
+
+def _has_linear_rule(equation: JaxprEqn) -> bool:
     if not _jaxprs.is_reverse_only(equation):
         return True
     types = _jaxprs.operand_types(equation)

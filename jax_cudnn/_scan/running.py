@@ -15,7 +15,7 @@ from jax_cudnn._scan import feeding
 from jax_cudnn._scan.body import Body, Node, NotACell, Value, flatten
 from jax_cudnn._scan.cut import Cycle, cut
 from jax_cudnn._scan.feeders import with_feeders
-from jax_cudnn._scan.linearity import has_linear_rule
+from jax_cudnn._scan.linearity import has_linear_rules
 from jax_cudnn._scan.staging import Recurrence, recurrence_of
 from jax_cudnn._scan.unpacking import Packing, unpacked
 from jax_cudnn._shapes import typed_like
@@ -30,6 +30,9 @@ class Loop(NamedTuple):
     cycles: list[Cycle]
     recurrences: dict[tuple[int, ...], Recurrence]  # by their carries
     packing: Packing | None  # if the body's carries are parts of the scan's
+    # The nodes off the cycles that hold a `custom_vjp` that isn't linear. `vmap` would hand it the
+    # sum of the gradients of an operand that isn't mapped, so all their floats must be.
+    nonlinear: set[Node]
 
 
 @functools.lru_cache(maxsize=64)
@@ -57,16 +60,16 @@ def _read(body: Body, packing: Packing | None = None) -> Loop:
         raise NotACell("the body has no float state that feeds back into itself")
     if len(of_floats) > MOST_RECURRENCES:
         raise NotACell(f"the body has more than {MOST_RECURRENCES} separate recurrences")
-    for node in body.nodes:
-        equations = node.equation, *_jaxprs.inner_equations(node.equation)
-        if not node.outvars[0].per_step and not all(map(has_linear_rule, equations)):
+    in_cycles = {node for cycle in of_floats for node in cycle.nodes}
+    nonlinear = [n for n in body.nodes if n not in in_cycles and not has_linear_rules(n.equation)]
+    for node in nonlinear:
+        if not node.outvars[0].per_step:
             raise NotACell(
                 "a constant's custom_vjp is not linear, so it must run at each step "
                 f"({node.name} at {source_of(node.calls)})"
             )
-    in_cycles = {node for cycle in of_floats for node in cycle.nodes}
     cells = {c.carries: recurrence_of(with_feeders(body, c), in_cycles) for c in of_floats}
-    return Loop(body, cycles, cells, packing)
+    return Loop(body, cycles, cells, packing, set(nonlinear))
 
 
 def run(
@@ -81,7 +84,8 @@ def run(
     given = zip(
         (*body.constants, *body.old, *body.inputs), (*constants, *final, *inputs), strict=True
     )
-    values = _Values({value: array for value, array in given if not value.carries}, scan)
+    at_hand = {value: array for value, array in given if not value.carries}
+    values = _Values(at_hand, scan, loop.nonlinear)
     for cycle in loop.cycles:
         initial = [final[n] for n in cycle.carries]
         if recurrence := loop.recurrences.get(cycle.carries):
@@ -99,8 +103,8 @@ def run(
 class _Values:
     """Finds the body's values when they are asked for. One that changes has an axis of steps."""
 
-    def __init__(self, arrays: dict[Value, Any], scan: _jaxprs.Scan) -> None:
-        self.arrays, self.scan = arrays, scan
+    def __init__(self, arrays: dict[Value, Any], scan: _jaxprs.Scan, nonlinear: set[Node]) -> None:
+        self.arrays, self.scan, self._nonlinear = arrays, scan, nonlinear
 
     def get(self, wanted: Value) -> Any:
         waiting = [wanted]
@@ -125,10 +129,13 @@ class _Values:
             with _jaxprs.as_written(node.calls):
                 return _jaxprs.evaluate(node.equation, *operands)
 
-        operands = [self.arrays[each] for each in node.invars]
+        def is_mapped(value: Value) -> bool:
+            return value.per_step or (node in self._nonlinear and _jaxprs.is_float(value.aval))
+
+        operands = [self.at_each_step(v) if is_mapped(v) else self.arrays[v] for v in node.invars]
         if not node.outvars[0].per_step:
             return function(*operands)
-        dims = tuple(0 if each.per_step else None for each in node.invars)
+        dims = tuple(0 if is_mapped(each) else None for each in node.invars)
         try:
             return jax.vmap(function, dims)(*operands)
         except NotImplementedError:  # a primitive of the user's that has no rule for `vmap`

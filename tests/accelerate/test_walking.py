@@ -14,6 +14,7 @@ from jax.sharding import AxisType
 import jax_cudnn as jc
 from tests.accelerate.support import check, equations_of, kernels_of, lowered
 from tests.checks import assert_close, assert_identical, normal, with_gradients
+from tests.scan.bodies import clip_gradient
 
 R, XS = normal(0, (8, 8), scale=0.3), normal(1, (9, 4, 8))
 
@@ -218,6 +219,17 @@ def test_keys_and_counters_in_loops_that_share_a_launch(as_on_a_gpu):
         return jax.lax.scan(step, (jax.random.key(seed), 0, xs[0]), xs, reverse=reverse)[1]
 
     check(lambda r, xs: noisy(r, xs, 0, True) * noisy(r.T, xs, 1, False), R, XS, tolerance=1e-4)
+
+
+def test_loops_that_share_a_launch_clip_a_constant_s_gradient_apart(as_on_a_gpu):
+    def clipping(r, xs):
+        def step(h, x):
+            h = jnp.tanh(h @ r + jax.lax.map(lambda row: row @ clip_gradient(r), x))
+            return h, h
+
+        return jax.lax.scan(step, jnp.zeros_like(xs[0]), xs)[1]
+
+    check(lambda r, xs: clipping(r, xs) + clipping(r, xs**2), R, XS, tolerance=1e-4)
 
 
 def test_off_the_gpu_the_program_is_the_same(monkeypatch):

@@ -266,6 +266,24 @@ def a_rule_that_is_not_linear_over_a_concatenation(p, h, x):
     return both(jnp.tanh(u @ p["w"]) + jnp.tanh(u @ p["w"][::-1]))
 
 
+@cell(r=(H, H), w=(H, H))
+def clipped_constants_in_control_flow_around_the_cell(p, h, x):
+    def product(v):
+        return v @ clip_gradient(p["w"])
+
+    h = jnp.tanh(jax.lax.cond(p["r"][0, 0] < 9, product, jnp.sin, x) + h @ p["r"])
+    return h, jax.lax.map(product, h)
+
+
+decayed_scaling = jax.custom_vjp(lambda x, w: x * w)
+decayed_scaling.defvjp(lambda x, w: (x * w, w), lambda w, dy: (dy * w, 0.1 * w))
+
+
+@cell(r=(H, H), w=(H,))
+def a_rule_that_adds_to_a_constant_s_gradient_at_each_step(p, h, x):
+    return both(jnp.tanh(decayed_scaling(x, p["w"]) + h @ p["r"]))
+
+
 @cell(r=(H, H))
 def stages_that_no_gradient_reaches(p, h, x):
     steep = jnp.sqrt(jnp.square(jnp.where(x > 0, h, 0)))
