@@ -92,8 +92,9 @@ def configure_compiler(module: ModuleType) -> None:
 def cache_folder() -> str:
     """Where compiled kernels are kept; empty for nowhere."""
     default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jax_cudnn")
-    folder = os.environ.get("JAX_CUDNN_CACHE_DIR", default)
-    return folder and os.path.abspath(os.path.expanduser(folder))
+    folder = os.path.expanduser(os.environ.get("JAX_CUDNN_CACHE_DIR", default))
+    has_no_home = folder.startswith("~")
+    return "" if has_no_home or not folder else os.path.abspath(folder)
 
 
 def _outcome() -> ModuleType | str:

@@ -73,11 +73,16 @@ std::string NvrtcRelease() {
 
 std::string ReadOrCompile(const Compiler& compiler, const std::string& source,
                           const std::string& target) {
-  // The driver's own cache stays out.
   const std::string architecture = "--gpu-architecture=" + target;
-  const std::vector<const char*> options = {architecture.c_str(), "--std=c++20", "--no-cache",
-                                            "--disable-warnings",
-                                            "--device-as-default-execution-space"};
+  const std::vector<const char*> options = {
+      architecture.c_str(),
+      "--std=c++20",
+      "--disable-warnings",
+      "--device-as-default-execution-space",
+      "--no-cache",                  // the driver's own
+      "--no-source-include",         // or it looks for headers in the working directory too
+      "--modify-stack-limit=false",  // or a failure can leave the process's limit raised
+  };
   std::string key = Concat(NvrtcRelease(), '\0', source);
   for (const char* option : options) key += Concat('\0', option);
   for (const auto& [name, text] : compiler.headers) key += Concat('\0', name, '\0', text);

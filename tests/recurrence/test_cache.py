@@ -124,6 +124,24 @@ print(jit.compilations())
     assert len(list(folder.iterdir())) == 6 and run() == 0
 
 
+def test_no_header_comes_from_the_working_directory(monkeypatch, tmp_path):
+    (tmp_path / "stray.h").touch()
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(RuntimeError, match="could not open source file"):
+        _extension.load().jit.compile('#include "stray.h"', "sm_90")
+
+
+def test_compiling_leaves_the_stack_limit_alone():
+    program = """
+import contextlib, resource, jax_cudnn
+before = resource.getrlimit(resource.RLIMIT_STACK)
+with contextlib.suppress(RuntimeError):
+    jax_cudnn._extension.load().jit.compile('#include "absent.h"', "sm_90")
+assert resource.getrlimit(resource.RLIMIT_STACK) == before
+"""
+    run_python("-c", program)
+
+
 def test_the_environment_names_the_folder(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.delenv("JAX_CUDNN_CACHE_DIR", raising=False)
@@ -131,3 +149,10 @@ def test_the_environment_names_the_folder(monkeypatch, tmp_path):
     for given, meant in (("", ""), ("~/kernels", os.path.expanduser("~/kernels"))):
         monkeypatch.setenv("JAX_CUDNN_CACHE_DIR", given)
         assert _extension.cache_folder() == meant
+
+
+def test_a_user_with_no_home_has_no_cache(monkeypatch):
+    for name in ("JAX_CUDNN_CACHE_DIR", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(os.path, "expanduser", lambda path: path)  # as it does for such a user
+    assert _extension.cache_folder() == ""
