@@ -136,6 +136,22 @@ def test_nodes_must_share_their_lengths():
     assert len(jc.interop.from_onnx(model)) == 2
 
 
+@pytest.mark.parametrize(("lower", "through_if"), [(0, False), (1, True)])
+def test_no_node_may_start_from_another_s_final_state(lower, through_if):
+    model = make_model("GRU", layers=3)
+    find(model, f"y{lower}").output.append("final")
+    find(model, "y2").input.extend(["", "first"])
+    passing = helper.make_node("Identity", ["final"], ["first"])
+    if through_if:  # as PyTorch exports a `squeeze` of a dynamic axis
+        store(model.graph, yes=True)
+        same = branch([helper.make_node("Identity", ["final"], ["same"])], "same")
+        passing = helper.make_node("If", ["yes"], ["first"], then_branch=same, else_branch=same)
+    model.graph.node.insert(8, passing)
+    run(model)
+    with pytest.raises(ValueError, match=f"state 'first' comes from GRU node 'node{lower}'"):
+        jc.interop.from_onnx(model)
+
+
 def test_huge_static_sizes_are_refused_quickly():
     model = make_model("GRU", layers=2)
     model.graph.input[0].CopyFrom(declare("x0", shape=(10**6, 10**6, INPUT)))

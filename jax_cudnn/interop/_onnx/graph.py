@@ -4,7 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 import onnx
@@ -33,7 +33,7 @@ class Value:
 
     name: str
     stored: Any = None
-    node: "Node | None" = None
+    node: "Node | None" = dataclasses.field(default=None, repr=False)
     shape: tuple[Dimension, ...] | None = None
 
 
@@ -44,6 +44,7 @@ class Node:
     name: str
     inputs: dict[int, Value]  # by position, without those that are left out
     outputs: dict[int, Value]
+    inner_results: list[Value] = dataclasses.field(default_factory=list)  # its subgraphs' outputs
 
     def __str__(self) -> str:
         return f"{self.proto.op_type} node {self.name!r}"
@@ -74,7 +75,7 @@ def read_nodes(source: Any) -> list[Node]:
     with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         model = onnx.shape_inference.infer_shapes(model, data_prop=True)
     model_opsets = {each.domain: each.version for each in model.opset_import}
-    return list(_link(model.graph, large, collections.ChainMap(), model_opsets))
+    return _link(model.graph, large, collections.ChainMap(), model_opsets)[0]
 
 
 def subgraphs(proto: Any) -> list[Any]:
@@ -88,7 +89,7 @@ def ancestors(value: Value) -> set[Value]:
         if (value := pending.pop()) not in found:
             found.add(value)
             if value.node and not value.node.is_among(MEASURING):
-                pending += value.node.inputs.values()
+                pending += (*value.node.inputs.values(), *value.node.inner_results)
     return found
 
 
@@ -126,7 +127,8 @@ def _newest_opset(graph: Any) -> int:
 
 def _link(
     graph: Any, tensors: list[Any], outer: collections.ChainMap[str, Value], opsets: dict[str, int]
-) -> Iterator[Node]:
+) -> tuple[list[Node], list[Value]]:
+    """The graph's nodes at every depth, and its results."""
     own = {each.name: Value(each.name) for each in graph.input}
     own |= {t.name: Value(t.name, t, shape=tuple(t.dims)) for t in (*graph.initializer, *tensors)}
     own |= {name: Value(name) for proto in graph.node for name in proto.output}
@@ -138,6 +140,7 @@ def _link(
     def values(names: list[str]) -> dict[int, Value]:
         return {n: scope.get(name) or Value(name) for n, name in enumerate(names) if name}
 
+    nodes = []
     for proto in graph.node:
         name = proto.name or next(filter(None, proto.output), "")
         node = Node(proto, opsets, name, values(proto.input), values(proto.output))
@@ -145,9 +148,12 @@ def _link(
             value.node = node
             if node.is_among(["Constant"]):
                 value.stored = node.attributes.get("value")
-        yield node
+        nodes.append(node)
         for subgraph in subgraphs(proto):
-            yield from _link(subgraph, [], scope, opsets)
+            inner, results = _link(subgraph, [], scope, opsets)
+            nodes += inner
+            node.inner_results += results
+    return nodes, list(values([each.name for each in graph.output]).values())
 
 
 def _dimension(dim: Any) -> Dimension:

@@ -29,7 +29,7 @@ def check_stack(nodes: list[Node], stack: Stack) -> None:
                 obstacle = _obstacle(trial, lower, upper, (steps, batch, len(layer), hidden))
             except FoldingError as error:
                 obstacle = f"what lies between them can't be followed for every input, as {error}"
-            if obstacle:
+            if obstacle := obstacle or _handed_state(upper, nodes):
                 raise ValueError(
                     f"{upper} does not take the output of {lower} as it is: {obstacle}. Convert "
                     f"them one by one, with nodes= one of {[node.name for node in nodes]}"
@@ -52,11 +52,16 @@ def _obstacle(trial: Trial, lower: Node, upper: Node, shape: tuple[int, ...]) ->
     if not np.array_equal(arrived, expected.swapaxes(0, 1) if _is_batch_first(upper) else expected):
         between = ", ".join(str(value.node) for value in chain[1:])
         return f"steps, sequences or features change places between them ({between})"
-    for state in filter(None, map(upper.inputs.get, STATES)):
-        if not ancestors(state).isdisjoint(lower.outputs.values()):
-            return f"its initial state {state.name!r} comes from that node too"
     if not _have_same_lengths(trial, (lower, upper), *shape[:2]):
         return "their sequence_lens differ"
+    return None
+
+
+def _handed_state(node: Node, others: list[Node]) -> str | None:
+    for state in filter(None, map(node.inputs.get, STATES)):
+        makers = {each.node for each in ancestors(state)}
+        if source := next((each for each in reversed(others) if each in makers), None):
+            return f"its initial state {state.name!r} comes from {source}"
     return None
 
 
