@@ -45,6 +45,8 @@ class _FlaxReader(Reader):
             self._check_cell(path, source, kind)
             return single(_cell(path, _own_parameters(path, source)), direction)
         if kind == "RNN":
+            if source.reverse and direction == "forward":
+                raise ValueError(f"{path} has reverse=True, so it is no forward direction")
             if source.reverse and direction is None:
                 if not source.keep_order:
                     raise ValueError(
@@ -59,7 +61,7 @@ class _FlaxReader(Reader):
                     f"{path}.merge_fn is {merge}, but only the default, which concatenates, can be "
                     "converted. Pass its parameters, and merge the halves of the output yourself"
                 )
-            return self.pair({d: (f"{path}.{n}", getattr(source, n)) for d, n in _SIDES.items()})
+            return self.pair({d: _side(path, source, name) for d, name in _SIDES.items()})
         if kind == "Sequential":
             return self.stack(f"{path}.layers", enumerate(source.layers), direction)
         raise TypeError(
@@ -91,6 +93,12 @@ class _FlaxReader(Reader):
             raise ValueError(f"{path} has residual=True, which can't be converted")
         else:
             self.variant.check_rnn_activation(label, found)
+
+
+def _side(path: str, bidirectional: Any, name: str) -> tuple[str, Any]:
+    """A `Bidirectional` sets the direction of each `RNN`, so only the cell counts."""
+    path, side = f"{path}.{name}", getattr(bidirectional, name)
+    return (f"{path}.cell", side.cell) if class_name(side, "flax") == "RNN" else (path, side)
 
 
 def _own_parameters(path: str, cell: Any) -> Mapping[str, Any]:

@@ -79,6 +79,11 @@ def test_a_reversed_relu_rnn():
     assert_close(jc.rnn(weights, X, activation="relu")[0], module(X))
 
 
+def test_a_bidirectional_overrides_its_rnns_directions():
+    module = nnx.Bidirectional(*(nnx.RNN(nnx_cell("GRUCell"), reverse=r) for r in (True, False)))
+    assert_close(jc.gru(jc.interop.from_flax(module), X)[0], module(X))
+
+
 def test_other_functions_are_refused():
     rnn = nnx.RNN(nnx_cell("GRUCell"))
     for source, message in [
@@ -87,6 +92,7 @@ def test_other_functions_are_refused():
         (nnx_cell("SimpleCell", activation_fn=nnx.gelu), "activation_fn is gelu"),
         (nnx_cell("SimpleCell", residual=True), "residual=True"),
         (nnx.RNN(rnn.cell, reverse=True), "without keep_order=True"),
+        ({"forward": nnx.RNN(rnn.cell, reverse=True, keep_order=True)}, "no forward direction"),
         (nnx.Bidirectional(rnn, rnn, merge_fn=jnp.add), "merge_fn is add"),
         (linen_variables(nn.RNN(nn.MGUCell(HIDDEN))), "which no LSTM, GRU or plain RNN has"),
     ]:
