@@ -33,7 +33,7 @@ class NotACell(UnsupportedError):
 @dataclasses.dataclass(eq=False)
 class Value:
     aval: Any
-    node: "Node | None" = None
+    node: "Node | None" = dataclasses.field(default=None, repr=False)
     constant: Any = None  # if the program itself holds it
     per_step: bool = False  # whether it changes from step to step
     carries: int = 0  # a bit for each whose old value it depends on

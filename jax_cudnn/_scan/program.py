@@ -34,7 +34,7 @@ class Role(enum.Enum):
 class Term:
     role: Role
     detail: Any
-    operands: "tuple[Term, ...]" = ()
+    operands: "tuple[Term, ...]" = dataclasses.field(default=(), repr=False)
     width: int = 0  # its units; 0 if all units share it
     level: int = 0  # how many stages in a row lead to it
 

@@ -24,7 +24,7 @@ class Column:
     """The same element of every unit of one kind. Its arrays are `[heads, units]`."""
 
     label: Label
-    operands: "tuple[Column, ...]"
+    operands: "tuple[Column, ...]" = dataclasses.field(repr=False)
     places: np.ndarray
     rows: np.ndarray
     is_shared: bool
