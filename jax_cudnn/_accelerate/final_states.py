@@ -13,15 +13,18 @@ from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
 
 from jax_cudnn import _jaxprs
 from jax_cudnn._accelerate import editing, signatures
-from jax_cudnn._accelerate.loops import Cell
+from jax_cudnn._accelerate.loops import FusibleScan
 from jax_cudnn._scan import choice
 
 _MOST_INDEX_OPERATIONS = 8
 
 
 def without_stacking(
-    equations: Sequence[JaxprEqn], results: Sequence[Any], cell: Cell, constants: dict[int, Any]
-) -> tuple[list[JaxprEqn], Cell] | None:
+    equations: Sequence[JaxprEqn],
+    results: Sequence[Any],
+    cell: FusibleScan,
+    constants: dict[int, Any],
+) -> tuple[list[JaxprEqn], FusibleScan] | None:
     """The equations with a loop that has no outputs in the place of `cell`, and that loop.
 
     `constants` holds the values of those variables that have one, by their ids.
@@ -42,10 +45,14 @@ def without_stacking(
     holding = _holding(cell, picks, carries)
     holder = next(each for each in holding if each.primitive.name == "scan")
     loop = choice.loop_or_reason(holder, is_named=False)
-    return None if isinstance(loop, str) else ([*sides[0], *holding, *sides[1]], Cell(holder, loop))
+    return (
+        None
+        if isinstance(loop, str)
+        else ([*sides[0], *holding, *sides[1]], FusibleScan(holder, loop))
+    )
 
 
-def _picked_carry(cell: Cell, pick: JaxprEqn) -> int | None:
+def _picked_carry(cell: FusibleScan, pick: JaxprEqn) -> int | None:
     """Which carry it reads, if that is a state of the loop's one recurrence."""
     body, (recurrence, *others) = cell.loop.body, cell.loop.recurrences.values()
     stacked = cell.equation.outvars[cell.scan.carry_count :]
@@ -110,7 +117,9 @@ def _are_equal(
     )
 
 
-def _holding(cell: Cell, picks: Sequence[JaxprEqn], carries: Sequence[Any]) -> list[JaxprEqn]:
+def _holding(
+    cell: FusibleScan, picks: Sequence[JaxprEqn], carries: Sequence[Any]
+) -> list[JaxprEqn]:
     scan, (held,) = cell.scan, cell.loop.recurrences
 
     def where(flags: jax.Array, chosen: jax.Array, other: jax.Array) -> jax.Array:

@@ -18,9 +18,7 @@ from jax_cudnn._shapes import typed_like
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Cell:
-    """A scan that is to be fused."""
-
+class FusibleScan:
     equation: JaxprEqn
     loop: Loop
 
@@ -40,8 +38,8 @@ class Cell:
 
 
 def take_siblings(
-    equations: Sequence[JaxprEqn], cells: list[Cell]
-) -> tuple[list[JaxprEqn], list[Cell], list[JaxprEqn]]:
+    equations: Sequence[JaxprEqn], cells: list[FusibleScan]
+) -> tuple[list[JaxprEqn], list[FusibleScan], list[JaxprEqn]]:
     """Removes the first of `cells`, and all that can run with it.
 
     Returns them between the equations that must then come before, and those that come after.
@@ -62,7 +60,7 @@ def take_siblings(
     return sides[0], group, sides[1]
 
 
-def fused(group: Sequence[Cell]) -> JaxprEqn:
+def fused(group: Sequence[FusibleScan]) -> JaxprEqn:
     """One equation for the results of them all."""
     equations = [each.equation for each in group]
     count = len(equations[0].invars)
@@ -79,12 +77,14 @@ def fused(group: Sequence[Cell]) -> JaxprEqn:
     return editing.noted(equation, fused_note(equations))
 
 
-def _run_together(group: Sequence[Cell], operands: Sequence[Sequence[Any]]) -> list[jax.Array]:
+def _run_together(
+    group: Sequence[FusibleScan], operands: Sequence[Sequence[Any]]
+) -> list[jax.Array]:
     """Maps the first loop over all their operands, so that even the inputs' products are one."""
     first = group[0]
     carries, fixed = first.scan.carry_count, first.scan.constant_count + first.scan.carry_count
 
-    def in_order(cell: Cell, arrays: Sequence[Any], start: int) -> list[Any]:
+    def in_order(cell: FusibleScan, arrays: Sequence[Any], start: int) -> list[Any]:
         """Turns the arrays with an axis of steps, if the loop runs the other way."""
         if cell.scan.reverse == first.scan.reverse:
             return list(arrays)

@@ -11,7 +11,7 @@ from jax_cudnn import _jaxprs
 from jax_cudnn._accelerate import convolutions, editing, experimental_lstm, loops
 from jax_cudnn._accelerate.differentiated import is_backward, is_differentiated
 from jax_cudnn._accelerate.final_states import without_stacking
-from jax_cudnn._accelerate.loops import Cell
+from jax_cudnn._accelerate.loops import FusibleScan
 from jax_cudnn._accelerate.tracing import Arguments, Traced, trace
 from jax_cudnn._dispatch import has_choice, warn_of_fallback
 from jax_cudnn._notes import notes_on
@@ -65,18 +65,20 @@ class _Rewriter:
         linear = set(map(id, editing.downstream(jaxpr.eqns, tangents)))
         equations, cells = [], []
         for equation in jaxpr.eqns:
-            new: JaxprEqn | Cell = equation
+            new: JaxprEqn | FusibleScan = equation
             if id(equation) not in linear:
                 with _or_leaving(equation):
                     new = self._visit(equation, in_derivative or is_differentiated(equation))
-            if isinstance(new, Cell):
+            if isinstance(new, FusibleScan):
                 cells.append(new)
-            equations.append(equation if isinstance(new, Cell) else new)
+            equations.append(equation if isinstance(new, FusibleScan) else new)
         equations = self._fuse(equations, jaxpr.outvars, cells)
         is_same = list(map(id, equations)) == list(map(id, jaxpr.eqns))
         return jaxpr if is_same else jaxpr.replace(eqns=equations)
 
-    def _fuse(self, equations: list[JaxprEqn], results: Any, cells: list[Cell]) -> list[JaxprEqn]:
+    def _fuse(
+        self, equations: list[JaxprEqn], results: Any, cells: list[FusibleScan]
+    ) -> list[JaxprEqn]:
         for n, cell in enumerate(cells):
             with _or_leaving(cell.equation):
                 if shorter := without_stacking(equations, results, cell, self._constants):
@@ -88,7 +90,7 @@ class _Rewriter:
                 equations = [*before, self._enter(loops.fused(group), False), *after]
         return equations
 
-    def _visit(self, equation: JaxprEqn, in_derivative: bool) -> JaxprEqn | Cell:
+    def _visit(self, equation: JaxprEqn, in_derivative: bool) -> JaxprEqn | FusibleScan:
         # What a call of ours has chosen stands, but a scan's body is the user's.
         notes = notes_on(equation)
         is_ours = any(each.operation != "scan" for each in notes)
@@ -102,7 +104,7 @@ class _Rewriter:
         if equation.primitive.name == "scan" and is_free:
             loop = choice.loop_or_reason(equation, is_named=False)
             if not isinstance(loop, str):
-                return Cell(equation, loop)
+                return FusibleScan(equation, loop)
         return self._enter(equation, in_derivative)
 
     def _enter(self, equation: JaxprEqn, in_derivative: bool) -> JaxprEqn:
