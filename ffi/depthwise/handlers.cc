@@ -49,6 +49,7 @@ class Pass {
   void TakeGradient(const Buffer& dw, const Buffer& shares) {
     dw_ = LikeW(dw, "dw");
     most_shares_ = ShapeOf(shares, "shares", 3)[0];
+    Require(most_shares_ > 0, "shares must not be empty");
     RequireType(shares, "shares", DataType::F32, {most_shares_, form_.Taps(), form_.Channels()});
     arguments.shares = static_cast<float*>(shares.untyped_data());
   }

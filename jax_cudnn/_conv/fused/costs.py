@@ -8,6 +8,7 @@ from jax_cudnn._conv.geometry import Axis
 from jax_cudnn._shapes import is_symbolic
 
 REGISTERS = {4: 128, 3: 168, 2: 255}  # of a thread, by the blocks of 128 in a multiprocessor
+MOST_WEIGHTS = 64  # in a thread, if three blocks are to have room for a tile each
 MOST_INSTRUCTIONS = 4500  # a tile's code is unrolled, and should fit the instruction cache
 _SPARE_REGISTERS, _SPARE_INSTRUCTIONS = 32, 100  # for addresses and positions
 _LONG = 128  # from here on an axis's length doesn't matter, and so causes no new compilation
@@ -21,7 +22,7 @@ class Tile(NamedTuple):
 
     def cost(self) -> tuple[int, float]:
         """How far it is over its limits, and then its instructions for each real output."""
-        room = REGISTERS[3 if self.work.is_light and self.work.halves == 1 else 2]
+        room = REGISTERS[3 if self.work.halves == 1 and self.work.taps <= MOST_WEIGHTS else 2]
         excess = max(self.registers - room, self.instructions - MOST_INSTRUCTIONS, 0)
         return excess, self.instructions / math.prod(_busy(*each) for each in self._sides)
 
@@ -36,9 +37,12 @@ class Tile(NamedTuple):
         """A light pass needs most of its loads on their way at once, to hide their latency."""
         work, own = self.work, self.vector * self._own
         loaded = -(-self.vector * work.dtype.itemsize // 4) * self._loads
-        at_start = (loaded + (work.halves - 1) * own) * 3 // 4 if work.is_light else 0
-        weights = work.halves * work.taps * self.vector
-        return _SPARE_REGISTERS + weights + max(at_start, work.halves * own + loaded // 4)
+        held = work.halves * own
+        if work.is_light:
+            tile = max((loaded + held - own) * 3 // 4, held + loaded // 4)
+        else:
+            tile = held + loaded // 5
+        return _SPARE_REGISTERS + work.halves * work.taps * self.vector + tile
 
     @property
     def _sides(self) -> list[tuple[Axis, int]]:

@@ -5,11 +5,13 @@ import itertools
 import re
 from typing import NamedTuple
 
-from jax_cudnn._conv.fused.costs import MOST_INSTRUCTIONS, REGISTERS, Tile
+from jax_cudnn._conv.fused.costs import MOST_INSTRUCTIONS, MOST_WEIGHTS, REGISTERS, Tile
 from jax_cudnn._conv.fused.work import PASSES, Work
 from jax_cudnn._conv.geometry import Axis
 
 _THREADS = 128
+_LONGEST_TILE = 25  # a longer one saves little, and leaves too few to share out evenly
+_MOST_SLABS_OF_LARGE_BLOCKS = 8
 
 
 class Tiling(NamedTuple):
@@ -73,25 +75,34 @@ def choose(work: Work, algorithm: str | None) -> Tiling:
         raise ValueError("the tile in tuning.algorithm is too large to compile")
 
     lanes = named.get("lanes") or _lanes(work, vector)
-    teams = named.get("teams") or max(_THREADS // lanes, 1)
+    fitting = next((count for count, most in REGISTERS.items() if tile.registers <= most), 2)
+    joined = fitting if _gains_from_large_blocks(work, vector * lanes) else 1
+    teams = named.get("teams") or max(joined * _THREADS // lanes, 1)
     if lanes * teams > _MOST.lanes:
         raise ValueError(f"lanes times teams in tuning.algorithm may be at most {_MOST.lanes}")
-    fitting = next((count for count, most in REGISTERS.items() if tile.registers <= most), 2)
     blocks = named.get("blocks") or max(fitting * _THREADS // max(lanes * teams, 32), 1)
-    waves = named.get("waves") or (1 if work.finds_dw else 4)  # each would add shares of dw
+    # Each wave loads the weights again, and adds shares of dw. Otherwise, more even out the load.
+    waves = named.get("waves") or (64 if work.is_light and not work.finds_dw else 1)
     return Tiling(vector, tile.rows, tile.columns, lanes, teams, blocks, waves)
 
 
 def _vector(work: Work) -> int:
-    """Wide loads while the weights take few registers, and pairs while they fit at all."""
-    most = max(40 // work.taps, 2 if work.taps * work.halves <= 50 else 1)
+    """Wide loads while the weights take few registers, and 16-bit pairs while they fit."""
+    takes_pairs = work.dtype.itemsize == 2 and 2 * work.taps * work.halves <= MOST_WEIGHTS
+    most = max(40 // work.taps, 1 + takes_pairs)
     return max(width for width in work.vectors if width <= most)
 
 
 def _sides(work: Work, axis: Axis) -> range:
     is_line = axis.window == work.taps
-    most = min(max(axis.window + 1, 8), 32) if is_line else 8
+    most = min(max(axis.window + 1, 8), _LONGEST_TILE) if is_line else 8
     return range(1, most + 1)
+
+
+def _gains_from_large_blocks(work: Work, slab: int) -> bool:
+    """A block's tiles share their wide edges. With many slabs, some multiprocessors get none."""
+    is_square = 1 < work.rows.window < work.taps
+    return is_square and work.taps > 32 and work.channels <= _MOST_SLABS_OF_LARGE_BLOCKS * slab
 
 
 def _lanes(work: Work, vector: int) -> int:
