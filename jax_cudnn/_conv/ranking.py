@@ -40,7 +40,7 @@ def cudnn_beats_xla(problem: Problem, batch: Size, inputs: int, outputs: int, us
         return True
     if problem.dtype == jnp.float64:  # cuDNN's backward engines can take many times as long
         return False
-    if positions < Conv.LEAST_POSITIONS and products < Conv.LEAST_PRODUCTS:
+    if positions < Conv.LEAST_POSITIONS and products * problem.dtype.itemsize < Conv.LEAST_WORK:
         return False
 
     is_aligned = inputs % Conv.CHANNEL_MULTIPLE == outputs % Conv.CHANNEL_MULTIPLE == 0
