@@ -109,7 +109,13 @@ def operand_sets(shape: Shape) -> list[tuple[jax.Array, ...]]:
 def many_calls(function: Callable[..., jax.Array], sets: Any, training: bool) -> JaxStep:
     """One program for them all, since a dispatch can cost more than a call."""
     call = with_gradients(function) if training else lambda w, dy, x: function(w, x)
-    return JaxStep(lambda sets: [call(*each) for each in sets], (sets,), tuple)
+    return JaxStep(lambda sets: sample_of([call(*each) for each in sets]), (sets,), tuple)
+
+
+def sample_of(results: Any) -> jax.Array:
+    """Has all the results written in full, but spares the host an allocation for each."""
+    written = jax.lax.optimization_barrier([each.ravel() for each in jax.tree.leaves(results)])
+    return jnp.stack([each[0] for each in written])
 
 
 def per_call(cell: dict[str, float], sets: Any) -> dict[str, float]:
@@ -123,7 +129,9 @@ def ours(shape: Shape, implementation: str | None, w: jax.Array, x: jax.Array) -
     return function(x, w, padding=padding, implementation=implementation, **geometry)
 
 
-def in_lax(shape: Shape, lax: ModuleType, w: jax.Array, x: jax.Array) -> jax.Array:
+def in_lax(
+    shape: Shape, lax: ModuleType, w: jax.Array, x: jax.Array, layout: str = "N{}C"
+) -> jax.Array:
     """`lax` is JAX's or ours."""
     spatial, ones, strides = "XYZ"[: shape.rank], (1,) * shape.rank, (shape.stride,) * shape.rank
     padding = (shape.window - 1,) * 2 if shape.transposed else shape.padding
@@ -134,7 +142,7 @@ def in_lax(shape: Shape, lax: ModuleType, w: jax.Array, x: jax.Array) -> jax.Arr
         padding=[padding] * shape.rank,
         lhs_dilation=strides if shape.transposed else ones,
         rhs_dilation=(shape.dilation,) * shape.rank,
-        dimension_numbers=(f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
+        dimension_numbers=(layout.format(spatial), f"{spatial}IO", layout.format(spatial)),
         feature_group_count=shape.groups,
     )
 

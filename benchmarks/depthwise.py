@@ -4,13 +4,24 @@ import argparse
 import functools
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
+import jax_cudnn as jc
 from benchmarks import report
-from benchmarks.conv import Shape, in_lax, many_calls, operand_sets, ours, per_call, torch_step
+from benchmarks.conv import (
+    Shape,
+    in_lax,
+    many_calls,
+    operand_sets,
+    ours,
+    per_call,
+    sample_of,
+    torch_step,
+)
 from benchmarks.timing import Entry, GraphedTorchStep, JaxStep, is_wanted, measure
 
 SHAPES = {
@@ -35,6 +46,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         report.print_table(f"depthwise {mode}, ms", table)
         report.print_table("the arrays of one call, bytes", table, "peak_bytes")
         report.print_speedup(table, "fused", ["cudnn", "lax", "graphed"])
+        report.print_speedup(table, "None, channels first", ["lax, channels first"])
         gaps = {name: row["fused"]["ms"] / row["floor"]["ms"] for name, row in table.items()}
         if gaps:
             listed = ", ".join(f"{name} {gap:.2f}x" for name, gap in gaps.items())
@@ -58,14 +70,18 @@ def _measure(name: str, shape: Shape, training: bool, peers: bool) -> dict[str, 
 
 
 def _entries(name: str, shape: Shape, sets: Any, training: bool, peers: bool) -> Iterator[Entry]:
-    copies = JaxStep(lambda sets: [(-dy, -x) for _, dy, x in sets], (sets,), tuple)
+    def entry(column: str, function: Callable[..., jax.Array], sets: Any = sets) -> Entry:
+        return Entry(name, column, many_calls(function, sets, training))
+
+    copies = JaxStep(lambda sets: sample_of([(-dy, -x) for _, dy, x in sets]), (sets,), tuple)
     yield Entry(name, "copies", copies)
     for column in ("fused", "cudnn"):
-        yield Entry(
-            name, column, many_calls(functools.partial(ours, shape, column), sets, training)
-        )
-    if peers:
-        yield Entry(
-            name, "lax", many_calls(functools.partial(in_lax, shape, jax.lax), sets, training)
-        )
-        yield Entry(name, "graphed", lambda: GraphedTorchStep(torch_step(shape, training)))
+        yield entry(column, functools.partial(ours, shape, column))
+    if not peers:
+        return
+    yield entry("lax", functools.partial(in_lax, shape, jax.lax))
+    yield Entry(name, "graphed", lambda: GraphedTorchStep(torch_step(shape, training)))
+    moved = [(w, *(jnp.moveaxis(each, -1, 1) for each in images)) for w, *images in sets]
+    for column, lax in (("None", jc.lax), ("lax", jax.lax)):
+        function = functools.partial(in_lax, shape, lax, layout="NC{}")
+        yield entry(f"{column}, channels first", function, moved)

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -10,16 +11,24 @@ import jax_cudnn as jc
 from benchmarks import report
 from benchmarks.conv import Shape, in_lax, many_calls, operand_sets, per_call
 from benchmarks.stock import imagenet
-from benchmarks.timing import Entry, is_wanted, measure
+from benchmarks.timing import Entry, JaxStep, is_wanted, measure
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
     models = [model for name, model in imagenet.MODELS.items() if is_wanted(name, options)]
     shapes = {_name(shape): shape for model in models for shape in convolutions(model)}
+    sets = {name: operand_sets(shape) for name, shape in shapes.items() if _leaves_xla(shape)}
+    print(f"None is jax.lax itself for {len(shapes) - len(sets)} of {len(shapes)} layers")
     tables = {}
     for mode in options.modes:
+        entries = (
+            Entry(name, column, _step(shapes[name], lax, sets[name], mode))
+            for name in sets
+            for column, lax in (("None", jc.lax), ("lax", jax.lax))
+        )
         table = tables[mode] = {
-            name: _measure(name, shape, mode == "training") for name, shape in shapes.items()
+            name: {column: per_call(cell, sets[name]) for column, cell in row.items()}
+            for name, row in measure(entries).items()
         }
         report.print_table(f"layers {mode}, ms", table)
         report.print_speedup(table, "None", ["lax"])
@@ -45,10 +54,11 @@ def _name(shape: Shape) -> str:
     )
 
 
-def _measure(name: str, shape: Shape, training: bool) -> dict[str, dict[str, float]]:
-    sets = operand_sets(shape)
-    row = measure(
-        Entry(name, column, many_calls(functools.partial(in_lax, shape, module), sets, training))
-        for column, module in (("None", jc.lax), ("lax", jax.lax))
-    )[name]
-    return {column: per_call(cell, sets) for column, cell in row.items()}
+def _leaves_xla(shape: Shape) -> bool:
+    w, x = (jax.ShapeDtypeStruct(each, shape.dtype) for each in (shape.w, shape.x))
+    (entry,) = jc.explain(functools.partial(in_lax, shape, jc.lax), w, x)
+    return entry.implementation != "xla"
+
+
+def _step(shape: Shape, lax: ModuleType, sets: Any, mode: str) -> JaxStep:
+    return many_calls(functools.partial(in_lax, shape, lax), sets, mode == "training")
