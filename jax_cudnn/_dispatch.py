@@ -62,12 +62,11 @@ def warn_of_fallback(cause: Exception) -> None:
     warnings.warn(f"jax_cudnn is taking a slower way, as {cause}", RuntimeWarning, stacklevel=2)
 
 
-def require_tuned(cudnn: ModuleType, problem: Any) -> None:
-    """A named algorithm is cuDNN's, so no other implementation may take its place."""
+def warn_if_untuned(cudnn: ModuleType, problem: Any) -> None:
+    """A named algorithm is cuDNN's, so it has no effect on a call that cuDNN can't take."""
     if reasons := "; ".join(cudnn.refusals(problem)):
-        raise UnsupportedError(
-            f"The call can't run with tuning.algorithm={problem.tuning.algorithm!r}: {reasons}."
-        )
+        message = f"jax_cudnn ignores tuning.algorithm={problem.tuning.algorithm!r}: {reasons}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def device_refusals(dtype: np.dtype) -> Iterable[str]:

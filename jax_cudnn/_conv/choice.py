@@ -7,7 +7,7 @@ from types import ModuleType
 
 from jax_cudnn._conv import cudnn, fused, ranking, xla
 from jax_cudnn._conv.problem import Problem
-from jax_cudnn._dispatch import choose, cuda_devices, require_tuned, verdict_among
+from jax_cudnn._dispatch import choose, cuda_devices, verdict_among, warn_if_untuned
 from jax_cudnn._notes import Verdict
 from jax_cudnn._shapes import Size, is_symbolic
 from jax_cudnn._transforms import Use
@@ -19,7 +19,7 @@ Choice = tuple[ModuleType, Problem]
 def first_choice(problem: Problem, implementation: str | None) -> ModuleType:
     """The implementation that was named, or else the one to take unless XLA is faster."""
     if implementation is None and problem.tuning.algorithm:
-        require_tuned(cudnn, problem)
+        warn_if_untuned(cudnn, problem)
     return choose(_candidates(problem, implementation), implementation, problem)
 
 

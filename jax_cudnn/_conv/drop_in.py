@@ -38,8 +38,7 @@ def drop_in(
     problem = problem_of(arguments, x, w, result, options["precision"], implementation, tuning)
     check_geometry(problem.axes, result.shape)
     # `jax.lax` ignores a dot algorithm that it can't honour, so here that is no refusal of "xla".
-    may_be_xla = implementation == "xla" or (implementation is None and not tuning.algorithm)
-    ignores_precision = may_be_xla and any(xla.refusals(problem))
+    ignores_precision = implementation in (None, "xla") and any(xla.refusals(problem))
     is_lax = ignores_precision or choice.first_choice(problem, implementation) is xla
 
     def as_convolved(w: jax.Array) -> jax.Array:

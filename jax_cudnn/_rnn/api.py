@@ -12,7 +12,8 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_cudnn._arguments import MAX_SIZE, as_flag, as_real_array, check_choice, product_dtype
-from jax_cudnn._dispatch import choose, has_choice, require_tuned, verdict_among
+from jax_cudnn._dispatch import choose, has_choice, verdict_among, warn_if_untuned
+from jax_cudnn._errors import UnsupportedError
 from jax_cudnn._notes import Note, Verdict
 from jax_cudnn._precision import resolve_precision
 from jax_cudnn._rnn import arguments, cudnn, fused, loop, ranking, xla
@@ -178,7 +179,9 @@ def _recur(
     )
     arguments.check_algorithm(problem.tuning.algorithm, implementation)
     if implementation is None and problem.tuning.algorithm:
-        require_tuned(cudnn, problem)
+        if reasons := "; ".join(cudnn.algorithm_refusals(problem)):
+            raise UnsupportedError(f"The call can't run as tuned: {reasons}.")
+        warn_if_untuned(cudnn, problem)
     state = arguments.read_state(state, architecture, batch_shape, dtype)
     lengths = arguments.read_lengths(lengths, batch_shape, steps)
     flags = arguments.read_flags("mask", mask, x), arguments.read_flags("resets", resets, x)

@@ -1,6 +1,7 @@
 """Bad arguments, what cuDNN leaves to XLA, and the drop-ins as Flax calls them."""
 
 import inspect
+import warnings
 
 import jax
 import numpy as np
@@ -64,13 +65,21 @@ def test_what_cudnn_cannot_do_goes_to_xla(shapes, dtype, options, reason):
     arguments = (x, w, (1,) * (x.ndim - 2), "VALID")
     with jax.default_device(jax.devices("cpu")[0]):
         expected = jax.lax.conv_general_dilated(*arguments, **options)
-        np.testing.assert_array_equal(jc.lax.conv_general_dilated(*arguments, **options), expected)
+        for tuning in (None, jc.Tuning(algorithm="forward:eng1")):
+            with warnings.catch_warnings(action="ignore"):
+                actual = jc.lax.conv_general_dilated(*arguments, tuning=tuning, **options)
+            np.testing.assert_array_equal(actual, expected)
     with pytest.raises(jc.UnsupportedError, match=reason):
         jc.lax.conv_general_dilated(*arguments, implementation="cudnn", **options)
-    with pytest.raises(jc.UnsupportedError, match=f"algorithm='forward:eng1'.*{reason}"):
-        jc.lax.conv_general_dilated(
-            *arguments, tuning=jc.Tuning(algorithm="forward:eng1"), **options
-        )
+
+
+@pytest.mark.parametrize("implementation", ["xla", "default"], indirect=True)
+def test_an_algorithm_is_dropped_with_a_warning_where_cudnn_cannot_run(implementation):
+    x, w = normal(0, (2, 3, 5)), normal(1, (4, 3, 2))
+    arguments, tuning = (x, w, (1,), "VALID"), jc.Tuning(algorithm="forward:eng1")
+    with pytest.warns(RuntimeWarning, match="algorithm='forward:eng1'.*batch groups"):
+        y = jc.lax.conv_general_dilated(*arguments, batch_group_count=2, tuning=tuning)
+    assert_close(y, jax.lax.conv_general_dilated(*arguments, batch_group_count=2))
 
 
 @pytest.mark.parametrize("flavour", ["linen", "nnx"])

@@ -145,6 +145,8 @@ def test_any_number_but_zero_is_true(dtype):
         (dataclasses.replace(Case(), proj_size=8), "narrower"),
     ],
 )
-def test_the_standard_algorithm_is_not_dropped_either(case, reason):
-    with pytest.raises(jc.UnsupportedError, match=f"algorithm='standard'.*{reason}"):
-        case.run(None, *case.operands(), tuning=jc.Tuning(algorithm="standard"))
+@pytest.mark.parametrize("implementation", ["xla", "default"], indirect=True)
+def test_the_standard_algorithm_is_dropped_with_a_warning(implementation, case, reason):
+    with pytest.warns(RuntimeWarning, match=f"algorithm='standard'.*{reason}"):
+        actual = case.run(None, *case.operands(), tuning=jc.Tuning(algorithm="standard"))
+    assert_close(actual, case.run("xla", *case.operands()))

@@ -37,6 +37,10 @@ def refusals(problem: Problem) -> Iterator[str]:
     if reason := precision_refusal(problem.precision, problem.dtype):
         yield reason
     yield from device_refusals(problem.dtype)
+    yield from algorithm_refusals(problem)
+
+
+def algorithm_refusals(problem: Problem) -> Iterator[str]:
     algorithm = problem.tuning.algorithm
     if algorithm not in (None, "standard"):
         if problem.dtype == jnp.float64:
