@@ -29,6 +29,8 @@ def from_torch(state_dict: Mapping[str, Any], prefix: str = "") -> Weights:
     own = select(state_dict, prefix, _OWN_KEY)
     is_cell = own and not select(own, prefix, r".*_l\d")
     naming = _cell_key if is_cell else _key
+    if not is_cell:  # a subclass's `weight_ho`, say, belongs to none of the stack's layers
+        own = select(own, prefix, r".*_(l\d|ih|hh|hr)")
     if not select(own, prefix, _FIRST_KEY):
         first = prefix + naming(0, "forward", "w_ih")
         raise ValueError(f"state_dict lacks {first!r}{_hint(state_dict, prefix)}")

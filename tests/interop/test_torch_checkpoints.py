@@ -119,3 +119,10 @@ def test_foreign_keys_under_the_prefix_get_a_warning():
     tensors = module.state_dict(prefix="rnn.") | {"head.weight": None}
     with pytest.warns(UserWarning, match=r"has \['rnn.norm.weight'\] beside"):
         assert_same(jc.interop.from_torch(tensors, "rnn."), expected)
+
+
+@pytest.mark.parametrize("key", ["weight_ho", "bias_fc"])
+def test_a_subclass_may_name_its_output_layer_like_a_weight(key):
+    tensors = make_lstm().state_dict()
+    with pytest.warns(UserWarning, match=f"has ..{key}.. beside"):
+        assert_same(jc.interop.from_torch(tensors | {key: None}), jc.interop.from_torch(tensors))
