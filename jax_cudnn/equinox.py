@@ -134,6 +134,9 @@ class GRU(_Recurrent):
         self.reset_after = reset_after
         super().__init__(input_size, hidden_size, **options)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"reset_after": True} | state)  # a pickle from 0.1.0 lacks it
+
 
 class LSTM(_Recurrent):
     """A stack of LSTM layers: `y, (h, c) = layer(x, (h, c))`, as in `jax_cudnn.lstm`.
