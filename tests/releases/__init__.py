@@ -1,0 +1,1 @@
+"""What each release offered and stored, in a folder named for its version. Never edit those."""
