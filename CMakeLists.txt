@@ -24,7 +24,7 @@ include_directories(SYSTEM
   ${XLA_INCLUDE_DIR} ${CUDNN_INCLUDE_DIR} ${CUDNN_FRONTEND_INCLUDE_DIR} ${CUDA_INCLUDE_DIR})
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ffi/*.cc ffi/*.cu)
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+nanobind_add_module(_native FREE_THREADED NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 # cudnn-frontend takes twice as long to compile at higher levels, and mostly builds plans.
 set_source_files_properties(ffi/conv/engines.cc PROPERTIES COMPILE_OPTIONS -O1)
 target_compile_definitions(_native PRIVATE CUDNN_FRONTEND_SKIP_JSON_LIB)

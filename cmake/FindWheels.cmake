@@ -7,6 +7,22 @@ execute_process(
   COMMAND_ERROR_IS_FATAL ANY)
 set(toolkits ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda)
 
+# For a Python that cudnn-frontend has no wheel for. Its headers are the same in every wheel.
+if(JAX_CUDNN_FETCH_FRONTEND AND NOT CUDNN_FRONTEND_INCLUDE_DIR)
+  set(fetched ${CMAKE_BINARY_DIR}/frontend)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -m pip download --quiet --no-deps --only-binary :all:
+            --python-version 3.12 --abi cp312 --dest ${fetched} ${JAX_CUDNN_FETCH_FRONTEND}
+    RESULT_VARIABLE failure)
+  if(failure)
+    message(FATAL_ERROR "pip could not download ${JAX_CUDNN_FETCH_FRONTEND}. Set "
+                        "CUDNN_FRONTEND_INCLUDE_DIR to a folder with its cudnn_frontend.h.")
+  endif()
+  file(GLOB wheel ${fetched}/*.whl)
+  file(ARCHIVE_EXTRACT INPUT ${wheel} DESTINATION ${fetched} PATTERNS include)
+  list(PREPEND python_path ${fetched})
+endif()
+
 macro(find_in_wheel kind variable name wheel_folder toolkit_folder)
   cmake_language(CALL find_${kind} ${variable} ${name}
     PATHS ${python_path} PATH_SUFFIXES ${wheel_folder} NO_DEFAULT_PATH)
