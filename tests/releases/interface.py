@@ -9,6 +9,7 @@ import importlib
 import inspect
 import pkgutil
 import runpy
+import sys
 from inspect import Parameter
 from pathlib import Path
 from unittest import mock
@@ -139,7 +140,11 @@ def parser_of(path):
     def stop(parser, *_):
         raise _Parsing(parser)
 
-    with mock.patch.object(argparse.ArgumentParser, "parse_args", stop):
+    beside = [] if path.name == "__main__.py" else [str(path.parent)]  # as for any script
+    with (
+        mock.patch.object(argparse.ArgumentParser, "parse_args", stop),
+        mock.patch.object(sys, "path", beside + sys.path),
+    ):
         try:
             runpy.run_path(str(path), run_name="__main__")
         except _Parsing as stopped:
