@@ -1,75 +1,97 @@
 """Checks seeded random problems of every operation against float64, on poisoned memory."""
 
 import functools
-import math
+import traceback
 from collections.abc import Callable
-
-import jax
-import jax.numpy as jnp
 
 # The tests' settings, before JAX starts.
 import tests.conftest  # noqa: F401
 
 # isort: split
-from stress import problems
+from stress import problems, rnn_problems
+from stress.dice import Dice
 from stress.jobs import Outcome, run_jobs
-from tests import test_ctc, test_lrn
-from tests.checks import Inexact
+from stress.judge import Problem, judge, poison_memory
+from tests import test_ctc
 from tests.conv import depthwise_cases
-from tests.conv.cases import check_random_problem
-from tests.rnn.cases import random_case
-from tests.rnn.test_fused import random_fused_case
 
-# Each takes a seed and an implementation.
-CHECKS = [
-    ("rnn", "cudnn", lambda seed, name: random_case(seed).check(name)),
-    ("rnn", "fused", lambda seed, name: random_fused_case(seed).check(name)),
-    ("conv", "cudnn", check_random_problem),
-    ("ctc", "cudnn", test_ctc.check_random_batch),
-    ("lrn", "cudnn", test_lrn.check_random_problem),
-    ("rnn options", "cudnn", functools.partial(problems.check_rnn, kernels="cudnn")),
-    ("rnn options", "fused", functools.partial(problems.check_rnn, kernels="fused")),
-    ("conv options", "cudnn", problems.check_conv),
-    ("ctc options", "cudnn", problems.check_ctc),
-    ("lrn options", "cudnn", problems.check_lrn),
-    ("depthwise", "fused", depthwise_cases.check_random_problem),
-    ("depthwise options", "fused", functools.partial(problems.check_conv, is_depthwise=True)),
+Check = Callable[[int, str | None], Outcome]  # of a seed and an implementation
+
+
+def judged(draw: Callable[[int, str | None], Problem]) -> Check:
+    return lambda seed, implementation: judge(draw(seed, implementation), implementation)
+
+
+def asserted(check: Callable[[int, str | None], None]) -> Check:
+    def outcome(seed: int, implementation: str | None) -> Outcome:
+        poison_memory()
+        check(seed, implementation)
+        return "passed", ""
+
+    return outcome
+
+
+CHECKS = {
+    "small rnn": judged(rnn_problems.small),
+    "tuned rnn": judged(rnn_problems.tuned),
+    "wide rnn": judged(rnn_problems.wide),
+    "rnn": judged(rnn_problems.by_default),
+    "general conv": judged(problems.general_conv),
+    "conv": judged(problems.conv),
+    "depthwise": judged(functools.partial(problems.conv, is_depthwise=True)),
+    "tiled depthwise": asserted(depthwise_cases.check_random_problem),
+    "ctc": judged(problems.ctc),
+    "ctc against optax": asserted(test_ctc.check_random_batch),
+    "lrn": judged(problems.lrn),
+}
+# Problems take these in turn, with one of the implementations. A seed also picks the dtype and the
+# like by its remainder, so their number shares no factor with 2, 3 or 7.
+TURNS = [
+    ("small rnn", ["cudnn"]),
+    ("general conv", ["cudnn"]),
+    ("small rnn", ["fused"]),
+    ("conv", ["cudnn"]),
+    ("tuned rnn", ["cudnn"]),
+    ("depthwise", ["fused"]),
+    ("tuned rnn", ["fused"]),
+    ("ctc", ["cudnn"]),
+    ("wide rnn", ["fused"]),
+    ("lrn", ["cudnn"]),
+    ("rnn", [None]),
+    ("tiled depthwise", ["fused"]),
+    ("conv", [None]),
+    ("small rnn", ["cudnn", "fused"]),
+    ("general conv", ["cudnn", "cudnn", "cudnn", None, "xla"]),
+    ("tuned rnn", ["fused"]),
+    ("conv", ["cudnn", "cudnn", "xla"]),
+    ("wide rnn", [None, None, "cudnn"]),
+    ("depthwise", [None, None, "cudnn", "xla"]),
+    ("ctc", [None, None, "xla"]),
+    ("tiled depthwise", ["fused"]),
+    ("rnn", ["xla", "xla", None]),
+    ("lrn", ["cudnn", None, "xla"]),
+    ("depthwise", ["fused"]),
+    ("ctc against optax", ["cudnn", "cudnn", None]),
 ]
 
 
-def poison_memory() -> None:
-    """Leaves NaNs, in every floating dtype, in the part of XLA's pool that comes next."""
-    sizes = [2**power for power in range(8, 26) for _ in range(2)]
-    jax.block_until_ready([jnp.full(size, 0xFF, jnp.uint8) for size in sizes])
+def turn_of(number: int) -> tuple[str, str | None]:
+    kind, implementations = TURNS[number % len(TURNS)]
+    return kind, Dice(number, 4).pick(*implementations)
 
 
-def miss_of_plain_jax(run: Callable[[int, str], object], seed: int) -> float:
-    """The error of `"xla"` on the CPU in the problem's own dtype, or 0 if it is in tolerance."""
+def kind_of(number: int) -> str:
+    return "{} on {}".format(*turn_of(number))
+
+
+def check(number: int) -> Outcome:
+    kind, implementation = turn_of(number)
     try:
-        with jax.default_device(jax.devices("cpu")[0]):
-            run(seed, "xla")
-    except Inexact as miss:
-        return miss.error
-    return 0
-
-
-def check(job: int) -> Outcome:
-    seed, kind = divmod(job, len(CHECKS))
-    operation, implementation, run = CHECKS[kind]
-    name = f"problem {job} ({operation} on {implementation}, seed {seed})"
-    try:
-        poison_memory()
-        run(seed, implementation)
-    except Inexact as miss:
-        plain = miss_of_plain_jax(run, seed)
-        if miss.error <= 2 * plain < math.inf:
-            errors = f"an error of {miss.error:.3g}, and plain JAX's is {plain:.3g}"
-            return "beyond the dtype", f"{name}: {errors}"
-        return "failed", f"{name}: {miss}"
-    except Exception as error:
-        return "failed", f"{name}: {error!r}"
-    return "passed", ""
+        verdict, report = CHECKS[kind](number, implementation)
+    except Exception:
+        verdict, report = "failed", traceback.format_exc()
+    return verdict, report and f"problem {number} ({kind_of(number)}): {report}"
 
 
 if __name__ == "__main__":
-    run_jobs("sweep", __doc__, check, count=1800)
+    run_jobs("sweep", __doc__, check, count=1500, kind_of=kind_of)
