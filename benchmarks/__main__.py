@@ -17,7 +17,7 @@ from jax_cudnn import _dispatch, _extension
 from jax_cudnn._recurrence import device
 
 SUITES = ("rnn", "scan", "conv", "depthwise", "layers", "losses", "models", "accelerate")
-DIAGNOSTIC_SUITES = ("defaults", "sweep", "scaling", "tilings")
+DIAGNOSTIC_SUITES = ("defaults", "sweep", "scaling", "tilings", "widths")
 MODES = ("inference", "training")
 
 
