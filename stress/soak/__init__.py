@@ -1,0 +1,1 @@
+"""Long runs, many kernels and many processes. `python -m stress.soak` runs them."""
