@@ -3,6 +3,7 @@
 import argparse
 import functools
 import os
+from collections.abc import Callable, Iterable
 from typing import Any
 
 # Each array gets an allocation of its own, so that a stray access can't land in XLA's pool.
@@ -22,6 +23,7 @@ from tests.checks import with_gradients
 from tests.conv import depthwise_cases
 from tests.rnn.cases import Case
 from tests.rnn.test_fused import DTYPES, TILINGS, WITH_ONE_PRODUCT
+from tests.scan import bodies
 from tests.test_ctc import batch, loss_and_gradient
 from tests.transforms.operations import OPERATIONS
 
@@ -79,8 +81,15 @@ def rnn() -> None:
     check_finite("lstm with constant lengths", step(*case.operands()))
 
 
-def depthwise() -> None:
-    for seed in range(DEPTHWISE_PROBLEMS):
+def scan(cell: str, tiling: str, steps: int, hidden: int) -> None:
+    loop = bodies.of_benchmark(cell, batch=2, hidden=hidden)
+    run = functools.partial(bodies.fused, tuning=jc.Tuning(algorithm=tiling))
+    step = with_gradients(functools.partial(loop.run, run))
+    check_finite(f"{cell} on {tiling}", step(*loop.operands(steps=steps)))
+
+
+def depthwise(seeds: Iterable[int]) -> None:
+    for seed in seeds:
         run, operands, _ = depthwise_cases.random_problem(seed)
         step = with_gradients(functools.partial(run, "fused"))
         check_finite(f"depthwise, seed {seed}", step(*operands))
@@ -93,10 +102,31 @@ def operation(name: str) -> None:
     check_finite(name, with_gradients(chosen.loss("cudnn"))(chosen.weights, chosen.x))
 
 
+# Each kind of kernel on a few blocks, none of them full, which racecheck soon gets through.
+SMALL_PARTS: dict[str, Callable[[], None]] = {
+    "small-block": functools.partial(lstm, "cluster_1x32x8", "float32", 5, 28),
+    "small-cluster": functools.partial(lstm, "cluster_2x32x16", "bfloat16", 11, 60),
+    "small-grid": functools.partial(lstm, "grid_1x16x8", "float32", 5, 28),
+    "small-split-grid": functools.partial(lstm, "grid_2x16x16", "float16", 11, 28),
+    # Its weights overflow the registers into shared memory, in both passes.
+    "small-shared-grid": functools.partial(lstm, "grid_2x64x8", "bfloat16", 5, 316),
+    "small-projected-cluster": functools.partial(lstm, "cluster_2x32x4", "float32", 3, 60, 20),
+    "small-projected-grid": functools.partial(lstm, "grid_1x16x8", "bfloat16", 5, 28, 12),
+    "small-norm-block": functools.partial(scan, "layer-norm", "cluster_1x32x4", 3, 28),
+    "small-norm-cluster": functools.partial(scan, "layer-norm", "cluster_2x32x4", 3, 40),
+    "small-norm-grid": functools.partial(scan, "layer-norm", "grid_1x16x8", 3, 28),
+    "small-serial": functools.partial(scan, "min-gru", "pointwise", 37, 20),
+    "small-chunks": functools.partial(scan, "min-gru", "chunks_32", 140, 20),  # past one round
+    "small-depthwise": functools.partial(depthwise, (1, 3)),
+    "small-depthwise-in-one-pass": functools.partial(depthwise, (6, 8)),  # both gradients at once
+}
+
+
 def main() -> None:
     parts = {name: functools.partial(fused, n, name) for n, name in enumerate(TILINGS)}
     parts |= {name: functools.partial(lstm, *arguments) for name, arguments in LSTMS.items()}
-    parts |= {"ctc": ctc, "rnn": rnn, "random-depthwise": depthwise}
+    random_depthwise = functools.partial(depthwise, range(DEPTHWISE_PROBLEMS))
+    parts |= {"ctc": ctc, "rnn": rnn, "random-depthwise": random_depthwise} | SMALL_PARTS
     parts |= {name: functools.partial(operation, name) for name in OPERATIONS}
     parser = argparse.ArgumentParser(prog="python -m stress.kernels", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
