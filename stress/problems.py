@@ -137,7 +137,7 @@ def _conv_trials(dice: Dice, arrays: dict[str, np.ndarray]) -> list[Trial]:
         dice.pick(*with_extreme_cotangents((arrays,), dtype)),
     ]
     if "bias" in arrays:
-        trials.append(Trial("a huge bias", (arrays | {"bias": scaled(arrays["bias"], 2049)},)))
+        trials.append(Trial("a huge bias", (arrays | {"bias": scaled(arrays["bias"], 2**11)},)))
     return trials
 
 

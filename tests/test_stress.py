@@ -1,34 +1,55 @@
-"""The sweep's problems and verdicts, on the stand-in."""
+"""The stress tools' problems and verdicts, on the stand-in."""
 
+import jax
 import numpy as np
 import pytest
 
 from stress import sweep
-from tests.checks import assert_close
+from stress.judge import Problem, Trial, judge
+from stress.soak import programs
 
-pytestmark = pytest.mark.parametrize("implementation", ["stand-in"], indirect=True)
+pytestmark = pytest.mark.parametrize("implementation", ["default"], indirect=True)
 
 
-@pytest.mark.parametrize("job", range(5, 12))
-def test_a_problem_of_each_kind_with_options(implementation, job):
-    assert sweep.check(job) == ("passed", "")
+@pytest.mark.parametrize("turn", range(3, 10))
+def test_a_problem_of_each_kind(implementation, turn):
+    assert sweep.check(2000 + turn) == ("passed", "")
+
+
+@pytest.mark.parametrize("n", range(3))
+def test_the_soak_s_programs_match_their_answers(implementation, n):
+    program = programs.numbered(n)
+    program.check()
+    with pytest.raises(AssertionError, match="relative error"):
+        program._replace(expected=program.expected * 1.01).check()
+
+
+def verdict_on(ours, plain=(0, 0), name="fused", x=(3.0, 1.0)):
+    """Two results, each `x[0] - x[1]`, with these relative errors below float64."""
+
+    def run(implementation, x):
+        errors = (0, 0) if x.dtype == np.float64 else plain if implementation == "xla" else ours
+        exact = x[0] - x[1]
+        return [exact + jax.lax.stop_gradient(exact * error) for error in errors]
+
+    return judge(Problem("made up", run, [Trial("", (np.float32(x),))], "tf32"), name)[0]
 
 
 @pytest.mark.parametrize(
-    ("ours", "plain", "verdict"),
+    ("arguments", "verdict"),
     [
-        (0.01, 0, "failed"),
-        (0.01, 0.008, "beyond the dtype"),
-        (0.1, 0.008, "failed"),
-        (np.nan, 0.008, "failed"),
-        (np.nan, np.nan, "failed"),
+        ({"ours": (0.003, 0)}, "passed"),
+        ({"ours": (0.01, 0)}, "failed"),
+        ({"ours": (0.01, 0), "plain": (0.008, 0)}, "beyond the dtype"),
+        ({"ours": (0.01, 0), "plain": (0, 0.008)}, "failed"),
+        ({"ours": (0.01, 0.01), "plain": (0, 0.008)}, "failed"),
+        ({"ours": (0.1, 0), "plain": (0.008, 0)}, "failed"),
+        ({"ours": (0.1, 0), "plain": (1, 0)}, "failed"),
+        ({"ours": (np.nan, 0), "plain": (np.nan, 0)}, "failed"),
+        ({"ours": (0, 0), "plain": (0.008, 0), "name": "xla"}, "failed"),
+        ({"ours": (0.01, 0), "x": (101, 100)}, "beyond the dtype"),
+        ({"ours": (0.5, 0), "x": (10_001, 10_000)}, "failed"),
     ],
 )
-def test_a_miss_is_excused_only_near_that_of_plain_jax(
-    implementation, monkeypatch, ours, plain, verdict
-):
-    def run(seed, name):
-        assert_close(1.0 + (plain if name == "xla" else ours), 1.0)
-
-    monkeypatch.setattr(sweep, "CHECKS", [("made up", implementation, run)])
-    assert sweep.check(0)[0] == verdict
+def test_a_miss_is_excused_only_by_its_own_array_s_rounding(implementation, arguments, verdict):
+    assert verdict_on(**arguments) == verdict
