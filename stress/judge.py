@@ -22,6 +22,7 @@ class Trial(NamedTuple):
     name: str
     operands: tuple[Any, ...]
     cotangent_scale: float = 1.0
+    must_beat_plain_jax: bool = False  # where we promise digits that it loses
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +95,7 @@ def judge(problem: Problem, implementation: str | None) -> Outcome:
             moved, missed = max(each[name].error for each in of_rounding), of_plain[name].error
             # "xla" can't vouch for itself, and nor can a result that is wholly lost.
             vouches = implementation != "xla" and missed <= MOST_EXCUSED * gap.largest
+            vouches &= not trial.must_beat_plain_jax
             excused = min(max(4 * moved, 2 * missed * vouches), MOST_EXCUSED * gap.largest)
             if verdict != "failed":
                 verdict = "beyond the dtype" if gap.error <= excused else "failed"

@@ -22,6 +22,7 @@ from tests.rnn.cases import BOTH, Case, random_case
 from tests.rnn.test_fused import random_fused_case, tilings_of
 
 GATES = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}
+SATURATED_GATE = "a saturated gate"
 Operands = tuple[Any, np.ndarray, Any]  # the weights, `x` and the state
 
 
@@ -110,7 +111,8 @@ def _problem(case: Case, implementation: str | None, narrow: str | None = None) 
     extremes = _extremes(dice, case, implementation, arithmetic)
     trials = [Trial("ordinary", operands)]
     for name in dice.rng.permutation(list(extremes))[: 4 if case.hidden <= 256 else 2]:
-        trials.append(Trial(str(name), extremes[name](*jax.tree.map(np.copy, operands))))
+        changed = extremes[name](*jax.tree.map(np.copy, operands))
+        trials.append(Trial(str(name), changed, must_beat_plain_jax=name == SATURATED_GATE))
     trials.append(dice.pick(*with_extreme_cotangents(operands, arithmetic)))
     options = {name: "…" if isinstance(v, np.ndarray) else v for name, v in case.options.items()}
     description = repr(dataclasses.replace(case, options=options | {"dtype": narrow}))
@@ -142,7 +144,7 @@ def _extremes(
     # Only the fused kernels promise the digits of a gate that is saturated throughout.
     is_promised = arithmetic == "tf32" or arithmetic == case.dtype == "bfloat16"
     if implementation == "fused" and is_promised and "b_ih" in case.biases:
-        extremes["a saturated gate"] = partial(_saturate_gate, dice, case)
+        extremes[SATURATED_GATE] = partial(_saturate_gate, dice, case)
     return extremes
 
 
