@@ -64,10 +64,10 @@ class Conv:
 
 
 class Depthwise:
-    # These are estimates. A warp spans the channels, and with a large multiplier a convolution is
-    # close to a product, which tensor cores are better at.
-    FEWEST_CHANNELS, MOST_MULTIPLIER = 8, 4
-    FEWEST_VALUES = 2**18  # in the result; under this the gain isn't worth a compilation
+    # The kernels won on every problem that was timed, and these are the edges of those problems.
+    # Past them a convolution is close to a dense one, or too small to be worth a compilation.
+    FEWEST_CHANNELS, MOST_MULTIPLIER = 3, 16
+    FEWEST_VALUES = 2**16  # in the result
 
 
 class Ctc:
