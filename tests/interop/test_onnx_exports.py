@@ -1,5 +1,7 @@
 """What PyTorch's exporters and ONNX Runtime's quantiser really write."""
 
+import warnings
+
 import pytest
 
 import jax_cudnn as jc
@@ -85,6 +87,27 @@ def test_reshaping_that_changes_nothing(export, how):
 def test_pairs_that_are_no_stack(export, between, message, how):
     with pytest.raises(ValueError, match=f"{message}.*one of ..\\/lower\\/GRU"):
         jc.interop.from_onnx(export(Pair(between), how))
+
+
+class WithOwnState(torch.nn.Module):
+    def __init__(self, value):
+        super().__init__()
+        self.gru = torch.nn.GRU(INPUT, 8, batch_first=True)
+        self.h = torch.nn.Parameter(torch.full((1, 1, 8), value))
+
+    def forward(self, x):
+        return self.gru(x, self.h.expand(1, x.shape[0], 8).contiguous())
+
+
+@pytest.mark.parametrize("how", ["default", "traced", "not folded"])
+def test_a_learned_initial_state_is_not_dropped_in_silence(export, how):
+    learned, zeros = WithOwnState(0.5), export(WithOwnState(0.0), how)
+    with pytest.warns(UserWarning, match="learned states"):
+        weights = jc.interop.from_onnx(export(learned, how))
+    state = jc.init_state(weights, len(X)) + 0.5
+    assert_close(jc.gru(weights, X, state)[0], output(learned))
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        jc.interop.from_onnx(zeros)
 
 
 def test_a_projection_is_refused(export):

@@ -1,5 +1,6 @@
 """ONNX's LSTM, GRU and RNN nodes. The modules below import `onnx`, so they load on first use."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ def from_onnx(
     """Converts the weights of an ONNX graph's LSTM, GRU or RNN nodes, as one stack.
 
     A node's `initial_h`, `initial_c` and `sequence_lens` are no weights: pass them to the call.
+    A learned initial state gets a warning.
 
     Args:
         model: A `ModelProto`, as from `onnx.load`, or its graph.
@@ -37,7 +39,14 @@ def from_onnx(
     chosen = layer.choose(graph.read_nodes(model), nodes)
     stack = [layer.read_layer(node, variant) for node in chosen]
     stacking.check_stack(chosen, stack)
-    return assemble(stack)
+    weights = assemble(stack)
+    if learned := [name for node in chosen for name in layer.learned_states(node)]:
+        warnings.warn(
+            f"model starts from the learned states {learned}, which are not among the weights. "
+            "Pass them to the call as state, or it starts from zeros and is another function",
+            stacklevel=2,
+        )
+    return weights
 
 
 def to_onnx(
