@@ -15,6 +15,7 @@ TOOLS = ("racecheck", "memcheck")  # the slower first
 OPTIONS = (
     *("--report-api-errors", "no", "--target-processes", "application-only"),
     *("--error-exitcode", "1", "--print-limit", "5"),
+    *("--launch-timeout", "0"),  # on busy cores, JAX takes longer to start than it would wait
     # Every kernel that we compile at run time has this name. XLA's would take most of the time.
     *("--kernel-name", "kne=Kernel"),
 )
