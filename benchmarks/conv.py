@@ -73,7 +73,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
             entry for name in names for entry in _entries(name, mode == "training", options.peers)
         )
         report.print_table(f"convolution {mode}, ms", table)
-        report.print_speedup(table, "None", ["lax", "graphed"])
+        report.print_speedup(table, "None", ["lax", "torch", "graphed"])
         report.print_speedup(table, "None", ["lax"])
         report.print_slowest_first_call(table, "cudnn")
         peaks = [
@@ -96,6 +96,7 @@ def _entries(name: str, training: bool, peers: bool) -> Iterator[Entry]:
     yield Entry(name, "None", jax_step(functools.partial(ours, shape, None), w, x, dy))
     if peers:
         yield Entry(name, "lax", jax_step(functools.partial(in_lax, shape, jax.lax), w, x, dy))
+        yield Entry(name, "torch", functools.partial(torch_step, shape, training))
         yield Entry(name, "graphed", lambda: GraphedTorchStep(torch_step(shape, training)))
 
 
