@@ -15,6 +15,7 @@ from tests.checks import GATE_ALLOWANCE, TOLERANCES, on_cpu_in_float64
 ROUNDING = {"float64": -53, "float32": -24, "tf32": -11, "float16": -11, "bfloat16": -8}  # as 2ⁿ
 # No dtype excuses an error past this share of an array's largest value.
 MOST_EXCUSED = 0.25
+ORDINARY = "ordinary"  # the trial whose misses only plain JAX can excuse
 BY_GATE = ("['w_ih']", "['w_hh']", "['b_ih']", "['b_hh']")
 
 
@@ -96,7 +97,8 @@ def judge(problem: Problem, implementation: str | None) -> Outcome:
             # "xla" can't vouch for itself, and nor can a result that is wholly lost.
             vouches = implementation != "xla" and missed <= MOST_EXCUSED * gap.largest
             vouches &= not trial.must_beat_plain_jax
-            excused = min(max(4 * moved, 2 * missed * vouches), MOST_EXCUSED * gap.largest)
+            excuses = 4 * moved * (trial.name != ORDINARY), 2 * missed * vouches
+            excused = min(max(excuses), MOST_EXCUSED * gap.largest)
             if verdict != "failed":
                 verdict = "beyond the dtype" if gap.error <= excused else "failed"
             lines.append(

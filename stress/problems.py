@@ -11,7 +11,7 @@ import numpy as np
 import jax_cudnn as jc
 from jax_cudnn._thresholds import Conv, Depthwise
 from stress.dice import Dice, huge_scale, scaled, with_extreme_cotangents
-from stress.judge import Problem, Trial
+from stress.judge import ORDINARY, Problem, Trial
 from tests.checks import DTYPES, TOLERANCES, normal
 from tests.conv import cases
 
@@ -131,7 +131,7 @@ def _conv_trials(dice: Dice, arrays: dict[str, np.ndarray]) -> list[Trial]:
 
     both = math.sqrt(huge) if dtype == "float16" else huge
     trials = [
-        trial("ordinary", 1, 1),
+        trial(ORDINARY, 1, 1),
         trial(*dice.pick(("huge x, tiny w", huge, 1 / huge), ("tiny x, huge w", 1 / huge, huge))),
         trial(*dice.pick(("all huge", both, both), ("all tiny", 1 / both, 1 / both))),
         dice.pick(*with_extreme_cotangents((arrays,), dtype)),
@@ -173,7 +173,7 @@ def ctc(seed: int, implementation: str | None) -> Problem:
         "offset": logits + logits.dtype.type(dice.pick(-1000, 1000)),
         "an unlikely class": biased,
     }
-    trials = [Trial("ordinary", (logits,))]
+    trials = [Trial(ORDINARY, (logits,))]
     for name in dice.rng.permutation(list(extremes))[: 3 if width < 256 else 1]:
         trials.append(Trial(str(name), (extremes[name],)))
     trials.append(dice.pick(*with_extreme_cotangents((logits,), dtype)))
@@ -204,7 +204,7 @@ def lrn(seed: int, implementation: str | None) -> Problem:
     # Past this, cuDNN's running sum in float64 swamps the smallest squares.
     huge = 2.0**4 if dtype in ("float16", "float64") else 2.0**10
     trials = [
-        Trial("ordinary", (x,)),
+        Trial(ORDINARY, (x,)),
         Trial("huge", (scaled(x, huge),)),
         Trial("tiny", (scaled(x, 1 / huge_scale(dtype)),)),
         *with_extreme_cotangents((x,), dtype),

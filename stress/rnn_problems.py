@@ -16,7 +16,7 @@ import jax_cudnn as jc
 from jax_cudnn._rnn.cells import RESETS_FIRST
 from jax_cudnn._rnn.cudnn.kernels import ALGORITHMS
 from stress.dice import Dice, huge_scale, scaled, with_extreme_cotangents
-from stress.judge import Problem, Trial
+from stress.judge import ORDINARY, Problem, Trial
 from stress.problems import SEARCHES
 from tests.rnn.cases import BOTH, Case, random_case
 from tests.rnn.test_fused import random_fused_case, tilings_of
@@ -109,7 +109,7 @@ def _problem(case: Case, implementation: str | None, narrow: str | None = None) 
     dice, operands = Dice(case.seed, 3), case.operands()
     arithmetic = narrow or case.tolerance(implementation)
     extremes = _extremes(dice, case, implementation, arithmetic)
-    trials = [Trial("ordinary", operands)]
+    trials = [Trial(ORDINARY, operands)]
     for name in dice.rng.permutation(list(extremes))[: 4 if case.hidden <= 256 else 2]:
         changed = extremes[name](*jax.tree.map(np.copy, operands))
         trials.append(Trial(str(name), changed, must_beat_plain_jax=name == SATURATED_GATE))

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from stress import sweep
-from stress.judge import Problem, Trial, judge
+from stress.judge import ORDINARY, Problem, Trial, judge
 from stress.soak import programs
 
 pytestmark = pytest.mark.parametrize("implementation", ["default"], indirect=True)
@@ -24,7 +24,7 @@ def test_the_soak_s_programs_match_their_answers(implementation, n):
         program._replace(expected=program.expected * 1.01).check()
 
 
-def verdict_on(ours, plain=(0, 0), name="fused", x=(3.0, 1.0)):
+def verdict_on(ours, plain=(0, 0), name="fused", x=(3.0, 1.0), trial="extreme"):
     """Two results, each `x[0] - x[1]`, with these relative errors below float64."""
 
     def run(implementation, x):
@@ -32,7 +32,7 @@ def verdict_on(ours, plain=(0, 0), name="fused", x=(3.0, 1.0)):
         exact = x[0] - x[1]
         return [exact + jax.lax.stop_gradient(exact * error) for error in errors]
 
-    return judge(Problem("made up", run, [Trial("", (np.float32(x),))], "tf32"), name)[0]
+    return judge(Problem("made up", run, [Trial(trial, (np.float32(x),))], "tf32"), name)[0]
 
 
 @pytest.mark.parametrize(
@@ -48,6 +48,7 @@ def verdict_on(ours, plain=(0, 0), name="fused", x=(3.0, 1.0)):
         ({"ours": (np.nan, 0), "plain": (np.nan, 0)}, "failed"),
         ({"ours": (0, 0), "plain": (0.008, 0), "name": "xla"}, "failed"),
         ({"ours": (0.01, 0), "x": (101, 100)}, "beyond the dtype"),
+        ({"ours": (0.01, 0), "x": (101, 100), "trial": ORDINARY}, "failed"),
         ({"ours": (0.5, 0), "x": (10_001, 10_000)}, "failed"),
     ],
 )
