@@ -4,6 +4,7 @@ docs/limits.md states the same bounds.
 """
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -122,6 +123,26 @@ def test_a_bias_cancels_the_input_s_mean_before_any_rounding(implementation, mod
     parameters[name] = -30 * np.float32(parameters["w_ih"]).sum(axis=1)
     operands = weights, (np.float32(x) + 30).astype(x.dtype), state
     check_each_gate(implementation, case, operands, 1.5e-2)
+
+
+@on_fused
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_gradient_that_cancels_is_within_one_rounding_of_its_terms(implementation, dtype):
+    case = Case("lstm", 1, (), 3, 32, dtype=dtype)
+    weights, x, state = case.operands()
+    parameters, x = weights["layer_0"]["forward"], np.zeros_like(x)  # so w_ih moves no gate
+
+    def exact():
+        _, (dweights, dx, _) = reference(lambda *a: case.run("xla", *a), weights, x, state)
+        return dweights["layer_0"]["forward"]["b_ih"], dx
+
+    dgates, dx = exact()
+    parameters["w_ih"] -= (np.outer(dgates, dx) / (dgates @ dgates)).astype(x.dtype)
+    _, expected = exact()
+    _, (_, actual, _) = with_gradients(lambda *a: case.run(implementation, *a))(weights, x, state)
+    rounding = float(jnp.finfo(dtype).eps) / 2 * (abs(dgates) @ abs(np.float64(parameters["w_ih"])))
+    np.testing.assert_array_less(abs(expected[0]), rounding)
+    np.testing.assert_array_less(abs(np.float64(actual) - expected)[0], rounding)
 
 
 @on_fused
