@@ -29,6 +29,8 @@ class Step(Protocol):
 class JaxStep:
     """`function(*fixed, *fresh)`, compiled ahead of time."""
 
+    donated: tuple[int, ...] = ()
+
     def __init__(
         self,
         function: Callable[..., Any],
@@ -38,7 +40,7 @@ class JaxStep:
         self.fixed, self.fresh_inputs = fixed, fresh
         inputs = fresh()
         start = time.perf_counter()
-        self._lowered = jax.jit(function).lower(*fixed, *inputs)
+        self._lowered = jax.jit(function, donate_argnums=self.donated).lower(*fixed, *inputs)
         self.compile_seconds = time.perf_counter() - start
 
     @functools.cached_property
@@ -60,6 +62,17 @@ class JaxStep:
         """Operands, results and XLA's temporaries. Our workspace is not among them."""
         use = self._compiled.memory_analysis()
         return use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
+
+
+class InPlaceStep(JaxStep):
+    """`function(state, *fresh)` gives the next state in the same buffers, and a result."""
+
+    donated = (0,)
+
+    def run(self, inputs: Any) -> Any:
+        state, result = super().run(inputs)
+        self.fixed = (state,)
+        return result
 
 
 class TorchStep:

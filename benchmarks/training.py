@@ -13,20 +13,23 @@ from benchmarks.timing import JaxStep
 
 Fresh = Callable[[], tuple[Any, ...]]
 
+ADAM = optax.adam(1e-4)
 
-def adam_step(
-    loss: Callable[..., Any], weights: Any, fresh: Fresh, accelerate: bool, has_aux: bool = False
-) -> JaxStep:
+
+def adam_step(loss: Callable[..., Any], weights: Any, fresh: Fresh, accelerate: bool) -> JaxStep:
     """A step down `loss(weights, *fresh())`."""
-    optimizer = optax.adam(1e-4)
-    differentiate = jax.value_and_grad(jc.accelerate(loss) if accelerate else loss, has_aux=has_aux)
+    differentiate = jax.value_and_grad(jc.accelerate(loss) if accelerate else loss)
 
     def step(weights: Any, moments: Any, *batch: Any) -> Any:
         value, gradients = differentiate(weights, *batch)
-        updates, moments = optimizer.update(gradients, moments)
-        return optax.apply_updates(weights, updates), moments, value
+        return *adam_update(weights, moments, gradients), value
 
-    return JaxStep(step, (weights, jax.jit(optimizer.init)(weights)), fresh)
+    return JaxStep(step, (weights, jax.jit(ADAM.init)(weights)), fresh)
+
+
+def adam_update(weights: Any, moments: Any, gradients: Any) -> tuple[Any, Any]:
+    updates, moments = ADAM.update(gradients, moments)
+    return optax.apply_updates(weights, updates), moments
 
 
 def draw_weights(init: Callable[..., Any], *batch: Any) -> Any:

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+import jax_cudnn as jc
 from benchmarks import data
-from benchmarks.timing import JaxStep
-from benchmarks.training import adam_step, draw_weights
+from benchmarks.timing import InPlaceStep, JaxStep
+from benchmarks.training import ADAM, adam_update, draw_weights
 
 IMAGES, CLASSES = (128, 32, 32, 3), 10
 WIDTHS, BLOCKS = (16, 32, 64), 3  # blocks of each width
@@ -44,6 +45,7 @@ class ResNet(nn.Module):
 
 
 def classifier_step(model: nn.Module, images: jax.Array, accelerate: bool) -> JaxStep:
+    """In place, or allocating its hundreds of results would take longer than the GPU does."""
     labels = jax.device_put(np.arange(len(images), dtype=np.int32) % CLASSES)
     variables = draw_weights(model.init, images)
 
@@ -52,10 +54,15 @@ def classifier_step(model: nn.Module, images: jax.Array, accelerate: bool) -> Ja
         logits, statistics = model.apply(variables, images, mutable="batch_stats")
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), statistics
 
-    def fresh() -> tuple[Any, ...]:
-        return variables["batch_stats"], jnp.copy(images), labels
+    differentiate = jax.value_and_grad(jc.accelerate(loss) if accelerate else loss, has_aux=True)
 
-    return adam_step(loss, variables["params"], fresh, accelerate, has_aux=True)
+    def step(state: Any, *batch: jax.Array) -> Any:
+        params, moments, statistics = state
+        (value, updated), gradients = differentiate(params, statistics, *batch)
+        return (*adam_update(params, moments, gradients), updated["batch_stats"]), value
+
+    state = variables["params"], jax.jit(ADAM.init)(variables["params"]), variables["batch_stats"]
+    return InPlaceStep(step, (state,), lambda: (jnp.copy(images), labels))
 
 
 def step(accelerate: bool) -> JaxStep:
