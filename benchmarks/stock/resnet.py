@@ -45,7 +45,7 @@ class ResNet(nn.Module):
 
 
 def classifier_step(model: nn.Module, images: jax.Array, accelerate: bool) -> JaxStep:
-    """In place, or allocating its hundreds of results would take longer than the GPU does."""
+    """In place, as the host bounds these steps, and would have hundreds of results to allocate."""
     labels = jax.device_put(np.arange(len(images), dtype=np.int32) % CLASSES)
     variables = draw_weights(model.init, images)
 
