@@ -33,7 +33,9 @@ def cases() -> Iterator[tuple[str, int, int]]:
     """Each tiling, with a hidden size and a batch: one full cluster, or a GPU full of grids."""
     resident = min(each.resident_blocks for each in device.gpu_limits())
     for hidden in (4, *WIDE):
-        for tiling, units in device.tilings(hidden, (ProductShape(4, hidden, hidden),)).items():
+        shapes = (ProductShape(4, hidden, hidden),)
+        layer = _recurrence.Layer.of(cells.lstm(), jnp.dtype("float32"), hidden, shapes)
+        for tiling, units in device.tilings(layer).items():
             block_units, sequences = map(int, tiling.split("x")[1:])
             if tiling.startswith("cluster") and hidden == 4:
                 yield tiling, units, sequences

@@ -7,8 +7,11 @@ import numpy as np
 from jax.lax import DotAlgorithm, DotAlgorithmPreset, Precision
 
 from jax_cudnn._arguments import accumulator_dtype
+from jax_cudnn._shapes import Size, is_symbolic
 
 ResolvedPrecision = Precision | DotAlgorithm | DotAlgorithmPreset
+
+_LEAST_TF32_SIZE = 16
 
 # Presets that only restate a precision, given operands of this dtype.
 _PLAIN_PRESETS = {
@@ -45,6 +48,11 @@ def _as_precision(precision: Any) -> Precision:
         "precision must be None, 'default', 'high', 'highest', a jax.lax.Precision or a dot "
         f"algorithm, got {precision!r}"
     )
+
+
+def is_narrow(*sizes: Size) -> bool:
+    """Whether XLA may give a product of these sizes all of float32's digits, at any precision."""
+    return any(is_symbolic(size) or size < _LEAST_TF32_SIZE for size in sizes)
 
 
 def product(

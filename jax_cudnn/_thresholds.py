@@ -23,6 +23,12 @@ class Fused:
     LEAST_WIDE_HIDDEN, FEWEST_WIDE_STEPS, MOST_WIDE_WORK = 513, 8, 2**30
 
 
+class Exact:
+    # A step of XLA's loop takes this long for each stage and once more, and then its multiply-adds,
+    # at these many a microsecond.
+    XLA_STAGE_MICROSECONDS, XLA_RATE, XLA_RATE_AT_HIGHEST = 4, 1e8, 1.5e7
+
+
 class CudnnRnn:
     # It costs more to start than XLA, and earns that back over many steps or much work, which is
     # steps * sequences * hidden².

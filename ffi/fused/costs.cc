@@ -38,6 +38,24 @@ float InGrid(const Layer& layer, const Tiling& tiling, int k) {
   return std::hypot(trip, groups * turn);
 }
 
+// With exact products, a step takes one group's round trip or all groups' multiply-adds.
+float ExactlyInCluster(const Layer& layer, const Tiling& tiling, int k) {
+  const WeightTiles tiles = ClusterLayout{layer, tiling}.Weights(k);
+  const int peers = tiling.blocks > 1 ? tiling.blocks : 0, units = tiling.ThreadUnits();
+  const int turns = Ceiling(tiles.BusyWarps(), 4) * tiles.WarpRows();  // on a scheduler
+  const float work = turns * (0.02f + 0.02f * tiles.WarpColumns() * tiling.GroupSequences());
+  const float trip = 0.33f + 0.07f * units + 0.012f * peers;
+  return std::max(trip + work, tiling.Groups() * (work + 0.05f + 0.06f * units));
+}
+
+float ExactlyInGrid(const Layer& layer, const Tiling& tiling, int k) {
+  const GridProduct product = GridLayout{layer, tiling}.Product(k);
+  const int is_split = product.Split() > 1, units = tiling.ThreadUnits();
+  const float work = 0.1f + product.WarpTiles() * (0.03f + 0.021f * tiling.GroupSequences());
+  const float trip = 0.8f + 0.52f * is_split + 0.19f * units + 0.07f * product.WarpChunks();
+  return std::max(trip + work, tiling.Groups() * (work + 0.16f * is_split + 0.08f * units));
+}
+
 }  // namespace
 
 float StepMicroseconds(const Layer& layer, const Tiling& tiling, int unit_registers) {
@@ -47,10 +65,10 @@ float StepMicroseconds(const Layer& layer, const Tiling& tiling, int unit_regist
   const float crowding = std::max(1.f, cells * unit_registers / kMostRegisters);
   const float hop = tiling.exchange == Exchange::kGrid ? 0.8f : tiling.blocks > 1 ? 0.2f : 0;
   float total = layer.reductions * (hop + 0.1f * cells);
-  for (int k = 0; k < layer.product_count; ++k) {
-    total +=
-        tiling.exchange == Exchange::kGrid ? InGrid(layer, tiling, k) : InCluster(layer, tiling, k);
-  }
+  const auto in_grid = layer.is_exact ? ExactlyInGrid : InGrid;
+  const auto in_cluster = layer.is_exact ? ExactlyInCluster : InCluster;
+  for (int k = 0; k < layer.product_count; ++k)
+    total += (tiling.exchange == Exchange::kGrid ? in_grid : in_cluster)(layer, tiling, k);
   return total * crowding * crowding;
 }
 

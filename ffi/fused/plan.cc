@@ -36,13 +36,14 @@ std::string Source(const Problem& problem, const Tiling& tiling) {
   text << "constexpr Layer kLayer = {" << layer.hidden << ", " << layer.directions << ", "
        << layer.starts_reversed << ", " << layer.has_skips << ", " << layer.has_resets << ", "
        << layer.is_training << ", " << layer.is_backward << ", " << layer.finds_dscalars << ", "
-       << layer.reductions << ", " << layer.reduction_size << ", " << layer.product_count << ", {";
+       << layer.is_exact << ", " << layer.reductions << ", " << layer.reduction_size << ", "
+       << layer.product_count << ", {";
   for (const auto& [gates, operand_units, result_units] : problem.products)
     text << "{" << gates << ", " << operand_units << ", " << result_units << "}, ";
   // Forward, no product has several planes to split.
   text << "}};\nconstexpr Tiling kTiling = {Exchange::" << exchange << ", " << tiling.blocks << ", "
        << tiling.block_units << ", " << tiling.sequences << ", "
-       << (problem.is_backward ? tiling.split : 1) << "};\n";
+       << (problem.is_backward ? tiling.split : 1) << ", " << tiling.is_exact << "};\n";
   text << "#include \"cell_math.cuh\"\n"
        << problem.cell_source << "#include \"" << cells << ".cuh\"\n"
        << "#include \"" << kernel << ".cuh\"\n";

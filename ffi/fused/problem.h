@@ -16,7 +16,8 @@ namespace jax_cudnn::fused {
 using Products = std::vector<std::array<int64_t, 3>>;
 
 // A forward layer in one direction, which is all that decides whether a tiling fits.
-Layer LayerOf(int64_t hidden, const Products& products, int64_t reductions, int64_t reduction_size);
+Layer LayerOf(int64_t hidden, const Products& products, int64_t reductions, int64_t reduction_size,
+              bool is_exact);
 
 // All that its kernel and launch depend on. It is also the key of its plan.
 struct Problem {
@@ -24,7 +25,8 @@ struct Problem {
   Products products;
   int64_t reductions, reduction_size;
   int64_t unit_registers;  // roughly, what a cell thread needs for each of its units
-  bool is_affine;          // in its states, with no stage
+  bool is_affine;          // in its one state, with no stage
+  bool has_exact_products;
   bool is_backward, is_training, finds_dscalars, starts_reversed, has_skips, has_resets;
   std::string dtype, input_dtype;
   std::string tiling;       // empty for the best
@@ -64,6 +66,7 @@ Problem ReadProblem(const Source& source, int64_t members, int64_t batch) {
       .unit_registers = 3 * (count("sums") + count("states") + count("constants")) +
                         2 * (count("totals") + count("scalars")) + count("outputs"),
       .is_affine = flag("is_affine"),
+      .has_exact_products = flag("has_exact_products"),
       .is_backward = flag("is_backward"),
       .is_training = flag("is_training"),
       .finds_dscalars = flag("finds_dscalars"),

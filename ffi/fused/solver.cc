@@ -24,7 +24,7 @@ bool FitsCluster(const Layer& layer, const Tiling& tiling) {
         !layer.is_backward || warp_rows % block_rows == 0 || block_rows % warp_rows == 0;
     if (!is_aligned || tiles.rows % warp_rows != 0 || tiles.BusyWarps() > kProductWarps)
       return false;
-    registers += kClusterTileRegisters * warp_rows * tiles.WarpColumns();
+    registers += kClusterTileRegisters * tiling.Width() * warp_rows * tiles.WarpColumns();
   }
   return registers <= kThreadRegisters;
 }
@@ -79,19 +79,30 @@ int ResidentTeams(const Limits& limits, const Tiling& tiling) {
   return tiling.exchange == Exchange::kCluster ? limits.resident_clusters[tiling.blocks - 1] : 1;
 }
 
+int64_t Waves(const Limits& limits, const Tiling& tiling, int64_t networks, int64_t batch) {
+  const int64_t teams = networks * ((batch - 1) / tiling.sequences + 1);
+  return (teams - 1) / ResidentTeams(limits, tiling) + 1;
+}
+
 std::vector<Tiling> Tilings(const Limits& limits, const Layer& layer) {
   if (!layer.HasStages() && !limits.resident_clusters.empty()) return PointwiseTilings(layer);
+  // Exact products cost the same for each sequence, so they also come in small and odd numbers.
+  const auto counts = [&](std::vector<int> always, std::vector<int> if_exact) {
+    if (layer.is_exact) always.insert(always.end(), if_exact.begin(), if_exact.end());
+    return always;
+  };
   std::vector<Tiling> tilings;
   for (int blocks = 1; blocks <= std::ssize(limits.resident_clusters); ++blocks) {
     for (const int units : {32, 64, 128}) {
-      for (const int sequences : {4, 8, 16})
-        tilings.push_back({Exchange::kCluster, blocks, units, sequences, 1});
+      for (const int sequences : counts({4, 8, 16}, {1, 2, 12, 20}))
+        tilings.push_back({Exchange::kCluster, blocks, units, sequences, 1, layer.is_exact});
     }
   }
   for (const int split : {1, 2, 4}) {
     for (const int units : {16, 32, 64}) {
-      for (const int sequences : {8, 16, 24, 32})
-        tilings.push_back({Exchange::kGrid, Ceiling(layer.hidden, units), units, sequences, split});
+      for (const int sequences : counts({8, 16, 24, 32}, {1, 2, 4}))
+        tilings.push_back({Exchange::kGrid, Ceiling(layer.hidden, units), units, sequences, split,
+                           layer.is_exact});
     }
   }
   std::erase_if(tilings, [&](const Tiling& tiling) { return !Fits(limits, layer, tiling); });
@@ -102,10 +113,11 @@ Tiling Solve(const Limits& limits, const Problem& problem) {
   const Layer layer = problem.ToLayer();
   std::vector<Tiling> tilings = Tilings(limits, layer);
   const auto is_grid = [](const Tiling& tiling) { return tiling.exchange == Exchange::kGrid; };
-  const bool has_cluster = !std::ranges::all_of(tilings, is_grid);  // whose exchange is far quicker
+  // A cluster's exchange is far quicker, but exact products may need more of the GPU.
+  const bool needs_no_grid = !layer.is_exact && !std::ranges::all_of(tilings, is_grid);
   std::erase_if(tilings, [&](const Tiling& tiling) {
     if (tiling.exchange == Exchange::kChunks && !problem.is_affine) return true;
-    return problem.tiling.empty() ? has_cluster && is_grid(tiling)
+    return problem.tiling.empty() ? needs_no_grid && is_grid(tiling)
                                   : problem.tiling != NameOf(tiling);
   });
   Require(!tilings.empty(), "no fused kernel ", problem.tiling,
@@ -116,8 +128,8 @@ Tiling Solve(const Limits& limits, const Problem& problem) {
     });
   }
   return std::ranges::min(tilings, {}, [&](const Tiling& tiling) {
-    const int64_t teams = Teams(problem, tiling), resident = ResidentTeams(limits, tiling);
-    return StepMicroseconds(layer, tiling, problem.unit_registers) * ((teams - 1) / resident + 1);
+    return StepMicroseconds(layer, tiling, problem.unit_registers) *
+           Waves(limits, tiling, problem.members * problem.directions, problem.batch);
   });
 }
 

@@ -22,5 +22,7 @@ Tiling Solve(const Limits& limits, const Problem& problem);
 int SharedBytes(const Layer& layer, const Tiling& tiling);
 int64_t Teams(const Problem& problem, const Tiling& tiling);
 int ResidentTeams(const Limits& limits, const Tiling& tiling);
+// How many times the teams fill the device. A network is one direction of one set of weights.
+int64_t Waves(const Limits& limits, const Tiling& tiling, int64_t networks, int64_t batch);
 
 }  // namespace jax_cudnn::fused

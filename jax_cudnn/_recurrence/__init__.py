@@ -2,7 +2,7 @@
 
 from jax_cudnn._recurrence.cell import Cell, Exchange, Kind, Point, Stage, product
 from jax_cudnn._recurrence.passes import Operands, run
-from jax_cudnn._recurrence.problem import RESET, SKIP, Problem, ProductShape, Runner
+from jax_cudnn._recurrence.problem import RESET, SKIP, Layer, Problem, ProductShape, Runner
 
 __all__ = [
     "RESET",
@@ -10,6 +10,7 @@ __all__ = [
     "Cell",
     "Exchange",
     "Kind",
+    "Layer",
     "Operands",
     "Point",
     "Problem",

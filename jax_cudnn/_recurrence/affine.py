@@ -9,17 +9,19 @@ from jax.extend.core import JaxprEqn
 from jax_cudnn import _jaxprs
 from jax_cudnn._recurrence.cell import Cell
 
-_MOST_STATES = 3  # composing two steps takes the cube of this many operations
-_CONSTANT, _AFFINE, _OTHER = range(3)  # how a value depends on the states
+_CONSTANT, _AFFINE, _OTHER = range(3)  # how a value depends on the state
 
 
 @functools.lru_cache(maxsize=256)
 def is_affine(cell: Cell) -> bool:
-    """Whether each unit's step is affine in its states, and has the slopes that go with that."""
-    if cell.stages or cell.state_count > _MOST_STATES:
+    """Whether each unit's step is affine in its one state, and has the slopes that go with that.
+
+    The maps of several states would lose digits, as in a filter with poles close to 1.
+    """
+    if cell.stages or cell.state_count > 1:
         return False
     point = jax.tree.map(lambda _: _CONSTANT, cell.layouts()[0])
-    point = point._replace(old=(_AFFINE,) * cell.state_count)
+    point = point._replace(old=(_AFFINE,))
     degrees = _jaxprs.interpret(cell.program, jax.tree.leaves(point), _apply, lambda *_: _CONSTANT)
     return _OTHER not in degrees
 

@@ -79,7 +79,8 @@ class Cell:
         input_gates: The step's input adds to this many of the sums, from the first.
         after_reset: What each state starts from after a reset. Only a cell whose first stage
             multiplies its first state may be reset or skip steps, and that state starts from 0.
-        is_exact: Whether its functions need all of float32's digits.
+        is_exact: Whether it needs all of float32's digits and range: in its functions, in the order
+            of its derivative's factors, and with float32 operands in its products.
     """
 
     name: str

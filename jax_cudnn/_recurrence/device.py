@@ -13,16 +13,12 @@ import numpy as np
 from jax_cudnn import _extension
 from jax_cudnn._dispatch import local_gpus
 from jax_cudnn._precision import ResolvedPrecision, precision_refusal
-from jax_cudnn._recurrence.cell import ReductionShape
-from jax_cudnn._recurrence.problem import Problem, ProductShape
+from jax_cudnn._recurrence.problem import Layer, Problem, ProductShape
 from jax_cudnn._shapes import Size, is_symbolic
-
-Shapes = tuple[ProductShape, ...]
 
 UNIT_ALIGNMENT = 4  # the kernels move up to this many units at once
 EVEN_UNITS = 64  # a grid shares out a multiple of this with nothing left over
 MOST_UNITS = 16384
-_NO_REDUCTIONS = ReductionShape()
 
 _AMPERE = {"target": "compute_80", "registers": 65536}
 GPUS = {
@@ -41,27 +37,21 @@ GPUS = {
 
 
 def refusals(
-    hidden: int,
-    shapes: Shapes,
-    dtype: np.dtype,
-    precision: ResolvedPrecision,
-    tiling: str | None,
-    reductions: ReductionShape = _NO_REDUCTIONS,
+    layer: Layer, dtype: np.dtype, precision: ResolvedPrecision, tiling: str | None
 ) -> Iterator[str]:
     """Raises `CompilationError` if nothing at all compiles for a GPU."""
     if dtype == jnp.float64:
         yield "the fused kernels have no float64 form"
-    if dtype == jnp.float32 and precision == jax.lax.Precision.HIGHEST:
-        yield "the fused kernels have TF32's precision in float32, not 'highest'"
     if reason := precision_refusal(precision, dtype):
         yield reason
-    if _extension.why_unavailable() is not None or hidden == 0:
+    if _extension.why_unavailable() is not None or layer.hidden == 0:
         return  # lowering has the last word
-    units = tilings(hidden, shapes, reductions)
+    units = tilings(layer)
     if not units:
-        largest = _largest_hidden(hidden, shapes, reductions)
+        largest = _largest_hidden(layer)
         yield (
             f"this GPU holds the weights for a hidden size up to {largest}"
+            + ", with all of float32's digits" * layer.has_exact_products
             if largest
             else "the fused kernels need compute capability 8.0 or later"
         )
@@ -70,35 +60,47 @@ def refusals(
         yield f"the smallest tilings for this size are {', '.join(smallest)}, got {tiling!r}"
 
 
-def tilings(
-    hidden: int, shapes: Shapes, reductions: ReductionShape = _NO_REDUCTIONS
-) -> dict[str, int]:
+def tilings(layer: Layer) -> dict[str, int]:
     """The name and the units, idle ones too, of each that all the GPUs can run."""
-    if hidden > MOST_UNITS:
+    if layer.hidden > MOST_UNITS:
         return {}
-    first, *others = (
-        _tilings_on(each, hidden, shapes, reductions) for each in gpu_limits() or [None]
-    )
+    first, *others = (_tilings_on(limits, layer) for limits in _limits_or_h100())
     return {name: units for name, units in first.items() if all(name in each for each in others)}
 
 
+def exact_step_microseconds(layer: Layer, networks: int, batch: int) -> float:
+    """An estimate for the forward pass. A network is one direction of one set of weights."""
+    estimate, sizes = _extension.load().fused.exact_step_microseconds, _sizes(layer)
+    return max(estimate(limits, *sizes, networks, batch) for limits in _limits_or_h100())
+
+
 @functools.lru_cache(maxsize=1024)
-def _tilings_on(
-    limits: Any, hidden: int, shapes: Shapes, reductions: ReductionShape
-) -> dict[str, int]:
-    fused = _extension.load().fused
-    found = fused.tilings(limits or fused.Limits(**GPUS["H100"]), hidden, shapes, *reductions)
+def _tilings_on(limits: Any, layer: Layer) -> dict[str, int]:
+    found = _extension.load().fused.tilings(limits, *_sizes(layer), layer.has_exact_products)
     return {each.name: each.units for each in found}
 
 
-def _largest_hidden(hidden: int, shapes: Shapes, reductions: ReductionShape) -> int:
+def _sizes(layer: Layer) -> tuple[Any, ...]:
+    return layer.hidden, layer.shapes, *layer.reductions
+
+
+def _limits_or_h100() -> list[Any]:
+    return gpu_limits() or [_h100()]
+
+
+@functools.cache
+def _h100() -> Any:
+    return _extension.load().fused.Limits(**GPUS["H100"])
+
+
+def _largest_hidden(layer: Layer) -> int:
     """Of a layer like this one, whose narrower widths stay as they are."""
 
     def is_too_wide(units: int) -> bool:
-        cut = (ProductShape(gates, *(min(n, units) for n in widths)) for gates, *widths in shapes)
-        return not tilings(units, tuple(cut), reductions)
+        cut = (ProductShape(n, *(min(w, units) for w in widths)) for n, *widths in layer.shapes)
+        return not tilings(layer._replace(hidden=units, shapes=tuple(cut)))
 
-    sizes = range(EVEN_UNITS, hidden, EVEN_UNITS)
+    sizes = range(EVEN_UNITS, layer.hidden, EVEN_UNITS)
     return EVEN_UNITS * bisect.bisect(sizes, False, key=is_too_wide)
 
 
@@ -110,6 +112,8 @@ def mail_type(problem: Problem, is_backward: bool, networks: Size, batch: Size) 
         for gates, *widths in problem.shapes
     )
     sequence_bytes += 4 + math.prod(problem.cell.reduction_shape) * (problem.hidden + 16)
+    if problem.layer.has_exact_products:  # Its words are wider, and a team may have one sequence.
+        sequence_bytes, batch = 2 * sequence_bytes, 8 * batch
     nbytes = most if is_symbolic(networks, batch) else networks * (batch + 32) * sequence_bytes
     return jax.ShapeDtypeStruct((min(nbytes, most) // 128, 32), jnp.uint32)
 

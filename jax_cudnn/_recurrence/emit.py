@@ -84,7 +84,7 @@ def emit_cell(cell: Cell) -> Emitted:
     """Raises `UnsupportedError` for a step that holds anything but pointwise work."""
     point, stepped = cell.layouts()
     at, to = _elements("at", point), _elements("to", stepped)
-    forward, backward = _Writer(), _Writer()
+    forward, backward = _Writer(folds=False), _Writer(folds=not cell.is_exact)
     results = forward.inline(cell.program, list(map(_Value, at)))
     step = [f"{target} = {value.code};" for target, value in zip(to, results, strict=True)]
 
@@ -162,9 +162,13 @@ class _Value(NamedTuple):
 
 
 class _Writer:
-    """Turns operations into statements, and sorts them by what they must wait for."""
+    """Turns operations into statements, and sorts them by what they must wait for.
 
-    def __init__(self) -> None:
+    With `folds` it multiplies a gradient's factors first, though their product may overflow.
+    """
+
+    def __init__(self, folds: bool) -> None:
+        self._folds = folds
         self.statements: list[list[str]] = [[] for _ in _Phase]
         self._passed: list[dict[_Value, str]] = [{} for _ in _Phase]  # from a phase to the next
         self._names: dict[tuple[_Phase, str], str] = {}  # by expression
@@ -232,7 +236,7 @@ class _Writer:
         late = [each for each in arguments if each.phase > _Phase.LINEARIZE]
         is_sum = is_addition or form in (primitives.DIFFERENCE, primitives.NEGATION)
         is_linear = len(late) == len(arguments) if is_sum else len(late) == 1
-        if not ((is_sum or form == primitives.PRODUCT) and is_linear):
+        if not (self._folds and (is_sum or form == primitives.PRODUCT) and is_linear):
             return None
         if any(each.addend or each.code != last.code for each in late):
             return None

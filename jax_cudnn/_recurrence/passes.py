@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_cudnn import _extension
+from jax_cudnn._precision import is_narrow
 from jax_cudnn._recurrence import device, scans
 from jax_cudnn._recurrence.affine import is_affine
 from jax_cudnn._recurrence.emit import emit_cell
@@ -137,8 +138,9 @@ class _Pass(Kernel):
         problem, (members, steps, batch, directions, _) = self.problem, types[0].shape
         if problem.runner != Runner.FASTER or not problem.cell.products:
             return problem.runner == Runner.SCANS
-        sizes = problem.hidden, steps, members * batch * directions
-        return not kernels_beat_scans(problem.dtype, *sizes, self.is_training)
+        sizes = steps, members * directions, batch
+        kind = problem.layer, problem.dtype, problem.precision
+        return not kernels_beat_scans(*kind, *sizes, self.is_training)
 
     def prepare(self, *types: Any) -> None:
         members, _, batch, *_ = types[0].shape
@@ -171,6 +173,7 @@ class _Pass(Kernel):
             "dtype": problem.dtype.name,
             "input_dtype": problem.input_dtype.name,
             "is_affine": is_affine(cell),
+            "has_exact_products": problem.layer.has_exact_products,
             "is_backward": self.is_backward,
             "is_training": self.is_training,
             "finds_dscalars": self.finds_dscalars,
@@ -292,14 +295,16 @@ class _Recurrence(_Forward, DifferentiableKernel):
 
         def of_matrix(k: int, operand: jax.Array) -> jax.Array:
             dgates = steps.from_input if steps.from_products[k] is None else steps.from_products[k]
-            _, operand_units, result_units = problem.shapes[k]
+            gates, operand_units, result_units = problem.shapes[k]
             # Explicit sharding won't guess that a sum over the batch is to be replicated.
             sharding = jax.typeof(matrices[k]).sharding
+            sizes = operand.shape[_BATCH], gates * result_units, operand_units
+            needs_digits = problem.layer.has_exact_products and is_narrow(*sizes)
             return jnp.einsum(
                 "mtbdg,mtbdh->mdgh",
                 resize_units(dgates, problem.hidden, result_units),
                 operand[..., :operand_units].astype(problem.dtype),
-                precision=problem.precision,
+                precision=jax.lax.Precision.HIGHEST if needs_digits else problem.precision,
                 out_sharding=sharding if sharding.mesh.explicit_axes else None,
             )
 

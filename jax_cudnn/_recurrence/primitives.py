@@ -16,6 +16,8 @@ from jax_cudnn._errors import UnsupportedError
 from jax_cudnn._jaxprs import operand_types
 
 _TYPES = {"float32": "float", "bool": "bool", "int32": "int"}
+_WORKING_DTYPES = {"bool": "bool", "int32": "int32"}
+_WORKING_DTYPES |= dict.fromkeys(("float16", "bfloat16", "float32", "float64"), "float32")
 _ROUNDINGS = {"float16": "RoundToHalf({0})", "bfloat16": "RoundToBFloat16({0})"}
 
 _OF_ANY_TYPE = {
@@ -51,8 +53,8 @@ _OF_FLOATS = {
     "abs": "fabsf({0})",
     "sign": "Select({0} > 0, 1.f, Select({0} < 0, -1.f, {0}))",
     "is_finite": "fabsf({0}) < FromBits(0x7f800000u)",
-    "exp": "Exp({0})",
-    "logistic": "Sigmoid({0})",
+    "exp": "Exp<kIsExact>({0})",
+    "logistic": "Sigmoid<kIsExact>({0})",
     "tanh": "Tanh<kIsExact>({0})",
     "sqrt": "Sqrt({0})",
     "rsqrt": "InverseSqrt({0})",
@@ -163,10 +165,9 @@ def _power(exponent: int) -> Operation:
 
 def working_dtype(dtype: Any) -> np.dtype:
     """What a cell holds a value of this dtype in."""
-    for kind, working in ((np.bool_, np.bool_), (np.int32, np.int32), (np.floating, np.float32)):
-        if jax.dtypes.issubdtype(dtype, kind) and not dtype.name.startswith(("float8", "float4")):
-            return np.dtype(working)
-    raise UnsupportedError(f"values of type {dtype}")
+    if dtype.name not in _WORKING_DTYPES:
+        raise UnsupportedError(f"values of type {dtype}")
+    return np.dtype(_WORKING_DTYPES[dtype.name])
 
 
 def type_of(aval: Any) -> str:

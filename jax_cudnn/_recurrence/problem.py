@@ -2,13 +2,13 @@
 
 import dataclasses
 import enum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from jax_cudnn._arguments import accumulator_dtype
 from jax_cudnn._precision import ResolvedPrecision
-from jax_cudnn._recurrence.cell import Cell
+from jax_cudnn._recurrence.cell import Cell, ReductionShape
 
 SKIP, RESET = 1, 2  # a step's flag, if it isn't 0
 
@@ -27,6 +27,20 @@ class ProductShape(NamedTuple):
     result_units: int
 
 
+class Layer(NamedTuple):
+    """All that decides whether a GPU holds a recurrence."""
+
+    hidden: int
+    shapes: tuple[ProductShape, ...]
+    reductions: ReductionShape
+    has_exact_products: bool
+
+    @classmethod
+    def of(cls, cell: Cell, dtype: np.dtype, hidden: int, shapes: tuple[ProductShape, ...]) -> Self:
+        is_exact = cell.is_exact and bool(shapes) and dtype == np.float32
+        return cls(hidden, shapes, cell.reduction_shape, is_exact)
+
+
 @dataclasses.dataclass(frozen=True)
 class Problem:
     """The static part of a recurrence."""
@@ -42,6 +56,10 @@ class Problem:
     runner: Runner
     tiling: str | None
     implementation_is_named: bool
+
+    @property
+    def layer(self) -> Layer:
+        return Layer.of(self.cell, self.dtype, self.hidden, self.shapes)
 
     @property
     def has_flags(self) -> bool:

@@ -42,7 +42,11 @@ def lstm(bounds: Bounds = None, clips_nan: bool = False, is_projected: bool = Fa
 def _with_one_state(
     name: str, step: Callable[[jax.Array, Exchange], jax.Array], gates: int, *stages: Stage
 ) -> tuple[str, Cell]:
-    return name, Cell(name, lambda at, exchange: ((step(at.old[0], exchange),),) * 2, gates, stages)
+    def both(at: Point, exchange: Exchange) -> tuple[Arrays, Arrays]:
+        return ((step(at.old[0], exchange),),) * 2
+
+    # A ReLU squashes nothing, so its state may need all of float32's range.
+    return name, Cell(name, both, gates, stages, is_exact=name == "relu")
 
 
 def _gru(h: jax.Array, exchange: Exchange) -> jax.Array:

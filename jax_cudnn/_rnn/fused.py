@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from jax_cudnn import _extension
+from jax_cudnn import _extension, _recurrence
 from jax_cudnn._dispatch import warn_of_fallback
 from jax_cudnn._errors import CompilationError
 from jax_cudnn._recurrence import Runner, device
@@ -13,16 +13,22 @@ from jax_cudnn._rnn.weights import Layer
 from jax_cudnn._rnn.widening import run_widened, widened
 
 
+def layer_of(problem: Problem) -> _recurrence.Layer:
+    return _aligned_layer(problem, _alignment(problem))
+
+
+def _aligned_layer(problem: Problem, alignment: int) -> _recurrence.Layer:
+    sizes = widened(problem.architecture, alignment)
+    shapes = as_recurrence.product_shapes(problem.cell, sizes)
+    return _recurrence.Layer.of(problem.cell, problem.dtype, sizes.hidden_size, shapes)
+
+
 def _alignment(problem: Problem) -> int:
     if problem.architecture.hidden_size <= 512:
         return device.UNIT_ALIGNMENT
     # The products around a wide layer are slow unless their rows are a multiple of 16 bytes. Near
     # a chip's limit, only blocks that share out the weights evenly can hold them.
-    sizes = widened(problem.architecture, 8)
-    is_known = _extension.why_unavailable() is None
-    fits = is_known and device.tilings(
-        sizes.hidden_size, as_recurrence.product_shapes(problem.cell, sizes)
-    )
+    fits = _extension.why_unavailable() is None and device.tilings(_aligned_layer(problem, 8))
     return 8 if fits else device.EVEN_UNITS
 
 
@@ -32,11 +38,7 @@ def refusals(problem: Problem) -> Iterator[str]:
         yield f"algorithm {tiling!r} is cuDNN's"
         tiling = None
     try:
-        sizes = widened(problem.architecture, _alignment(problem))
-        shapes = as_recurrence.product_shapes(problem.cell, sizes)
-        yield from device.refusals(
-            sizes.hidden_size, shapes, problem.dtype, problem.precision, tiling
-        )
+        yield from device.refusals(layer_of(problem), problem.dtype, problem.precision, tiling)
     except CompilationError as error:
         if not problem.implementation_is_named:
             warn_of_fallback(error)

@@ -35,9 +35,11 @@ class Problem:
 
     @property
     def cell(self) -> Cell:
-        if self.mode != "lstm":
-            return cells.WITH_ONE_STATE[self.mode]
-        return cells.lstm(self.cell_clip, self.clip_nan, self.architecture.proj_size is not None)
+        is_projected = self.architecture.proj_size is not None
+        lstm = cells.lstm(self.cell_clip, self.clip_nan, is_projected)
+        cell = cells.WITH_ONE_STATE.get(self.mode, lstm)
+        is_highest = self.precision == jax.lax.Precision.HIGHEST and self.dtype == np.float32
+        return dataclasses.replace(cell, is_exact=True) if is_highest else cell
 
     def clip_state(self, state: Sequence[jax.Array]) -> State:
         return (state[0], *(cells.clip(c, self.cell_clip, self.clip_nan) for c in state[1:]))

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_cudnn._recurrence.ranking import kernels_beat_scans
+from jax_cudnn._rnn import fused
 from jax_cudnn._rnn.problem import Problem
 from jax_cudnn._shapes import Size, is_symbolic
 from jax_cudnn._thresholds import CudnnRnn, Fused, Loop
@@ -19,11 +20,11 @@ def fastest_first(problem: Problem, steps: Size, batch: Size, use: Use) -> list[
     batch *= use.batches
     has_cheap_steps = use.training and (problem.architecture.cell == "rnn" or use.members > 1)
     is_long = steps >= (Fused.FEWEST_CHEAP_STEPS if has_cheap_steps else Fused.FEWEST_STEPS)
-    sequences = batch * use.examples * use.members * len(problem.architecture.directions)
-    fused_sizes = problem.architecture.hidden_size, steps, sequences
+    kind = fused.layer_of(problem), problem.dtype, problem.precision
+    sizes = steps, use.members * len(problem.architecture.directions), batch * use.examples
     is_one_call = use.members * use.examples == 1  # as cuDNN has one set of weights and gradients
     wins = {
-        "fused": is_long and kernels_beat_scans(problem.dtype, *fused_sizes, use.training),
+        "fused": is_long and kernels_beat_scans(*kind, *sizes, use.training),
         "cudnn": is_one_call and _cudnn_wins(problem, steps, batch, use.training),
         "loop": use.training and _loop_wins(problem, steps, batch),
         "xla": True,

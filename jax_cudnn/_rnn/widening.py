@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from jax_cudnn._rnn.problem import Inputs, Outputs, Problem
 from jax_cudnn._rnn.weights import Architecture, Layer, architecture_of
@@ -22,7 +24,10 @@ def run_widened(
     layers: Sequence[Layer],
     inputs: Inputs,
 ) -> Outputs:
-    """Adds idle units to a stack without dropout. Their weights are all zero."""
+    """Adds units to a stack without dropout. Each copies another, and shares its weights out.
+
+    Units with weights of 0 would turn an infinite input into NaN.
+    """
     old = architecture_of(layers)
     new = widened(old, multiple)
     if new == old:
@@ -31,9 +36,9 @@ def run_widened(
 
     def widen(layer: int, name: str, array: jax.Array) -> jax.Array:
         if name == "w_hr":
-            return resize_units(resize_units(array, *hidden), *out, axis=0)
+            return _copied(_shared_out(array, *hidden), *out, axis=0)
         reads_output = name == "w_hh" or (name == "w_ih" and layer > 0)
-        return resize_units(resize_units(array, *out) if reads_output else array, *hidden, axis=0)
+        return _copied(_shared_out(array, *out) if reads_output else array, *hidden, axis=0)
 
     wide = [
         {
@@ -43,7 +48,25 @@ def run_widened(
         for n, layer in enumerate(layers)
     ]
     problem = dataclasses.replace(problem, architecture=architecture_of(wide))
-    state = tuple(map(resize_units, inputs.state, old.state_sizes, new.state_sizes))
+    state = tuple(map(_copied, inputs.state, old.state_sizes, new.state_sizes))
     y, state = run(problem, wide, inputs._replace(state=state))
     state = tuple(map(resize_units, state, new.state_sizes, old.state_sizes))
     return Outputs(resize_units(y, new.out_size, old.out_size), state)
+
+
+def _copied(array: jax.Array, old: int, new: int, axis: int = -1) -> jax.Array:
+    """Lengthens each run of `old` units along an axis to `new`, by starting over."""
+    if old == new:
+        return array
+    axis %= array.ndim
+    before, after, runs = array.shape[:axis], array.shape[axis + 1 :], array.shape[axis] // old
+    split = array.reshape(*before, runs, old, *after)
+    rest = jax.lax.slice_in_dim(split, 0, new % old, axis=axis + 1)
+    copies = jnp.concatenate([split] * (new // old) + [rest], axis + 1)
+    return copies.reshape(*before, runs * new, *after)
+
+
+def _shared_out(matrix: jax.Array, old: int, new: int) -> jax.Array:
+    """Its columns for `_copied` units. A half is exact, and only the tiniest layers have thirds."""
+    counts = np.resize(np.bincount(np.arange(new) % old), (1, matrix.shape[1]))
+    return _copied(matrix / counts.astype(matrix.dtype), old, new)

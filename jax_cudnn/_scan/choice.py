@@ -46,8 +46,7 @@ def loop_or_reason(equation: JaxprEqn, is_named: bool, tiling: str | None = None
 
 
 def _refusals(each: Recurrence, tiling: str | None) -> Iterator[str]:
-    precision, reductions = jax.lax.Precision.DEFAULT, each.cell.reduction_shape
-    return device.refusals(each.hidden, each.shapes, each.dtype, precision, tiling, reductions)
+    return device.refusals(each.layer, each.dtype, jax.lax.Precision.DEFAULT, tiling)
 
 
 def _losses(loop: Loop, scan: _jaxprs.Scan) -> Iterator[str]:

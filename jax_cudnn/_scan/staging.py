@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cudnn._recurrence import Cell, Kind, ProductShape, Stage, device
+from jax_cudnn._recurrence import Cell, Kind, Layer, ProductShape, Stage, device
 from jax_cudnn._recurrence.emit import emit_cell
 from jax_cudnn._scan import axes
 from jax_cudnn._scan.body import Node, NotACell, Value
@@ -53,6 +53,10 @@ class Recurrence:
     scalars: list[Plane]
     constants: list[Plane | None]
     results: list[Ids]  # the new carries after the last step, and then the cycle's outputs
+
+    @property
+    def layer(self) -> Layer:
+        return Layer.of(self.cell, self.dtype, self.hidden, self.shapes)
 
 
 def recurrence_of(cycle: Cycle, in_cycles: set[Node]) -> Recurrence:

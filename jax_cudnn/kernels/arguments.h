@@ -23,6 +23,7 @@ struct Layer {
   bool starts_reversed;  // a lone direction is the reverse one
   bool has_skips, has_resets;
   bool is_training, is_backward, finds_dscalars;
+  bool is_exact;                   // whether its products keep all of float32's digits
   int reductions, reduction_size;  // how many stages, and the most operands of any
   int product_count;
   ProductShape products[kMostProducts];

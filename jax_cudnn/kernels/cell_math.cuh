@@ -58,15 +58,19 @@ inline float RoundToBFloat16(float x) {
   return Pack<BFloat16, 1>::Of([&](int) { return x; })[0];
 }
 
-inline float Exp(float x) {
+// The quick one's error grows with `x`, and it has no subnormal results.
+template <bool kIsExact>
+float Exp(float x) {
+  if constexpr (kIsExact) return expf(x);
   x *= 1.44269504f;
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
 // By way of `Tanh` it would be quicker, but a gate that is nearly shut would have no digits left.
-inline float Sigmoid(float x) {
-  const float odds = Exp(-x);
+template <bool kIsExact>
+float Sigmoid(float x) {
+  const float odds = Exp<kIsExact>(-x);
   float result = 1 + odds;
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(result));
   if constexpr (kIsSame<Element, float>) {

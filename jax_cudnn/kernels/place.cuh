@@ -36,7 +36,7 @@ struct Place {
     first_row = (time * batch + first) * kDirections + direction;
     step_rows = (descends ? -batch : batch) * kDirections;
     state_row = network * batch + first;
-    sequences_left = batch - first;
+    sequences_left = kSequences >= kGroupSize || sequence < kSequences ? batch - first : 0;
   }
 
   bool HasUnits() const { return !kHasIdleUnits || unit < kHidden; }

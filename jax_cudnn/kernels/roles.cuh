@@ -4,10 +4,24 @@
 //   Link<k>        A cell thread's end. `Publish(group, step, operand)` sends `operand(plane, u)`
 //                  for its units, and `Collect(group, step, take)` waits for the product and calls
 //                  `take(plane, u, result)`. Each is called once for each group of each step.
-//   Multiplier<k>  A product warp's end, which holds weights. `Multiply(group, step)` answers.
+//   Multiplier<k>  A product warp's end, which holds weights. `Multiply<kStreams>(group, step)`
+//                  answers, and `IsStreamed()` says which of its two forms the weights need.
 #pragma once
 
 #include "stages.cuh"
+
+template <bool kStreams, template <int> class Multiplier>
+void MultiplyAll(const Arguments& arguments, Series<Multiplier, kProducts>& multipliers) {
+  for (int step = 0; step < arguments.steps; ++step) {
+    ForEach<0, kProducts>([&]<int n> {
+      constexpr int k = kLayer.is_backward ? kProducts - 1 - n : n;
+      if (kProducts > 1 && Multiplier<k>::IsIdle()) return;
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group)
+        multipliers.template Get<k>().template Multiply<kStreams>(group, step);
+    });
+  }
+}
 
 template <template <int> class Multiplier>
 void RunProducts(const Arguments& arguments) {
@@ -15,15 +29,13 @@ void RunProducts(const Arguments& arguments) {
   ForEach<0, kProducts>([&]<int k> { is_idle &= Multiplier<k>::IsIdle(); });
   if (is_idle) return;
   Series<Multiplier, kProducts> multipliers(arguments);
-  for (int step = 0; step < arguments.steps; ++step) {
-    ForEach<0, kProducts>([&]<int n> {
-      constexpr int k = kLayer.is_backward ? kProducts - 1 - n : n;
-      if (kProducts > 1 && Multiplier<k>::IsIdle()) return;
-#pragma unroll
-      for (int group = 0; group < kGroups; ++group)
-        multipliers.template Get<k>().Multiply(group, step);
-    });
+  if constexpr (kIsScaled) {
+    // A loop of its own costs the usual one no registers.
+    bool streams = false;
+    ForEach<0, kProducts>([&]<int k> { streams |= multipliers.template Get<k>().IsStreamed(); });
+    if (streams) return MultiplyAll<true>(arguments, multipliers);
   }
+  MultiplyAll<false>(arguments, multipliers);
 }
 
 // Each link is made from the arguments, the thread's place, and `more`.

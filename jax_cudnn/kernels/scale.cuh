@@ -3,7 +3,8 @@
 
 #include "pack.cuh"
 
-constexpr bool kIsScaled = kIsSame<Element, float>;
+constexpr bool kHasExactProducts = kLayer.is_exact;
+constexpr bool kIsScaled = kIsSame<Element, float> && !kHasExactProducts;
 using Operand = Conditional<kIsScaled, Half, Element>;
 
 // A power of two that brings a magnitude to [2^14, 2^15), and its inverse.

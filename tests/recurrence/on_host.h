@@ -17,8 +17,14 @@ float Min(float a, float b) { return a < b || a != a ? a : b; }
 float Divide(float a, float b) { return a / b; }
 float Sqrt(float x) { return sqrtf(x); }
 float InverseSqrt(float x) { return 1 / sqrtf(x); }
-float Exp(float x) { return expf(x); }
-float Sigmoid(float x) { return 1 / (1 + expf(-x)); }
+template <bool>
+float Exp(float x) {
+  return expf(x);
+}
+template <bool>
+float Sigmoid(float x) {
+  return 1 / (1 + expf(-x));
+}
 template <bool>
 float Tanh(float x) {
   return tanhf(x);

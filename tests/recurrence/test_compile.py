@@ -48,7 +48,7 @@ def solved(hidden, batch=8, *, on=None, cell=CELLS[0], kind=passes._Forward, out
 
 
 def on_an_h100(gates):
-    found = _extension.load().fused.tilings(limits(), 4, [(gates, 4, 4)], 0, 0)
+    found = _extension.load().fused.tilings(limits(), 4, [(gates, 4, 4)], 0, 0, False)
     return {each.name: each.units for each in found if each.name.startswith("cluster")}
 
 

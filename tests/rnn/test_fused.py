@@ -8,7 +8,7 @@ import pytest
 
 import jax_cudnn as jc
 from jax_cudnn import _extension
-from jax_cudnn._recurrence import device
+from jax_cudnn._recurrence import Layer, device
 from jax_cudnn._rnn import cells
 from jax_cudnn._rnn.as_recurrence import product_shapes
 from jax_cudnn._rnn.cudnn.kernels import reserve_words
@@ -35,11 +35,14 @@ RELEASED_TILINGS = [
 
 
 def tilings_of(case):
+    is_exact = case.options.get("precision") == "highest"
     if _extension.why_unavailable():
         return {}
     sizes = widened(case.sizes, device.UNIT_ALIGNMENT)
     cell = cells.WITH_ONE_STATE.get(case.mode) or cells.lstm(is_projected=bool(case.proj_size))
-    return device.tilings(sizes.hidden_size, product_shapes(cell, sizes))
+    cell = dataclasses.replace(cell, is_exact=cell.is_exact or is_exact)
+    shapes = product_shapes(cell, sizes)
+    return device.tilings(Layer.of(cell, np.dtype(case.dtype), sizes.hidden_size, shapes))
 
 
 WITH_ONE_PRODUCT = [each for each in cells.WITH_ONE_STATE.values() if len(each.products) == 1]

@@ -79,9 +79,12 @@ class Multiplier {
 
   explicit Multiplier(const Arguments& arguments) : weights_(arguments) {}
 
+  bool IsStreamed() const { return weights_.IsStreamed(); }
+
+  template <bool kStreams>
   void Multiply(int group, int step) {
     operands_.Wait(group, step);
-    weights_.Multiply(
+    weights_.template Multiply<kStreams>(
         operands_, group,
         [&](int, int n) {
           return kIsScaled ? scales_.template Read<float, kLaneSequences>(group)[n] : 1;

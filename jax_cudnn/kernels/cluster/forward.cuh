@@ -15,7 +15,7 @@ struct Channels {
   Sums sums;
 };
 
-// A float32 operand goes to the product as float16. Finding a scale at each step would hold up the
+// A scaled operand goes to the product as float16. Finding a scale at each step would hold up the
 // product, so one scale is tried first. It serves while each block's largest is in this range.
 constexpr float kFixedScale = kIsScaled ? 0x1p10f : 1, kLeastOperand = 0x1p-20f, kMostOperand = 60;
 
@@ -112,9 +112,12 @@ struct Products {
 
     explicit Multiplier(const Arguments& arguments) : weights_(arguments) {}
 
+    bool IsStreamed() const { return weights_.IsStreamed(); }
+
+    template <bool kStreams>
     void Multiply(int group, int step) {
       operands_.Wait(group, step);
-      weights_.template Multiply<kScalesEachStep ? 1 : W::kWarpColumns>(
+      weights_.template Multiply<kStreams, kScalesEachStep ? 1 : W::kWarpColumns>(
           operands_, group,
           [&](int column, int n) {
             if (!kScalesEachStep) return 1 / kFixedScale;

@@ -8,10 +8,16 @@ namespace jax_cudnn::fused {
 // A block's weights for one product, in tiles of 32 by 32, spread over its product warps.
 struct WeightTiles {
   int rows, columns;
+  bool is_exact;
 
   // Warps share out the rows. With few rows, or more columns than a warp can hold, they also halve
-  // the columns, and each sum has two parts.
-  constexpr int Parts() const { return columns % 2 == 0 && (rows < 4 || columns > 8) ? 2 : 1; }
+  // the columns, and each sum has two parts. Exact products are worth every warp that they can use.
+  constexpr int Parts() const {
+    if (!is_exact) return columns % 2 == 0 && (rows < 4 || columns > 8) ? 2 : 1;
+    int parts = 1;
+    while (columns % (2 * parts) == 0 && 2 * parts * rows <= kProductWarps) parts *= 2;
+    return parts;
+  }
   constexpr int WarpRows() const { return Ceiling(rows * Parts(), kProductWarps); }
   constexpr int WarpColumns() const { return columns / Parts(); }
   constexpr int BusyWarps() const { return rows / WarpRows() * Parts(); }
@@ -25,7 +31,7 @@ struct ClusterLayout {
   // the same matrix, transposed.
   constexpr WeightTiles Weights(int k) const {
     const int own = layer.products[k].gates * tiling.block_units / 32, all = tiling.Units() / 32;
-    return layer.is_backward ? WeightTiles{all, own} : WeightTiles{own, all};
+    return {layer.is_backward ? all : own, layer.is_backward ? own : all, layer.is_exact};
   }
 
   // A reduction's channel: two steps' parts from up to 16 blocks, each with its barrier.
@@ -39,7 +45,8 @@ struct ClusterLayout {
     int bytes = layer.reductions * TotalBytes();
     for (int k = 0; k < products; ++k) {
       const WeightTiles tiles = Weights(k);
-      const int sequence_bytes = 64 * (tiles.columns + 1) + 128 * tiles.rows * tiles.Parts();
+      const int sequence_bytes =
+          64 * tiling.Width() * (tiles.columns + 1) + 128 * tiles.rows * tiles.Parts();
       bytes += 2 * tiling.Groups() * (tiling.GroupSize() * sequence_bytes + 256);
     }
     return bytes;

@@ -52,6 +52,7 @@ class Room {
   }
 
   static uint32_t Operands() { return At(&Memory().operands); }
+  static uint32_t WarpOperands() { return SharedWeights() - (W::Warp() + 1) * kWarpOperandBytes; }
   static uint32_t SharedWeights() { return At(&Memory()) + kWorkingBytes; }
 
  private:
@@ -61,7 +62,8 @@ class Room {
     uint64_t filled[kBuffers], emptied[kBuffers], posted[kGroups][2];
   };
   static constexpr int kStart = kLayout.SharedBytes(k), kWorkingBytes = kProduct.WorkingBytes();
-  static_assert(sizeof(Layout) <= kWorkingBytes);
+  static constexpr int kWarpOperandBytes = kProduct.WarpOperandBytes();
+  static_assert(sizeof(Layout) + kProductWarps * kWarpOperandBytes <= kWorkingBytes);
 
   static Layout& Memory() { return InSharedMemory<Layout>(kStart); }
   static uint32_t At(const void* member) { return SharedAddress(member); }
@@ -182,21 +184,19 @@ class Multiplier {
     if (AsksAhead(0)) AskForStage(0, 0, 0);
   }
 
+  bool IsStreamed() const { return weights_.IsStreamed(); }
+
   // A turn's first group stands for all of them.
+  template <bool kStreams>
   void Multiply(int group, int step) {
     if (group % kTurnGroups != 0) return;
 #pragma unroll
     for (int g = 0; g < kTurnGroups; ++g) Room<k>::Posted(group + g, step).Wait(step >> 1);
     if (!AsksAhead(group)) AskForStage(group, step, 0);
-    typename W::Totals totals[kTurnGroups];
-#pragma unroll
-    for (int first = 0; first < W::kChunks; first += kStageChunks)
-      MultiplyStage(group, step, first, totals);
-#pragma unroll
-    for (int g = 0; g < kTurnGroups; ++g) {
-      Pack<float, 4> sums[W::kBands];
-      totals[g].Finish(weights_.scale(), sums);
-      Deliver(group + g, step, sums);
+    if constexpr (kHasExactProducts) {
+      MultiplyExactly(group, step);
+    } else {
+      MultiplyQuickly<kStreams>(group, step);
     }
   }
 
@@ -207,11 +207,34 @@ class Multiplier {
     return kGroups > 1 && (group > 0 || kProducts == 1);
   }
 
+  void MultiplyExactly(int group, int step) {
+    AwaitStage(group, step, 0);
+    W::Pool(words_, Room<k>::WarpOperands());
+    const int next = (group + 1) % kGroups;
+    if (AsksAhead(next)) AskForStage(next, step + (next == 0), 0);
+    Pack<float, 4> sums[W::kBands];
+    weights_.Multiply(Room<k>::WarpOperands(), sums);
+    Deliver(group, step, sums);
+  }
+
+  template <bool kStreams>
+  void MultiplyQuickly(int group, int step) {
+    typename W::Totals totals[kTurnGroups];
+#pragma unroll
+    for (int first = 0; first < W::kChunks; first += kStageChunks)
+      MultiplyStage<kStreams>(group, step, first, totals);
+#pragma unroll
+    for (int g = 0; g < kTurnGroups; ++g) {
+      Pack<float, 4> sums[W::kBands];
+      totals[g].Finish(weights_.scale(), sums);
+      Deliver(group + g, step, sums);
+    }
+  }
+
   // From chunk `first` on.
-  void MultiplyStage(int group, int step, int first, typename W::Totals (&totals)[kTurnGroups]) {
-    AwaitAll(words_, LapOf(step), [&](int i) {
-      return Address(group + i / kStageChunks, step, first + i % kStageChunks);
-    });
+  template <bool kStreams, typename Totals>
+  void MultiplyStage(int group, int step, int first, Totals (&totals)[kTurnGroups]) {
+    AwaitStage(group, step, first);
     if constexpr (kIsScaled) {
 #pragma unroll
       for (int g = 0; g < kTurnGroups; ++g)
@@ -222,7 +245,8 @@ class Multiplier {
       // The only stage fills the registers, so each word is replaced once it is used.
 #pragma unroll
       for (int n = 0; n < kStageChunks; ++n) {
-        weights_.Multiply(n, {totals[0].Operands(words_[n], LapOf(step))}, totals);
+        weights_.template Multiply<kStreams>(n, {totals[0].Operands(words_[n], LapOf(step))},
+                                             totals);
         if (AsksAhead(next)) Ask(words_[n], next, next_step, n);
       }
     } else {
@@ -239,14 +263,15 @@ class Multiplier {
       }
 #pragma unroll
       for (int n = 0; n < kStageChunks; ++n) {
-        if (first + n < W::kChunks) weights_.Multiply(first + n, operands[n], totals);
+        if (first + n < W::kChunks)
+          weights_.template Multiply<kStreams>(first + n, operands[n], totals);
       }
     }
   }
 
   const char* Address(int group, int step, int n) const {
-    return mailbox_.At(group, step, mailbox_.WordOffset(W::Lane() / 4, W::WordOf(0))) +
-           n * W::kParts * kChunkBytes;
+    return mailbox_.At(group, step, mailbox_.WordOffset(RowLane(), W::WordOf(0))) +
+           n * W::kParts * kChunkBytes * kTiling.Width();
   }
 
   void Ask(Word& word, int group, int step, int n) const {
@@ -260,11 +285,16 @@ class Multiplier {
       Ask(words_[i], group + i / kStageChunks, step, first + i % kStageChunks);
   }
 
+  void AwaitStage(int group, int step, int first) {
+    AwaitAll(words_, LapOf(step), [&](int i) {
+      return Address(group + i / kStageChunks, step, first + i % kStageChunks);
+    });
+  }
+
   void Deliver(int group, int step, const Pack<float, 4> (&values)[W::kBands]) const {
     const typename Room<k>::Sums sums(group, step);
     const uint32_t first = sums.Address() + W::Part() * Room<k>::kPartBytes +
-                           SumOffset(W::Lane() % 4 * 2, W::Lane() / 4 * 2) +
-                           W::FirstBand() * kBandBytes;
+                           SumOffset(ColumnLane() * 2, RowLane() * 2) + W::FirstBand() * kBandBytes;
     sums.AwaitEmpty();
 #pragma unroll
     for (int band = 0; band < W::kBands; ++band)

@@ -1,41 +1,29 @@
-// For a cell that is affine in its states. A block takes a few units of one sequence, in rounds.
+// For a cell that is affine in its one state. A block takes a few units of one sequence, in rounds.
 // In each, its threads take successive chunks of time. Each finds the map that its chunk makes of
-// the states, and then steps from what the earlier chunks' maps give.
+// the state, and then steps from what the earlier chunks' maps give.
 #pragma once
 
 #include "pointwise/step.cuh"
 
+static_assert(Cell::kStates == 1);
 constexpr int kChunks = kChunkThreads / kBlockUnits;
 constexpr int kRun = Least(Most(48 / kStepValues, 2), 16), kRoundSteps = kChunks * kRun;
-constexpr int kStates = Cell::kStates;
 
-// Each row holds a new state's slope in each old one, and then its offset.
-using Map = float[kStates][kStates + 1];
+// A chunk that starts from `start + d` ends at `end + slope * d`.
+struct alignas(16) Map {
+  float start, end, slope;
+};
 
-// Multiplies the slopes by those of one more step.
 template <typename R>
-void AppendSlopes(const R& rows, const typename R::Inputs& inputs, const States& any, Map& map) {
+float SlopeOf(const R& rows, const typename R::Inputs& inputs, const States& any) {
   Cell::Slopes slopes;
   if constexpr (Cell::Stepped unused; kLayer.is_backward) {
     rows.Linearize(0, 0, inputs, slopes, unused);
   } else {
     Cell::Linearize(rows.PointOf(0, 0, inputs, any), slopes);
   }
-  float step[kStates][kStates], product[kStates][kStates];
-  ForEach<0, kStates>([&]<int i> {
-    Cell::Stepped dto = {};
-    Cell::Held held;
-    dto.state[i] = 1;
-    const Cell::Point dat = Cell::Transpose(slopes, dto, held);
-    ForEach<0, kStates>(
-        [&]<int j> { (kLayer.is_backward ? step[j][i] : step[i][j]) = dat.old[j]; });
-  });
-  ForEach<0, kStates * kStates>([&]<int n> {
-    constexpr int i = n / kStates, j = n % kStates;
-    product[i][j] = -0.f;
-    ForEach<0, kStates>([&]<int k> { product[i][j] += step[i][k] * map[k][j]; });
-  });
-  ForEach<0, kStates>([&]<int i> { Copy<kStates>(product[i], map[i]); });
+  Cell::Held held;
+  return Cell::Transpose(slopes, {.state = {1}}, held).old[0];
 }
 
 class Chunk {
@@ -76,50 +64,54 @@ class Chunk {
     }
   }
 
-  // Both start as the round's first states. They become this chunk's first, and the round's last.
-  // Fails near float32's range, where a slope of 0 would not stop a NaN as a reset does.
+  // Both start as the round's first state. They become this chunk's first, and the round's last.
+  // A slope is rounded alike in every chunk, which a long memory would add up. So maps from 0 give
+  // only a guess, from which the chunks step again.
   bool FindByMaps(States& own, States& last) {
-    __shared__ Map maps[kChunks][kBlockUnits];
-    Map map = {};
-    States offsets = own;
-    ForEach<0, kStates>([&]<int i> { map[i][i] = 1, offsets[0][0][i] = 0; });
+    const float first = own[0][0][0];
+    float slope = 1;
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      if (i < count_)
-        AppendSlopes(rows_, run_[i], offsets, map), Step<false>(rows_, run_[i], offsets);
+      if (i < count_) slope *= SlopeOf(rows_, run_[i], own);
     }
-    ForEach<0, kStates>([&]<int i> {
-      map[i][kStates] = offsets[0][0][i];
-      Copy<kStates + 1>(map[i], maps[number_][at_.lane][i]);
-    });
+    own[0][0][0] = 0;
+    Compose<0>(first, slope, own[0][0][0], last);
+    return __syncthreads_and(Compose<1>(first, slope, own[0][0][0], last));
+  }
+
+  // Steps from `start`, and corrects it. Fails if errors would grow, or near float32's range, where
+  // a slope of 0 would not stop a NaN as a reset does.
+  template <int kPass>
+  bool Compose(float first, float slope, float& start, States& last) {
+    __shared__ Map maps[kChunks][kBlockUnits];
+    float& state = last[0][0][0] = start;
+    StepAll<false>(last);
+    maps[number_][at_.lane] = {start, state, slope};
     __syncthreads();
-    bool is_safe = true;
+    bool is_safe = fabsf(slope) <= 2;
+    state = first;
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      if (chunk == number_) own = last;
-      const States old = last;
-      ForEach<0, kStates>([&]<int i> {
-        const float* row = maps[chunk][at_.lane][i];
-        float& state = last[0][0][i] = row[kStates];
-        ForEach<0, kStates>([&]<int j> { state += row[j] * old[0][0][j]; });
-        is_safe &= fabsf(state) < 1e30f;
-      });
+      if (chunk == number_) start = state;
+      const Map map = maps[chunk][at_.lane];
+      state = map.end + map.slope * (state - map.start);
+      is_safe &= fabsf(state) < 1e30f;
     }
-    return __syncthreads_and(is_safe);
+    return is_safe;
   }
 
   // The same, with each chunk waiting for the one before.
   void FindInTurn(States& own, States& last) {
-    __shared__ float handed[kBlockUnits][kStates];
+    __shared__ float handed[kBlockUnits];
 #pragma unroll 1
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       if (chunk == number_) {
         own = last;
         StepAll<false>(last);
-        Copy<kStates>(last[0][0], handed[at_.lane]);
+        handed[at_.lane] = last[0][0][0];
       }
       __syncthreads();
-      Copy<kStates>(handed[at_.lane], last[0][0]);
+      last[0][0][0] = handed[at_.lane];
       __syncthreads();
     }
   }
