@@ -10,12 +10,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import JaxprEqn
 
 from jax_cudnn import _extension
 from jax_cudnn._arguments import check_choice
 from jax_cudnn._errors import UnsupportedError
 from jax_cudnn._notes import ASKED_FOR_XLA, Verdict
 from jax_cudnn._shapes import Size, is_symbolic
+from jax_cudnn._sources import source_of
 
 
 def choose(implementations: Mapping[str, ModuleType], name: str | None, problem: Any) -> ModuleType:
@@ -58,8 +60,20 @@ def has_choice(implementation: str | None) -> bool:
     return implementation is None and _can_use_gpu()
 
 
+def is_debugging() -> bool:
+    """Whether JAX is to stop at the user's own operations, which must then all be there."""
+    flags = "jax_disable_jit", "jax_debug_nans", "jax_debug_infs"
+    return any(getattr(jax.config, flag) for flag in flags)
+
+
 def warn_of_fallback(cause: Exception) -> None:
     warnings.warn(f"jax_cudnn is taking a slower way, as {cause}", RuntimeWarning, stacklevel=2)
+
+
+def warn_of_fault(equation: JaxprEqn, error: Exception) -> None:
+    """The user's program is right as it is, so no fault of ours may stop it."""
+    where = f"{equation.primitive.name} at {source_of([equation])}"
+    warn_of_fallback(RuntimeError(f"it failed to rewrite the {where}: {error!r}"))
 
 
 def warn_if_untuned(cudnn: ModuleType, problem: Any) -> None:

@@ -13,16 +13,72 @@ from jax.extend import linear_util, source_info_util
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
 from jax.interpreters import partial_eval
 
-# Those that only wrap a program, and the parameter that holds it.
-_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr"}
-_WITH_RULES = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+# Those that only wrap a program, and the names that its parameter has had.
+_CALLS = dict.fromkeys(("jit", "remat2", "closed_call", "eval_jaxpr"), ("jaxpr", "call_jaxpr"))
+_WITH_RULES = dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), ("call_jaxpr",))
 # All those whose programs may be exchanged for others of the same types.
-_HOLDERS = {name: (parameter,) for name, parameter in (_CALLS | _WITH_RULES).items()} | {
-    "scan": ("jaxpr",),
-    "shard_map": ("jaxpr",),
-    "cond": ("branches",),
-    "while": ("cond_jaxpr", "body_jaxpr"),
+_HOLDERS = (
+    _CALLS
+    | _WITH_RULES
+    | {
+        "scan": ("jaxpr",),
+        "shard_map": ("jaxpr",),
+        "cond": ("branches",),
+        "while": ("cond_jaxpr", "body_jaxpr"),
+    }
+)
+# Under JAX's upgrade flags, these "hijax" classes take the place of primitives.
+_UPGRADES = {
+    "CustomJVPTraced": "custom_jvp_call",
+    "CustomVJPTraced": "custom_vjp_call",
+    "RematTraced": "remat2",
+    "CheckpointName": "name",
 }
+# The parameters of the primitives that we restate. A later JAX may add one that changes a result.
+_PARAMETERS = {
+    "scan": "jaxpr length reverse unroll num_consts num_carry ft_in ft_out",
+    "dot_general": "dimension_numbers precision preferred_element_type",
+    "conv_general_dilated": "dimension_numbers precision preferred_element_type window_strides "
+    "padding lhs_dilation rhs_dilation feature_group_count batch_group_count",
+    **dict.fromkeys(("reduce_sum", "reduce_max", "reduce_min", "reduce_or", "reduce_and"), "axes"),
+    **dict.fromkeys(("add", "select_n", "copy"), ""),
+    **dict.fromkeys(("stack", "unstack"), "axis"),
+    "broadcast_in_dim": "shape broadcast_dimensions",
+    "reshape": "new_sizes dimensions",
+    "squeeze": "dimensions",
+    "transpose": "permutation",
+    "tile": "reps",
+    "slice": "start_indices limit_indices strides",
+    "dynamic_slice": "slice_sizes",
+    "split": "axis sizes",
+    "concatenate": "dimension",
+}
+
+
+def name_of(equation: JaxprEqn) -> str:
+    """Its primitive's, or that of the primitive whose place it takes."""
+    upgrade = type(equation.params.get("_prim"))
+    if upgrade.__module__.startswith("jax.") and upgrade.__name__ in _UPGRADES:
+        is_known = upgrade.__name__ == "CheckpointName" or _upgraded_program(equation) is not None
+        return _UPGRADES[upgrade.__name__] if is_known else upgrade.__name__
+    return upgrade.__name__ if "_prim" in equation.params else equation.primitive.name
+
+
+def _upgraded_program(equation: JaxprEqn) -> Any:
+    call = equation.params["_prim"]
+    program = getattr(getattr(call, "traced", call), "jaxpr", None)
+    if program is None or len(program.in_avals) != len(equation.invars):
+        return None
+    return None if any(isinstance(const, jax.core.Tracer) for const in program.consts) else program
+
+
+def unknown_parameter(equation: JaxprEqn) -> str | None:
+    """As `name=value`, one that is set and that we don't know the meaning of."""
+    if (names := _PARAMETERS.get(equation.primitive.name)) is None:
+        return None
+    known = "sharding", "out_sharding", *names.split()
+    given = equation.params.items()
+    return next((f"{k}={v}" for k, v in given if k not in known and v is not None), None)
 
 
 class Scan(NamedTuple):
@@ -61,29 +117,39 @@ def result_types(equation: JaxprEqn) -> list[Any]:
 
 
 def has_own_rule(equation: JaxprEqn) -> bool:
-    return equation.primitive.name in _WITH_RULES
+    return name_of(equation) in _WITH_RULES
+
+
+def is_from_jax(equation: JaxprEqn) -> bool:
+    """Whether the function that it calls is JAX's own."""
+    file = called_program(equation).jaxpr.debug_info.func_filename or ""
+    return file.startswith(os.path.dirname(jax.__file__) + os.sep)
 
 
 def only_restates_derivative(equation: JaxprEqn) -> bool:
     """Whether its rule is one that JAX has only to keep less, and so can be dropped."""
-    about = called_program(equation).jaxpr.debug_info
-    is_jax_s = (about.func_filename or "").startswith(os.path.dirname(jax.__file__) + os.sep)
-    return is_jax_s and about.func_name in ("_softmax", "_logsumexp_impl")
+    name = called_program(equation).jaxpr.debug_info.func_name
+    return is_from_jax(equation) and name in ("_softmax", "_logsumexp_impl")
 
 
 def is_reverse_only(equation: JaxprEqn) -> bool:
-    return equation.primitive.name == "custom_vjp_call"
+    return name_of(equation) == "custom_vjp_call"
 
 
 def closed_over_count(equation: JaxprEqn) -> int:
     """How many of a custom function's first operands its rule doesn't know of."""
-    return equation.params["num_consts"]
+    if "_prim" not in equation.params:
+        return equation.params["num_consts"]
+    first, *_ = equation.params["_prim"].in_avals
+    return len(first) if isinstance(first, list) else 0
 
 
 def called_program(equation: JaxprEqn) -> Any:
     """The closed jaxpr that gives an equation's values, if it is only a call."""
-    parameter = (_CALLS | _WITH_RULES).get(equation.primitive.name)
-    program = parameter and equation.params[parameter]
+    names = (_CALLS | _WITH_RULES).get(name_of(equation), ())
+    if names and "_prim" in equation.params:
+        return _upgraded_program(equation)
+    program = next((equation.params[name] for name in names if name in equation.params), None)
     return program and (program if hasattr(program, "consts") else ClosedJaxpr(program, ()))
 
 
@@ -95,14 +161,19 @@ def with_inner_program(equation: JaxprEqn, rewrite: Callable[[Any], Any]) -> Jax
 
 
 def holds_programs(equation: JaxprEqn) -> bool:
-    return equation.primitive.name in _HOLDERS
+    """Whether `with_programs` can exchange them."""
+    return equation.primitive.name in _HOLDERS or name_of(equation) == "remat2"
 
 
 def with_programs(equation: JaxprEqn, rewrite: Callable[[Any], Any]) -> JaxprEqn:
     """Rewrites each jaxpr that it holds. If none changes, this is the same equation."""
     parameters, changed = equation.params, {}
     with equation.ctx.manager:
-        for name in _HOLDERS.get(equation.primitive.name, ()):
+        if "_prim" in parameters and holds_programs(equation):
+            call = parameters["_prim"]
+            if (new := with_jaxpr(call.jaxpr, rewrite)) is not call.jaxpr:
+                changed["_prim"] = type(call)(**call.params | {"jaxpr": new})
+        for name in filter(parameters.__contains__, _HOLDERS.get(equation.primitive.name, ())):
             old = parameters[name]
             task = functools.partial(jax.tree.map, lambda each: with_jaxpr(each, rewrite), old)
             new = _on_shards(parameters, task) if equation.primitive.name == "shard_map" else task()
@@ -168,8 +239,12 @@ def with_results(equation: JaxprEqn, is_used: Sequence[bool]) -> JaxprEqn:
     """A scan that finds only some of its results; or the same, if none is used."""
     operands = list(dict.fromkeys(v for v in equation.invars if not isinstance(v, Literal)))
     results = list(itertools.compress(equation.outvars, is_used))
-    alone = scan_of(equation).body.jaxpr.replace(invars=operands, outvars=results, eqns=[equation])
-    return next(iter(pruned(alone).eqns), equation)
+    try:
+        body = scan_of(equation).body.jaxpr
+        alone = pruned(body.replace(invars=operands, outvars=results, eqns=[equation]))
+    except Exception:  # Whatever reads the scan next meets the same fault, and reports it.
+        return equation
+    return next(iter(alone.eqns), equation)
 
 
 def transformations_of(equation: JaxprEqn) -> set[str]:
@@ -206,7 +281,11 @@ def experimental_lstm_of(equation: JaxprEqn) -> tuple[dict[str, Any], list[int]]
     if jaxpr is None or [each.primitive.name for each in jaxpr.eqns] != ["rnn_fwd"]:
         return None
     (call,) = jaxpr.eqns
-    if equation.params["bwd"].debug_info.func_name != "lstm_bwd" or call.invars != jaxpr.invars:
+    if (
+        "_prim" in equation.params
+        or equation.params["bwd"].debug_info.func_name != "lstm_bwd"
+        or call.invars != jaxpr.invars
+    ):
         return None
     return call.params, list(map(call.outvars.index, jaxpr.outvars))
 
@@ -218,9 +297,17 @@ def as_written(calls: Sequence[JaxprEqn]) -> contextlib.AbstractContextManager[A
     return source_info_util.user_context(calls[-1].source_info.traceback, name_stack=scopes)
 
 
+def inner_programs(equation: JaxprEqn) -> Iterator[Any]:
+    """The jaxprs that it holds."""
+    if "_prim" not in equation.params:
+        return jaxprs_in_params(equation.params)
+    program = _upgraded_program(equation)
+    return jaxprs_in_params({"jaxpr": program} if program else equation.params["_prim"].params)
+
+
 def inner_equations(equation: JaxprEqn) -> Iterator[JaxprEqn]:
     """Those of the programs that it holds, at any depth."""
-    for jaxpr in jaxprs_in_params(equation.params):
+    for jaxpr in inner_programs(equation):
         for each in jaxpr.eqns:
             yield each
             yield from inner_equations(each)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import JaxprEqn
 
 from jax_cudnn import _jaxprs
 from jax_cudnn._notes import notes_on
@@ -44,5 +44,5 @@ def _missed(jaxpr: Any, calls: tuple[JaxprEqn, ...]) -> Iterator[str]:
         path, is_scan = (*calls, equation), equation.primitive.name == "scan"
         if is_scan and is_differentiated(*path) and reason_for(equation) == REASON:
             yield source_of(path, or_caller=True)
-        for inner in jaxprs_in_params(equation.params):
+        for inner in _jaxprs.inner_programs(equation):
             yield from _missed(inner, path)

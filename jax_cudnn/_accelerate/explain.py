@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import JaxprEqn
 
 from jax_cudnn import _extension, _jaxprs
 from jax_cudnn._accelerate import convolutions, differentiated, experimental_lstm
@@ -119,7 +119,7 @@ def _entry(operation: str, verdict: Verdict, path: Calls) -> Entry:
 
 
 def _inside(path: Calls, copies: Size, is_used: Sequence[bool] = ()) -> Iterator[Entry]:
-    for inner in jaxprs_in_params(path[-1].params):
+    for inner in _jaxprs.inner_programs(path[-1]):
         yield from _entries(inner, path, copies, is_used)
 
 
@@ -131,7 +131,9 @@ def _use(path: Calls, copies: Size) -> Use:
 def _out_of_reach(path: Calls) -> Verdict | None:
     if any(map(_jaxprs.has_device_of_its_own, path)):
         return Verdict("xla", "compute_on places it")
-    if closed := [each.primitive.name for each in path[:-1] if not _jaxprs.holds_programs(each)]:
+    if unknown := _jaxprs.unknown_parameter(path[-1]):
+        return Verdict("xla", f"it has {unknown}, which is new to this version of jax_cudnn")
+    if closed := [_jaxprs.name_of(each) for each in path[:-1] if not _jaxprs.holds_programs(each)]:
         return Verdict("xla", f"accelerate doesn't enter {closed[0]}; use jax_cudnn.lax inside it")
     return None
 

@@ -2,19 +2,19 @@
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from jax_cudnn import _jaxprs
 from jax_cudnn._accelerate import editing, signatures
-from jax_cudnn._scan.api import fused_note, run_fused
-from jax_cudnn._scan.running import Loop
-from jax_cudnn._shapes import typed_like
+from jax_cudnn._scan.api import fused_note
+from jax_cudnn._scan.loop import Loop
+from jax_cudnn._scan.members import Members
+from jax_cudnn._scan.primitive import run_fused
+from jax_cudnn._transforms.kernel import Function
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -53,6 +53,7 @@ def take_siblings(
             and not editing.downstream(members, [v for each in members for v in each.outvars])
             and (wider := editing.around(equations, members))
             and other.signature == first.signature
+            and first.loop.may_share_launch
         ):
             group.append(other)
             cells.remove(other)
@@ -60,51 +61,15 @@ def take_siblings(
     return sides[0], group, sides[1]
 
 
-def fused(group: Sequence[FusibleScan]) -> JaxprEqn:
-    """One equation for the results of them all."""
-    equations = [each.equation for each in group]
-    count = len(equations[0].invars)
+def fused(group: Sequence[FusibleScan], wrap: Callable[[Function], Function]) -> JaxprEqn:
+    """One equation for the results of them all. `wrap` goes around what is moved out of them."""
+    equations = [member.equation for member in group]
+    members = Members(equations, group[0].loop, wrap=wrap)
 
-    def fused_scan(*operands: jax.Array) -> list[jax.Array]:
-        if len(group) == 1:
-            return run_fused(equations[0], group[0].loop, operands)
-        starts = range(0, len(operands), count)
-        return _run_together(group, [operands[n : n + count] for n in starts])
+    def fused_scan(*operands: jax.Array) -> Sequence[jax.Array]:
+        return run_fused(members, operands)
 
-    invars = [v for each in equations for v in each.invars]
-    outvars = [v for each in equations for v in each.outvars]
+    invars = [v for equation in equations for v in equation.invars]
+    outvars = [v for equation in equations for v in equation.outvars]
     (equation,) = editing.equations_like(equations[0], jax.jit(fused_scan), invars, outvars)
     return editing.noted(equation, fused_note(equations))
-
-
-def _run_together(
-    group: Sequence[FusibleScan], operands: Sequence[Sequence[Any]]
-) -> list[jax.Array]:
-    """Maps the first loop over all their operands, so that even the inputs' products are one."""
-    first = group[0]
-    carries, fixed = first.scan.carry_count, first.scan.constant_count + first.scan.carry_count
-
-    def in_order(cell: FusibleScan, arrays: Sequence[Any], start: int) -> list[Any]:
-        """Turns the arrays with an axis of steps, if the loop runs the other way."""
-        if cell.scan.reverse == first.scan.reverse:
-            return list(arrays)
-        return [*arrays[:start], *(jnp.flip(each, 0) for each in arrays[start:])]
-
-    def is_shared(n: int) -> bool:
-        # Only constants: the kernels take a state and inputs for each member.
-        atom = first.equation.invars[n]
-        may_be_shared = n < first.scan.constant_count and not first.loop.nonlinear
-        return may_be_shared and all(each.equation.invars[n] is atom for each in group)
-
-    columns = list(zip(*map(in_order, group, operands, itertools.repeat(fixed)), strict=True))
-    axes = [None if is_shared(n) else 0 for n in range(len(columns))]
-    stacked = [
-        a[0] if axis is None else jnp.stack(a) for a, axis in zip(columns, axes, strict=True)
-    ]
-    results = jax.vmap(functools.partial(run_fused, first.equation, first.loop), (axes,))(stacked)
-    rows = zip(*map(jnp.unstack, results), strict=True)
-    return [
-        typed_like(variable.aval, array)
-        for cell, row in zip(group, rows, strict=True)
-        for variable, array in zip(cell.equation.outvars, in_order(cell, row, carries), strict=True)
-    ]

@@ -5,7 +5,8 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from jax.extend.core import JaxprEqn
+import jax
+from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from jax_cudnn import _jaxprs
 from jax_cudnn._accelerate import convolutions, editing, experimental_lstm, loops
@@ -13,10 +14,19 @@ from jax_cudnn._accelerate.differentiated import is_backward, is_differentiated
 from jax_cudnn._accelerate.final_states import without_stacking
 from jax_cudnn._accelerate.loops import FusibleScan
 from jax_cudnn._accelerate.tracing import Arguments, Traced, trace
-from jax_cudnn._dispatch import has_choice, warn_of_fallback
+from jax_cudnn._dispatch import has_choice, warn_of_fallback, warn_of_fault
+from jax_cudnn._errors import UnsupportedError
 from jax_cudnn._notes import notes_on
 from jax_cudnn._scan import choice
-from jax_cudnn._sources import source_of
+from jax_cudnn._scan.loop import Loop
+from jax_cudnn._transforms.kernel import Function
+
+# Their programs are not ours to change.
+_LEFT_CLOSED = {
+    *("custom_linear_solve", "linear_call", "custom_vmap_call", "custom_partitioning", "composite"),
+    *("pallas_call", "compute_on", "run_state", "remat_opt", "custom_lin", "xla_metadata_call"),
+    *("jax_cudnn", "jax_cudnn_choice", "jax_cudnn_loop", "jax_cudnn_tangent"),
+}
 
 
 def rewrite(program: Any, tangent_count: int = 0) -> Any:
@@ -26,7 +36,11 @@ def rewrite(program: Any, tangent_count: int = 0) -> Any:
     """
 
     def if_it_gains(jaxpr: Any) -> Any:
-        pruned = _jaxprs.pruned(jaxpr)
+        try:
+            pruned = _jaxprs.pruned(jaxpr)
+        except Exception as error:
+            warn_of_fallback(RuntimeError(f"it failed to drop the program's dead code: {error!r}"))
+            return jaxpr
         values = getattr(program, "consts", ())
         constants = dict(zip(map(id, jaxpr.constvars), values, strict=False))
         rewritten = _Rewriter(constants).rewrite(pruned, tangent_count=tangent_count)
@@ -46,12 +60,29 @@ def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextlib.contextmanager
 def _or_leaving(equation: JaxprEqn) -> Iterator[None]:
-    """The user's program is right as it is, so no fault of ours may stop it."""
     try:
         yield
     except Exception as error:
-        where = f"{equation.primitive.name} at {source_of([equation])}"
-        warn_of_fallback(RuntimeError(f"it failed to rewrite the {where}: {error!r}"))
+        warn_of_fault(equation, error)
+
+
+def _for_hoisted_work(loop: Loop) -> Callable[[Function], Function]:
+    """What is moved out of a loop may hold loops and convolutions too."""
+
+    def rewritten(function: Function) -> Function:
+        return lambda *arrays: jaxpr_as_fun(rewrite(jax.make_jaxpr(function)(*arrays)))(*arrays)
+
+    held = (e for n in loop.body.nodes for e in (n.equation, *_jaxprs.inner_equations(n.equation)))
+    may_gain = any(e.primitive.name == "scan" or convolutions.is_convolution(e) for e in held)
+    return rewritten if may_gain else lambda function: function
+
+
+def _hides_loops(equation: JaxprEqn) -> bool:
+    """Whether it is a call that a later JAX has brought, with a scan inside."""
+    inner = _jaxprs.inner_equations(equation)
+    return equation.primitive.name not in _LEFT_CLOSED and any(
+        e.primitive.name == "scan" for e in inner
+    )
 
 
 class _Rewriter:
@@ -86,8 +117,8 @@ class _Rewriter:
         while cells:
             with _or_leaving(cells[0].equation):
                 before, group, after = loops.take_siblings(equations, cells)
-                # What was moved out of the loop may hold loops and convolutions too.
-                equations = [*before, self._enter(loops.fused(group), False), *after]
+                fused = loops.fused(group, _for_hoisted_work(group[0].loop))
+                equations = [*before, fused, *after]
         return equations
 
     def _visit(self, equation: JaxprEqn, in_derivative: bool) -> JaxprEqn | FusibleScan:
@@ -96,7 +127,7 @@ class _Rewriter:
         is_ours = any(each.operation != "scan" for each in notes)
         if is_ours or is_backward(equation) or _jaxprs.has_device_of_its_own(equation):
             return equation
-        if convolutions.is_convolution(equation):
+        if convolutions.is_convolution(equation) and not _jaxprs.unknown_parameter(equation):
             return convolutions.replaced(equation)
         if lstm := _jaxprs.experimental_lstm_of(equation):
             return experimental_lstm.replaced(equation, *lstm)[0]
@@ -109,6 +140,10 @@ class _Rewriter:
 
     def _enter(self, equation: JaxprEqn, in_derivative: bool) -> JaxprEqn:
         if not _jaxprs.holds_programs(equation):
+            if _hides_loops(equation):
+                raise UnsupportedError(
+                    "it can't enter this call, so the loops inside stay as they are"
+                )
             return equation
         new = _jaxprs.with_programs(equation, lambda jaxpr: self.rewrite(jaxpr, in_derivative))
         if new is not equation and _jaxprs.has_own_rule(equation):

@@ -13,7 +13,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jax_cudnn._errors import UnsupportedError
-from jax_cudnn._jaxprs import operand_types
+from jax_cudnn._jaxprs import name_of, operand_types
 
 _TYPES = {"float32": "float", "bool": "bool", "int32": "int"}
 _WORKING_DTYPES = {"bool": "bool", "int32": "int32"}
@@ -68,8 +68,9 @@ _FORMS = {
     "int": _OF_ANY_TYPE | _OF_NUMBERS,
     "bool": _OF_ANY_TYPE | _OF_FLAGS,
 }
-_FLAT = {"stop_gradient", "eq", "ne", "lt", "le", "gt", "ge", "is_finite"}
-_FLAT |= {"sign", "floor", "ceil", "round"}
+# JAX passes no gradient through these.
+FLAT = {"stop_gradient", "eq", "ne", "lt", "le", "gt", "ge", "is_finite"}
+FLAT |= {"sign", "floor", "ceil", "round"}
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(lax, f"bitwise_{name}") for name in _OF_FLAGS},
     "add_any": lax.add,
@@ -96,7 +97,7 @@ class Operation(NamedTuple):
     def is_flat(self) -> bool:
         """Whether JAX passes no gradient through it."""
         is_conversion = self.name == "convert_element_type"
-        return self.name in _FLAT or (is_conversion and self.parameters[0].kind in "bi")
+        return self.name in FLAT or (is_conversion and self.parameters[0].kind in "bi")
 
     def __call__(self, *operands: jax.Array) -> jax.Array:
         if self.form in _ROUNDINGS.values():
@@ -126,7 +127,7 @@ def _rounded(dtype: Any, x: jax.Array) -> jax.Array:
 
 def operation_of(equation: JaxprEqn, rounds: bool = True) -> Operation:
     """Raises `UnsupportedError` with a noun phrase for what is in the way."""
-    name, parameters = equation.primitive.name, dict(equation.params)
+    name, parameters = name_of(equation), dict(equation.params)
     kinds = list(map(type_of, operand_types(equation)))
     kind, found = kinds[-1] if kinds else "float", None
     if name == "convert_element_type":

@@ -9,13 +9,12 @@ from jax.extend.core import JaxprEqn
 
 from jax_cudnn import _jaxprs
 from jax_cudnn._arguments import check_choice
-from jax_cudnn._dispatch import has_choice
+from jax_cudnn._dispatch import has_choice, is_debugging
 from jax_cudnn._errors import UnsupportedError
 from jax_cudnn._notes import ASKED_FOR_XLA, Note, Verdict
-from jax_cudnn._recurrence import Problem, Runner
-from jax_cudnn._scan import choice, running
-from jax_cudnn._scan.staging import Recurrence
-from jax_cudnn._shapes import typed_like
+from jax_cudnn._scan import choice
+from jax_cudnn._scan.members import Members
+from jax_cudnn._scan.primitive import run_fused
 from jax_cudnn._tuning import Tuning, resolve_tuning
 
 
@@ -58,16 +57,15 @@ def scan(
     if implementation == "xla":
         with jax.named_scope(Note("scan", lambda _: ASKED_FOR_XLA)):
             return in_lax()
-    is_debugging = jax.config.jax_disable_jit  # type: ignore[attr-defined]
-    if implementation is None and (is_debugging or not has_choice(None)):
+    if implementation is None and (is_debugging() or not has_choice(None)):
         return in_lax()
 
     # JAX checks the arguments and settles the carries' types. `f` is traced only here.
     with jax.disable_jit(False):
         program, shapes = jax.make_jaxpr(lambda: in_lax(), return_shape=True)()
 
-    def apply(equation: JaxprEqn, operands: list[Any]) -> list[Any]:
-        if equation.primitive.name != "scan" or choice.is_empty(equation):
+    def apply(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+        if equation.primitive.name != "scan":
             return _jaxprs.evaluate(equation, *operands)
         return _run(equation, operands, implementation is not None, tiling)
 
@@ -75,47 +73,20 @@ def scan(
     return jax.tree.unflatten(jax.tree.structure(shapes), map(jax.numpy.asarray, results))
 
 
-def _run(equation: JaxprEqn, operands: list[Any], is_named: bool, tiling: str | None) -> list[Any]:
+def _run(
+    equation: JaxprEqn, operands: list[Any], is_named: bool, tiling: str | None
+) -> Sequence[Any]:
     loop = choice.loop_or_reason(equation, is_named, tiling)
     if isinstance(loop, str):
-        if is_named:
+        if is_named and loop != choice.EMPTY:
             raise UnsupportedError(
                 f"implementation='fused' can't run this loop: {loop}. Pass implementation=None to "
                 "run it as jax.lax.scan."
             )
         return _jaxprs.evaluate(equation, *operands)
     with jax.named_scope(fused_note([equation])):
-        return run_fused(equation, loop, operands, is_named, tiling)
+        return run_fused(Members([equation], loop, is_named, tiling), operands)
 
 
 def fused_note(equations: Sequence[JaxprEqn]) -> Note:
     return Note("scan", lambda _: Verdict("fused"), equations)
-
-
-def run_fused(
-    equation: JaxprEqn,
-    loop: running.Loop,
-    operands: Sequence[Any],
-    is_named: bool = False,
-    tiling: str | None = None,
-) -> list[jax.Array]:
-    """The results of a scan's equation, whose body reads as `loop`."""
-    scan = _jaxprs.scan_of(equation)
-
-    def problem_of(recurrence: Recurrence) -> Problem:
-        return Problem(
-            cell=recurrence.cell,
-            dtype=recurrence.dtype,
-            precision=jax.lax.Precision.DEFAULT,
-            hidden=recurrence.hidden,
-            shapes=recurrence.shapes,
-            is_reversed=(scan.reverse,),
-            has_skips=False,
-            has_resets=False,
-            runner=Runner.KERNELS if is_named else Runner.FASTER,
-            tiling=tiling,
-            implementation_is_named=is_named,
-        )
-
-    results = running.run(loop, scan, problem_of, list(map(jax.numpy.asarray, operands)))
-    return [typed_like(v.aval, each) for v, each in zip(equation.outvars, results, strict=True)]

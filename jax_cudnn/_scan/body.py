@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,10 +12,12 @@ from jax.extend.core import JaxprEqn
 
 from jax_cudnn import _jaxprs
 from jax_cudnn._errors import UnsupportedError
+from jax_cudnn._scan.digits import needs_all_digits
 from jax_cudnn._scan.respelling import respelled
 from jax_cudnn._sources import source_of
 
 MOST_EQUATIONS = 2000
+_HIGHEST = (jax.lax.Precision.HIGHEST,) * 2
 
 # `vmap` can't run these on all steps, or gives other numbers.
 _STEP_BY_STEP = {
@@ -46,15 +49,18 @@ class Node:
     calls: tuple[JaxprEqn, ...]  # those that lead to it, and then itself
     invars: list[Value]
     outvars: list[Value] = dataclasses.field(default_factory=list)
+    is_narrow: bool = False  # whether it is a product that is at "highest" only for that reason
     effects = ()
 
     @property
     def equation(self) -> JaxprEqn:
         return self.calls[-1]
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
-        return self.equation.primitive.name
+        """One with a parameter that we don't know matches no name."""
+        name, unknown = _jaxprs.name_of(self.equation), _jaxprs.unknown_parameter(self.equation)
+        return f"{name} with {unknown}" if unknown else name
 
     def refusal(self, what: str) -> NotACell:
         return NotACell(f"the recurrence holds {what} ({self.name} at {source_of(self.calls)})")
@@ -77,7 +83,8 @@ class Body(NamedTuple):
     outputs: list[Value]
 
 
-def flatten(body: Any, constant_count: int, carry_count: int) -> Body:
+def flatten(body: Any, constant_count: int, carry_count: int, copies: int) -> Body:
+    """An outer `vmap` makes `copies` of each sequence."""
     jaxpr, nodes = body.jaxpr, list[Node]()
     _check_order_is_free(jaxpr.eqns)
     given = [Value(each.aval) for each in jaxpr.invars]
@@ -98,8 +105,13 @@ def flatten(body: Any, constant_count: int, carry_count: int) -> Body:
                 restated := respelled(equation, [each.per_step for each in operands])
             ):
                 return inline((*calls, equation), restated, operands)
-            nodes.append(node := Node((*calls, equation), operands))
-            per_step, carries = any(each.per_step for each in operands), 0
+            moving = [n for n, operand in enumerate(operands) if operand.per_step]
+            side = moving[0] if len(moving) == 1 else None
+            # XLA gives it all its digits at each step, but would not on all steps at once.
+            if is_narrow := bool(moving) and needs_all_digits(equation, side, copies):
+                equation = equation.replace(params=equation.params | {"precision": _HIGHEST})
+            nodes.append(node := Node((*calls, equation), operands, is_narrow=is_narrow))
+            per_step, carries = bool(moving), 0
             for each in operands:
                 carries |= each.carries
             node.outvars = [Value(v.aval, node, None, per_step, carries) for v in equation.outvars]

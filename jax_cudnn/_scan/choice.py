@@ -4,21 +4,22 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 from jax.extend.core import JaxprEqn
 
 from jax_cudnn import _jaxprs
-from jax_cudnn._dispatch import warn_of_fallback
+from jax_cudnn._dispatch import warn_of_fallback, warn_of_fault
 from jax_cudnn._errors import CompilationError
 from jax_cudnn._recurrence import device
 from jax_cudnn._recurrence.ranking import kernels_beat_scans
-from jax_cudnn._scan.running import Loop, read_loop
+from jax_cudnn._scan.loop import Loop, read_loop
 from jax_cudnn._scan.staging import Recurrence
 from jax_cudnn._shapes import exceeds, is_symbolic
 from jax_cudnn._thresholds import Fused, Scan
 
+EMPTY = "it is empty"
 
-def is_empty(equation: JaxprEqn) -> bool:
+
+def _is_empty(equation: JaxprEqn) -> bool:
     """Whether there is nothing to launch."""
     scan = _jaxprs.scan_of(equation)
     _, carries, _ = scan.split_operands(equation.invars)
@@ -28,9 +29,19 @@ def is_empty(equation: JaxprEqn) -> bool:
 
 def loop_or_reason(equation: JaxprEqn, is_named: bool, tiling: str | None = None) -> Loop | str:
     """A named implementation doesn't ask what is faster."""
+    try:
+        return _loop_or_reason(equation, is_named, tiling)
+    except Exception as error:
+        warn_of_fault(equation, error)
+        return f"jax_cudnn failed to read it: {error!r}"
+
+
+def _loop_or_reason(equation: JaxprEqn, is_named: bool, tiling: str | None) -> Loop | str:
+    if unknown := _jaxprs.unknown_parameter(equation):
+        return f"it has {unknown}, which is new to this version of jax_cudnn"
     scan = _jaxprs.scan_of(equation)
-    if is_empty(equation):
-        return "it is empty"
+    if _is_empty(equation):
+        return EMPTY
     if not is_named and not is_symbolic(scan.length) and scan.length < Fused.FEWEST_CHEAP_STEPS:
         return f"it has fewer than {Fused.FEWEST_CHEAP_STEPS} steps"
     loop = read_loop(scan.body, scan.constant_count, scan.carry_count)
@@ -46,17 +57,19 @@ def loop_or_reason(equation: JaxprEqn, is_named: bool, tiling: str | None = None
 
 
 def _refusals(each: Recurrence, tiling: str | None) -> Iterator[str]:
-    return device.refusals(each.layer, each.dtype, jax.lax.Precision.DEFAULT, tiling)
+    return device.refusals(each.layer, each.dtype, each.precision, tiling)
 
 
 def _losses(loop: Loop, scan: _jaxprs.Scan) -> Iterator[str]:
     """Why `jax.lax.scan` should be the better."""
     if all(each.cycle.increment for each in loop.recurrences.values()):
         yield "its state is only a running sum, whose terms may be meant to come one at a time"
+    if len(loop.stepwise) > 1:
+        yield "several operations beside its recurrence would each need a loop of their own"
     for each in loop.recurrences.values():
         first = each.cycle.old[0]
-        sequences = each.heads * math.prod(first.aval.shape[axis] for axis in each.batches[first])
-        sizes = each.dtype, each.hidden, scan.length, sequences
+        batch = math.prod(first.aval.shape[axis] for axis in each.batches[first])
+        sizes = each.layer, each.dtype, each.precision, scan.length, each.heads, batch
         if each.shapes and not kernels_beat_scans(*sizes, training=True):
             yield "XLA's products are as fast, with so many sequences for this many units and steps"
 

@@ -18,6 +18,7 @@ from jax_cudnn._scan import axes
 from jax_cudnn._scan.axes import Batch
 from jax_cudnn._scan.body import Node, NotACell, Value
 from jax_cudnn._scan.cut import Cycle
+from jax_cudnn._scan.flow import Flow
 from jax_cudnn._scan.known import Ids, Known, Matrix
 from jax_cudnn._scan.lookup import MOST_ELEMENTS, Lookup, check_size, checked_shape
 from jax_cudnn._scan.products import Multiplication
@@ -62,7 +63,8 @@ class Row(NamedTuple):
 
 
 class Elements:
-    def __init__(self, cycle: Cycle, in_cycles: set[Node], joins_heads: bool) -> None:
+    def __init__(self, cycle: Cycle, in_cycles: set[Node], flow: Flow, joins_heads: bool) -> None:
+        self._rules = dict(flow.rules)
         self.cycle, self.terms, self.known = cycle, Terms(), Known()
         self.labels: dict[Label, int] = {}
         self.blocks: list[Block] = []
@@ -82,10 +84,10 @@ class Elements:
             with node.blamed():
                 self.ids.update(zip(node.outvars, self._results(node), strict=True))
         for old, new in zip(cycle.old, cycle.new, strict=True):
-            pair = self.ids[old].ravel(), self._floats(self.ids[new].ravel(), new)
+            pair = self.ids[old].ravel(), self._sink(new, flow)
             self._add(Label(Job.NEW_STATE), pair[0].size, *pair)
         for n, value in enumerate(cycle.outputs):
-            ids = self._floats(self.ids[value].ravel(), value)
+            ids = self._sink(value, flow)
             self._add(Label(Job.OUTPUT, n), ids.size, ids)
 
     def _add(
@@ -97,6 +99,11 @@ class Elements:
         self.blocks.append(Block(number, list(operands), size, places, rows))
         self.count += size
         return np.arange(self.count - size, self.count)
+
+    def _sink(self, value: Value, flow: Flow) -> Ids:
+        ids = self._floats(self.ids[value].ravel(), value)
+        label = Label(Job.APPLY, primitives.operation("stop_gradient"), (None,))
+        return self._add(label, ids.size, ids) if value in flow.unreached else ids
 
     def _floats(self, ids: Ids, value: Value) -> Ids:
         ids, label = self._own(ids, value), Label(Job.APPLY, primitives.TO_FLOAT, (None,))
@@ -133,7 +140,8 @@ class Elements:
     def _pointwise(self, node: Node, number: int, batch: Batch, shape: tuple[int, ...]) -> Ids:
         literals = tuple(map(self._lookup.literal, node.invars))
         if _jaxprs.has_own_rule(node.equation):
-            operation: Any = Custom(node.equation, [each is None for each in literals], number)
+            moves = self._rules.get(node, [each is None for each in literals])
+            operation: Any = Custom(node.equation, moves, number, follows_rule=node in self._rules)
         else:
             operation = primitives.operation_of(node.equation)
 
@@ -220,6 +228,8 @@ def _check_nodes(cycle: Cycle) -> None:
         with node.blamed():
             if node.name == "dot_general" and all(each.per_step for each in node.invars):
                 raise UnsupportedError("a product whose matrix changes from step to step")
+            if _jaxprs.unknown_parameter(node.equation):
+                raise UnsupportedError("a parameter that is new to this version of jax_cudnn")
             is_plain = node.name != "dot_general" and node.name not in axes.REDUCTIONS
             if is_plain and not (axes.is_movement(node) or _jaxprs.has_own_rule(node.equation)):
                 primitives.operation_of(node.equation)

@@ -36,6 +36,7 @@ def run(
     batch_shape = tuple(cycle.old[0].aval.shape[axis] for axis in batches[cycle.old[0]])
     arrays, batch_axes = {}, list[int | None]()
     batch: axes.Batch
+    reached = _keys_reached(recurrence)
     for key in _keys_read(recurrence):
         if isinstance(key, Value):  # a matrix
             arrays[key], batch = at_hand(key), ()
@@ -45,6 +46,8 @@ def run(
             arrays[key] = axes.batch_first(
                 array if value and value.per_step else array[None], batch
             )
+        if key not in reached:  # The kernel's zeros would meet the slopes of what made it.
+            arrays[key] = jax.lax.stop_gradient(arrays[key])
         batch_axes.append(1 if any(axis is not None for axis in batch) else None)
         if batch_axes[-1]:
             steps_given, *shape = arrays[key].shape
@@ -74,6 +77,14 @@ def _keys_read(recurrence: Recurrence) -> list[Any]:
     keys = (key for each in planes if each for key in recurrence.known.arrays_for(each.ids))
     rows = (row for gates in recurrence.gates for gate in gates for row in gate.rows)
     return list(dict.fromkeys([*keys, *(row.matrix.value for row in rows if row.matrix)]))
+
+
+def _keys_reached(recurrence: Recurrence) -> set[Any]:
+    """Those that a gradient reaches, and the carries."""
+    planes = [*recurrence.state, *(p for p in recurrence.reached if isinstance(p, Plane))]
+    rows = (row for gate in recurrence.reached if isinstance(gate, Gate) for row in gate.rows)
+    keys = (key for plane in planes for key in recurrence.known.arrays_for(plane.ids))
+    return {*keys, *(row.matrix.value for row in rows if row.matrix)}
 
 
 class _Shard:
@@ -185,6 +196,8 @@ class _Shard:
             weights = row.matrix.block(self._arrays, row.head, *places)
             weights = resize_units(weights, gate.result.width, shape.result_units, axis=0)
             weights = resize_units(weights, gate.operand.width, shape.operand_units)
+            if gate not in self._recurrence.reached:
+                weights = jax.lax.stop_gradient(weights)
             return weights.astype(self._recurrence.dtype)
 
         heads = self._recurrence.heads

@@ -1,7 +1,7 @@
 """Brings a unit's terms to the kernels' form.
 
 Whatever is added to a product joins it in one sum, which is all that training then keeps. A plane
-narrower than the cell is masked wherever its idle units could reach the others.
+narrower than the cell is masked, so that its idle units neither reach the others nor hold NaN.
 """
 
 import collections
@@ -15,6 +15,7 @@ import numpy as np
 from jax_cudnn._recurrence import Kind
 from jax_cudnn._recurrence.primitives import TO_FLOAT, Operation, operation, with_slope_of
 from jax_cudnn._scan.elements import Elements
+from jax_cudnn._scan.known import Ids
 from jax_cudnn._scan.program import Role, Term, Terms
 from jax_cudnn._scan.reading import Plane, Sink
 
@@ -31,9 +32,10 @@ class Sum(NamedTuple):
 
 class _Addends(NamedTuple):
     gates: tuple[Term, ...] = ()
-    inputs: tuple[Plane, ...] = ()
-    biases: tuple[Plane, ...] = ()
+    known: tuple[Plane, ...] = ()
     others: tuple[Term, ...] = ()
+    # Whether one of them was rounded. Else they may cancel exactly, so their order must stay.
+    is_rounded: bool = False
 
 
 class Folded:
@@ -52,18 +54,24 @@ class Folded:
         maxima = (t for t in needed if t.role == Role.TOTAL and t.detail[0] == Kind.MAX)
         self._kept = {each for term in maxima for each in term.operands}
         self._with_gradients = _with_gradients(needed, sinks)
+        self.reached = {t.detail for t in self._with_gradients if t.role in (Role.KNOWN, Role.GATE)}
         self._addends: dict[Term, _Addends] = {}
         self._values: dict[Term, Term] = {}
         for term in needed:
             self._addends[term] = self._addends_of(term)
-        self.sinks = [self._for_units(self._value(term), column.width) for column, term in sinks]
+        self.sinks = [
+            self._masked(self._for_units(self._value(term), column.width), column.width)
+            for column, term in sinks
+        ]
 
     def _addends_of(self, term: Term) -> _Addends:
         if term.role == Role.KNOWN:
-            return self._split(term.detail)
+            is_rounded = self._known.holds_product(term.detail.ids.ravel())
+            return _Addends(known=(term.detail,), is_rounded=is_rounded)
         if term.role == Role.APPLY and term.detail == operation("add"):
-            parts = [self._part(each, term.width) for each in term.operands]
-            return _Addends(*(a + b for a, b in zip(*parts, strict=True)))
+            a, b = (self._part(operand, term.width) for operand in term.operands)
+            is_rounded = self._has_stages and (a.is_rounded or b.is_rounded)
+            return _Addends(a.gates + b.gates, a.known + b.known, a.others + b.others, is_rounded)
         if term.role == Role.APPLY and term.detail == operation("sub") and term in self._new_states:
             first, second = term.operands
             if self._addends[first].gates:
@@ -76,57 +84,60 @@ class Folded:
             operands = [self._apply("stop_gradient", each) for each in operands]
         if term.role == Role.GATE:
             operand = self._masked(operands[0], term.detail.operand.width)
-            return _Addends(
-                gates=(self.terms.make(Role.GATE, term.detail, operand, width=term.width),)
-            )
+            gate = self.terms.make(Role.GATE, term.detail, operand, width=term.width)
+            return _Addends(gates=(gate,), is_rounded=True)
         if term.role == Role.TOTAL:
             kind, widths = term.detail
             return _Addends(
                 others=((self._sum if kind == Kind.SUM else self._max)(operands, widths),)
             )
         operands = [self._for_units(each, term.width) for each in operands]
-        return _Addends(
-            others=(self.terms.make(term.role, term.detail, *operands, width=term.width),)
-        )
+        made = self.terms.make(term.role, term.detail, *operands, width=term.width)
+        made = self._with_idle_ones(made) if term.role == Role.STATE else made
+        return _Addends(others=(made,), is_rounded=term.detail == operation("mul"))
 
     def _part(self, term: Term, width: int) -> _Addends:
         """What it brings to a larger sum."""
-        if self._uses[term] == 1 and term not in self._kept and term.width == width:
-            return self._addends[term]
+        addends = self._addends[term]
+        may_regroup = addends.is_rounded or len(addends.known) + len(addends.others) == 1
+        if may_regroup and self._uses[term] == 1 and term not in self._kept and term.width == width:
+            return addends
         return _Addends(others=(self._for_units(self._value(term), width),))
 
-    def _split(self, whole: Plane) -> _Addends:
-        shape, addends = whole.ids.shape, _Addends()
-        for ids in self._known.addends(whole.ids.ravel()) if self._has_stages else [whole.ids]:
-            plane = Plane(ids.reshape(shape), is_shared=not whole.width)
-            if self._known.per_step(ids) and plane.width:
-                addends = addends._replace(inputs=(*addends.inputs, plane))
-            elif self._known.per_step(ids) or self._known.per_sequence(ids) or not plane.width:
-                given = self._for_units(self._given(plane), whole.width)
-                addends = addends._replace(others=(*addends.others, given))
-            else:
-                addends = addends._replace(biases=(*addends.biases, plane))
-        return addends
+    def _split(self, whole: Plane, is_alone: bool) -> list[Plane]:
+        """Into the terms of its sum, unless the kernels would then add them in a harmful order."""
+        ids = whole.ids.ravel()
+        parts = self._known.addends(ids) if self._has_stages else [ids]
+        is_input_and_bias = len(parts) == 2 and sum(map(self._is_bias, parts)) == 1
+        if not (self._known.holds_product(ids) or (is_alone and is_input_and_bias)):
+            parts = [ids]
+        return [Plane(part.reshape(whole.ids.shape), is_shared=not whole.width) for part in parts]
 
-    def _given(self, plane: Plane) -> Term:
+    def _is_bias(self, ids: Ids) -> bool:
+        return not (self._known.per_step(ids) or self._known.per_sequence(ids))
+
+    def _given(self, plane: Plane, width: int) -> Term:
         role = Role.SCALAR if self._known.per_step(plane.ids) else Role.CONSTANT
-        return self.terms.make(role, plane, width=plane.width)
+        given = self._with_idle_ones(self.terms.make(role, plane, width=plane.width))
+        return self._for_units(given, width)
 
     def _value(self, term: Term) -> Term:
         if term not in self._values:
-            gates, inputs, biases, others = self._addends[term]
-            if not (self._has_stages and (gates or inputs)):
-                biases, others = (), (*map(self._given, biases), *others)
+            gates, known, others, _ = self._addends[term]
+            planes = [part for whole in known for part in self._split(whole, len(known) == 1)]
+            inputs = tuple(p for p in planes if p.width and self._known.per_step(p.ids))
+            biases = tuple(p for p in planes if p.width and self._is_bias(p.ids))
+            biases = biases if self._has_stages and (gates or inputs) else ()
+            rest = (self._given(p, term.width) for p in planes if p not in (*inputs, *biases))
+            others = (*rest, *others)
             if gates and others and term in self._new_states and not any(t.level for t in others):
                 # With all of a new state in its sum, the backward pass may not need the old one.
-                rest = self._combined("add", others)
-                gates, others = (
-                    (*gates, self.terms.make(Role.KEEP, JOINS_SUM, rest, width=term.width)),
-                    (),
-                )
+                kept = self._combined("add", others)
+                gates += (self.terms.make(Role.KEEP, JOINS_SUM, kept, width=term.width),)
+                others = ()
             if gates or inputs:
                 total = self.terms.make(Role.SUM, Sum(inputs, biases), *gates, width=term.width)
-                others = (self._masked(total, term.width) if gates else total, *others)
+                others = (self._with_idle_ones(total), *others)
             value = self._combined("add", others)
             if term in self._kept:
                 value = self.terms.make(Role.KEEP, None, value, width=term.width)
@@ -154,6 +165,10 @@ class Folded:
         if not is_shared or width == self._hidden:
             return term
         return self.terms.apply(_gradient_where, self._is_real(width), term)
+
+    def _with_idle_ones(self, term: Term) -> Term:
+        """Zeros would give NaN in a quotient or a logarithm, which `checkify` would then report."""
+        return self._masked(term, term.width, 1.0) if term.width else term
 
     def _masked(self, term: Term, width: int, neutral: float = 0.0) -> Term:
         if width == self._hidden:

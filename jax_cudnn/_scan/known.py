@@ -99,6 +99,10 @@ class Known:
         parts = (each[~ids - source.start] for each, _ in source.recipe.operands)
         return [addend for part in parts for addend in self.addends(part)]
 
+    def holds_product(self, ids: Ids) -> bool:
+        sources = (source for part in self.addends(ids) for source in self._sources_of(part))
+        return any(isinstance(source.recipe, Product) for source in sources)
+
     def arrays_for(self, ids: Ids) -> Iterator[Hashable]:
         """The keys of those that `gather` may read."""
         for recipe in (each.recipe for each in self._sources_of(ids)):

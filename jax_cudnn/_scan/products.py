@@ -2,7 +2,6 @@
 
 import math
 
-import jax
 import numpy as np
 
 from jax_cudnn import _jaxprs
@@ -64,7 +63,3 @@ class Multiplication:
         resolved = resolve_precision(self._dot.precision, dtype)
         if precision_refusal(resolved, dtype):
             raise UnsupportedError(f"a product with precision={self._dot.precision}")
-        if resolved == jax.lax.Precision.HIGHEST and dtype.itemsize > 2:
-            raise UnsupportedError(
-                "a product at precision 'highest', where the kernels have TF32's"
-            )

@@ -21,7 +21,9 @@ def respelled(equation: JaxprEqn, per_step: Sequence[bool]) -> Any:
 
 def _other_words(equation: JaxprEqn, per_step: Sequence[bool]) -> Callable[..., Any] | None:
     types, parameters = _jaxprs.operand_types(equation), equation.params
-    match equation.primitive.name:
+    match _jaxprs.name_of(equation):
+        case _ if _jaxprs.unknown_parameter(equation):
+            return None
         case "dot_general" if _needs_no_matrix(equation, per_step):
             return functools.partial(_multiply_and_sum, equation)
         case "select_n" if len(types) == 3 and types[0].dtype != np.bool_:  # a mapped `cond`

@@ -26,10 +26,16 @@ class Custom:
         moves: Which operands may have a gradient.
         result: Which of the function's results it gives.
         is_nested: Whether another's rule calls it. Then only a second derivative needs its own.
+        follows_rule: Whether it is being differentiated. JAX then takes the rule's value.
     """
 
     def __init__(
-        self, equation: JaxprEqn, moves: Sequence[bool], result: int, is_nested: bool = False
+        self,
+        equation: JaxprEqn,
+        moves: Sequence[bool],
+        result: int,
+        is_nested: bool = False,
+        follows_rule: bool = False,
     ) -> None:
         self.is_reverse_only = _jaxprs.is_reverse_only(equation)
         self._equation, self._types = equation, _jaxprs.operand_types(equation)
@@ -45,7 +51,9 @@ class Custom:
         if any(n < _jaxprs.closed_over_count(equation) for n in self._moving):
             raise UnsupportedError("a function with its own derivative that closes over an array")
         self._primal = self._read(_jaxprs.called_program(equation), [self._result], rounds=True)
-        rules = is_nested or (*self._moving, self._rule, self.is_reverse_only and self._forward)
+        if follows_rule and self._moving:
+            self._primal = self._forward
+        rules = is_nested or not self._moving or (*self._moving, self._rule, self._forward)
         self._key = self.is_reverse_only, self._primal, rules
 
     def __eq__(self, other: object) -> bool:
@@ -68,15 +76,18 @@ class Custom:
         else:
             function = jax.custom_jvp(primal)
             function.defjvp(lambda x, dx: self._rule.on(*x, *(dx[n] for n in self._moving)))
-        return function(*operands) if self._moving else primal(*operands)
+        return function(*operands) if self._moving else jax.lax.stop_gradient(primal(*operands))
 
     @functools.cached_property
     def _forward(self) -> Program:
-        """The value from a `custom_vjp`'s forward rule, which a second derivative follows."""
-        program = _trace(
-            self._equation, self._moving, lambda f, primals, _: jax.vjp(f, *primals)[0]
-        )
-        return self._read(program, [self._result], rounds=True)
+        """The value as its rule finds it."""
+
+        def value(function: Any, primals: Any, given: Any) -> Any:
+            if self.is_reverse_only:
+                return jax.vjp(function, *primals)[0]
+            return jax.jvp(function, primals, given)[0]
+
+        return self._read(_trace(self._equation, self._moving, value), [self._result], rounds=True)
 
     @functools.cached_property
     def _rule(self) -> Program:
@@ -155,7 +166,9 @@ class _Reader:
         return _Read(self.terms.literal(value, aval.dtype))
 
     def _apply(self, equation: JaxprEqn, operands: list[_Read]) -> Sequence[_Read]:
-        name, shapes = equation.primitive.name, [t.shape for t in _jaxprs.operand_types(equation)]
+        if unknown := _jaxprs.unknown_parameter(equation):
+            raise UnsupportedError(f"a function with its own derivative that has {unknown}")
+        name, shapes = _jaxprs.name_of(equation), [t.shape for t in _jaxprs.operand_types(equation)]
         summed = next((each.summed for each in operands if each.summed), ())
         terms = [each.term for each in operands]
         if _jaxprs.has_own_rule(equation) and not summed:

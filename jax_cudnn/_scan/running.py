@@ -1,9 +1,7 @@
 """Runs a body that has been cut: each cycle as a whole, and all else on all steps at once."""
 
-import contextlib
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,68 +10,17 @@ from jax_cudnn import _jaxprs
 from jax_cudnn._dispatch import scan_unroll
 from jax_cudnn._recurrence import Problem
 from jax_cudnn._scan import feeding
-from jax_cudnn._scan.body import Body, Node, NotACell, Value, flatten
-from jax_cudnn._scan.cut import Cycle, cut
-from jax_cudnn._scan.feeders import with_feeders
-from jax_cudnn._scan.linearity import has_linear_rules
-from jax_cudnn._scan.staging import Recurrence, recurrence_of
-from jax_cudnn._scan.unpacking import Packing, unpacked
+from jax_cudnn._scan.body import Node, Value
+from jax_cudnn._scan.cut import Cycle
+from jax_cudnn._scan.loop import Loop, Variant
+from jax_cudnn._scan.staging import Recurrence
 from jax_cudnn._shapes import typed_like
-from jax_cudnn._sources import source_of
 from jax_cudnn._transforms import mapping
-
-MOST_RECURRENCES = 16
-
-
-class Loop(NamedTuple):
-    body: Body
-    cycles: list[Cycle]
-    recurrences: dict[tuple[int, ...], Recurrence]  # by their carries
-    packing: Packing | None  # if the body's carries are parts of the scan's
-    # The nodes off the cycles that hold a `custom_vjp` that isn't linear. `vmap` would hand it the
-    # sum of the gradients of an operand that isn't mapped, so all their floats must be.
-    nonlinear: set[Node]
-
-
-@functools.lru_cache(maxsize=64)
-def read_loop(program: Any, constant_count: int, carry_count: int) -> Loop | str:
-    """Or why its body is not a cell."""
-    try:
-        body = flatten(program, constant_count, carry_count)
-    except NotACell as reason:
-        return str(reason)
-    try:
-        return _read(body)
-    except NotACell as reason:
-        if not (found := unpacked(program, constant_count, carry_count)):
-            return str(reason)
-        program, packing = found
-        with contextlib.suppress(NotACell):
-            return _read(flatten(program, constant_count, packing.carry_count), packing)
-        return str(reason)
-
-
-def _read(body: Body, packing: Packing | None = None) -> Loop:
-    cycles = cut(body)
-    of_floats = [each for each in cycles if each.has_floats and not each.is_delay]
-    if not of_floats:
-        raise NotACell("the body has no float state that feeds back into itself")
-    if len(of_floats) > MOST_RECURRENCES:
-        raise NotACell(f"the body has more than {MOST_RECURRENCES} separate recurrences")
-    in_cycles = {node for cycle in of_floats for node in cycle.nodes}
-    nonlinear = [n for n in body.nodes if n not in in_cycles and not has_linear_rules(n.equation)]
-    for node in nonlinear:
-        if not node.outvars[0].per_step:
-            raise NotACell(
-                "a constant's custom_vjp is not linear, so it must run at each step "
-                f"({node.name} at {source_of(node.calls)})"
-            )
-    cells = {c.carries: recurrence_of(with_feeders(body, c), in_cycles) for c in of_floats}
-    return Loop(body, cycles, cells, packing, set(nonlinear))
 
 
 def run(
     loop: Loop,
+    variant: Variant | None,
     scan: _jaxprs.Scan,
     problem_of: Callable[[Recurrence], Problem],
     operands: Sequence[jax.Array],
@@ -85,12 +32,17 @@ def run(
         (*body.constants, *body.old, *body.inputs), (*constants, *final, *inputs), strict=True
     )
     at_hand = {value: array for value, array in given if not value.carries}
-    values = _Values(at_hand, scan, loop.nonlinear)
+    values, recurrences = _Values(at_hand, scan, loop), loop.recurrences_for(variant)
     for cycle in loop.cycles:
         initial = [final[n] for n in cycle.carries]
-        if recurrence := loop.recurrences.get(cycle.carries):
+        if recurrence := recurrences.get(cycle.carries):
             problem, found = problem_of(recurrence), cycle.outputs
             results = feeding.run(recurrence, problem, scan.length, initial, values.get)
+            if variant:  # A kernel gives all its results a tangent, if it has any.
+                results = [
+                    array if value in variant.moving else jax.lax.stop_gradient(array)
+                    for value, array in zip((*cycle.old, *found), results, strict=True)
+                ]
         else:
             results, found = _run_without_kernels(cycle, values, initial), cycle.old
         for n, array in zip(cycle.carries, results, strict=False):
@@ -103,8 +55,8 @@ def run(
 class _Values:
     """Finds the body's values when they are asked for. One that changes has an axis of steps."""
 
-    def __init__(self, arrays: dict[Value, Any], scan: _jaxprs.Scan, nonlinear: set[Node]) -> None:
-        self.arrays, self.scan, self._nonlinear = arrays, scan, nonlinear
+    def __init__(self, arrays: dict[Value, Any], scan: _jaxprs.Scan, loop: Loop) -> None:
+        self.arrays, self.scan, self._loop = arrays, scan, loop
 
     def get(self, wanted: Value) -> Any:
         waiting = [wanted]
@@ -130,16 +82,16 @@ class _Values:
                 return _jaxprs.evaluate(node.equation, *operands)
 
         def is_mapped(value: Value) -> bool:
-            return value.per_step or (node in self._nonlinear and _jaxprs.is_float(value.aval))
+            is_nonlinear = node in self._loop.nonlinear and node not in self._loop.stepwise
+            return value.per_step or (is_nonlinear and _jaxprs.is_float(value.aval))
 
         operands = [self.at_each_step(v) if is_mapped(v) else self.arrays[v] for v in node.invars]
         if not node.outvars[0].per_step:
             return function(*operands)
         dims = tuple(0 if is_mapped(each) else None for each in node.invars)
-        try:
-            return jax.vmap(function, dims)(*operands)
-        except NotImplementedError:  # a primitive of the user's that has no rule for `vmap`
+        if node in self._loop.stepwise:
             return list(mapping.loop(function, operands, dims))
+        return jax.vmap(function, dims)(*operands)
 
 
 def _run_without_kernels(cycle: Cycle, values: _Values, initial: list[Any]) -> list[jax.Array]:

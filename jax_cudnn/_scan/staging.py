@@ -8,13 +8,17 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax.lax import Precision
 
+from jax_cudnn._precision import resolve_precision
 from jax_cudnn._recurrence import Cell, Kind, Layer, ProductShape, Stage, device
 from jax_cudnn._recurrence.emit import emit_cell
 from jax_cudnn._scan import axes
 from jax_cudnn._scan.body import Node, NotACell, Value
 from jax_cudnn._scan.cut import Cycle
+from jax_cudnn._scan.digits import may_be_quick
 from jax_cudnn._scan.elements import Elements
+from jax_cudnn._scan.flow import Flow
 from jax_cudnn._scan.folding import JOINS_SUM, Folded, Sum
 from jax_cudnn._scan.known import Given, Ids, Known
 from jax_cudnn._scan.program import Program, Role, Term
@@ -43,6 +47,7 @@ class Recurrence:
     batches: dict[Value, axes.Batch]
     cell: Cell
     dtype: np.dtype
+    precision: Precision
     heads: int
     hidden: int
     shapes: tuple[ProductShape, ...]
@@ -52,6 +57,7 @@ class Recurrence:
     gates: list[list[Gate]]  # for each product
     scalars: list[Plane]
     constants: list[Plane | None]
+    reached: set[Plane | Gate]  # what a gradient reaches, of all that the cycle reads
     results: list[Ids]  # the new carries after the last step, and then the cycle's outputs
 
     @property
@@ -59,14 +65,14 @@ class Recurrence:
         return Layer.of(self.cell, self.dtype, self.hidden, self.shapes)
 
 
-def recurrence_of(cycle: Cycle, in_cycles: set[Node]) -> Recurrence:
+def recurrence_of(cycle: Cycle, in_cycles: set[Node], flow: Flow) -> Recurrence:
     """Heads are recurrences of their own, unless a dense product or a norm joins them."""
     try:
-        return _recurrence(Elements(cycle, in_cycles, joins_heads=False))
+        return _recurrence(Elements(cycle, in_cycles, flow, joins_heads=False))
     except NotACell:
         if any(node.name == "dot_general" and axes.dot_of(node, 0).heads for node in cycle.nodes):
             with contextlib.suppress(NotACell):
-                return _recurrence(Elements(cycle, in_cycles, joins_heads=True))
+                return _recurrence(Elements(cycle, in_cycles, flow, joins_heads=True))
         raise
 
 
@@ -110,8 +116,10 @@ def _recurrence(elements: Elements) -> Recurrence:
         output_count=len(written),
         scalar_count=len(given[Role.SCALAR]),
         constant_count=len(given[Role.CONSTANT]),
-        is_exact=not products,
     )
+    precision = _precision(cycle)
+    if not products or precision == Precision.HIGHEST or not may_be_quick(cell):
+        cell = dataclasses.replace(cell, is_exact=True)
     _check(cycle, cell, hidden)
     planes = [Result(True, written.index(each)) for each in folded.sinks[len(states) :]]
     return Recurrence(
@@ -119,6 +127,7 @@ def _recurrence(elements: Elements) -> Recurrence:
         batches=elements.batches,
         cell=cell,
         dtype=np.dtype(np.float32) if kept else _dtype(cycle),
+        precision=precision,
         heads=len(states[0].column.places),
         hidden=hidden,
         shapes=tuple(map(_shape, products)),
@@ -128,6 +137,7 @@ def _recurrence(elements: Elements) -> Recurrence:
         gates=products,
         scalars=given[Role.SCALAR],
         constants=given[Role.CONSTANT],
+        reached=folded.reached,
         results=[
             *_results(
                 elements, cycle.old, states, [Result(False, n) for n in range(len(new))], hidden
@@ -197,6 +207,17 @@ def _check(cycle: Cycle, cell: Cell, hidden: int) -> None:
             )
     with cycle.nodes[-1].blamed():
         emit_cell(cell)
+
+
+def _precision(cycle: Cycle) -> Precision:
+    """That of its most exacting product. In 16 bits, all come to the same."""
+    float32 = np.dtype(np.float32)
+    is_highest = any(
+        resolve_precision(axes.dot_of(node, 0).precision, float32) == Precision.HIGHEST
+        for node in cycle.nodes
+        if node.name == "dot_general" and any(v.aval.dtype == float32 for v in node.invars)
+    )
+    return Precision.HIGHEST if is_highest else Precision.DEFAULT
 
 
 def _dtype(cycle: Cycle) -> np.dtype:

@@ -15,6 +15,7 @@ from jax.custom_batching import custom_vmap
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
+from jax_cudnn._transforms.checking import check_as
 from jax_cudnn._transforms.derivatives import push_forward, transpose_linear
 from jax_cudnn._transforms.kernel import Arrays, Function
 
@@ -127,3 +128,4 @@ ad.primitive_jvps[choice_p] = _jvp
 ad.primitive_transposes[choice_p] = _transpose
 batching.primitive_batchers[choice_p] = _vmap
 mlir.register_lowering(choice_p, mlir.lower_fun(_evaluate, multiple_results=True))
+check_as(choice_p, lambda pending, program: jaxpr_as_fun(program))

@@ -5,6 +5,7 @@ linear primitive that decides later: transposed, it calls the kernel's pullback,
 transpose of that pullback. Either way it needs nothing but the pullback's residuals.
 """
 
+import abc
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -25,32 +26,31 @@ def differentiate(
     call: Function,
     primals: Arrays,
     tangents: Sequence[Any],
-) -> tuple[Arrays, list[Any]]:
+) -> tuple[Arrays, Sequence[Any]]:
     """The JVP rule of `call`, which runs `kernel`."""
     if not isinstance(kernel, DifferentiableKernel):
         return call(*primals), push_forward(kernel.reference, primals, tangents)[1]
 
-    wanted = tuple(map(_moves, tangents))
+    wanted = tuple(map(moves, tangents))
     with_gradient = jax.custom_vjp(lambda *operands: call(*operands))
     with_gradient.defvjp(
         functools.partial(kernel.forward, wanted), functools.partial(kernel.backward, wanted)
     )
-    function = _hold_others(with_gradient, wanted, primals)
-    results, pullback = jax.vjp(function, *_only(wanted, primals))
+    function = hold_others(with_gradient, wanted, primals)
+    results, pullback = jax.vjp(function, *only(wanted, primals))
     residuals, pullback_tree = jax.tree.flatten(pullback)
     types = tuple(jax.typeof(each).to_tangent_aval() for each in results)
-    derivative = _Derivative(pullback_tree, types)
-    operands = (*residuals, *_only(wanted, tangents))
-    return results, tangent_p.bind(*operands, derivative=derivative, placeholder=placeholder)
+    derivative = _Pullback(pullback_tree, types)
+    return results, derivative.bind(residuals, only(wanted, tangents), placeholder)
 
 
 def push_forward(
     function: Function, primals: Arrays, tangents: Sequence[Any]
 ) -> tuple[Arrays, list[Any]]:
     """`jax.jvp` as a primitive's rule, where tangents may be symbolic zeros."""
-    wanted = tuple(map(_moves, tangents))
+    wanted = tuple(map(moves, tangents))
     results, tangents = jax.jvp(
-        _hold_others(function, wanted, primals), _only(wanted, primals), _only(wanted, tangents)
+        hold_others(function, wanted, primals), only(wanted, primals), only(wanted, tangents)
     )
     return results, [
         tangent
@@ -64,89 +64,112 @@ def transpose_kernel(kernel: Kernel, operands: Sequence[Any], cotangents: Arrays
     """A kernel's transpose rule. One with no gradient of its own is a backward pass, so linear."""
     wanted = tuple(map(ad.is_undefined_primal, operands))
     if isinstance(kernel, DifferentiableKernel):
-        known = [None if moves else each for each, moves in zip(operands, wanted, strict=True)]
-        return _spread(wanted, _only(wanted, kernel.transpose(known, cotangents)))
-    function = _hold_others(lambda *each: tuple(kernel.reference(*each)), wanted, operands)
-    _, pullback = jax.vjp(function, *(_zeros(each.aval) for each in _only(wanted, operands)))
-    return _spread(wanted, pullback(tuple(cotangents)))
+        known = [None if flag else each for each, flag in zip(operands, wanted, strict=True)]
+        return spread(wanted, only(wanted, kernel.transpose(known, cotangents)))
+    function = hold_others(lambda *each: tuple(kernel.reference(*each)), wanted, operands)
+    _, pullback = jax.vjp(function, *(zeros(each.aval) for each in only(wanted, operands)))
+    return spread(wanted, pullback(tuple(cotangents)))
 
 
 def transpose_linear(function: Function, operands: Sequence[Any], cotangents: Arrays) -> list[Any]:
     """`jax.linear_transpose` as a primitive's rule."""
     wanted = tuple(map(ad.is_undefined_primal, operands))
-    linear = _hold_others(lambda *each: tuple(function(*each)), wanted, operands)
-    like = (_zeros(each.aval) for each in _only(wanted, operands))
-    return _spread(wanted, jax.linear_transpose(linear, *like)(tuple(cotangents)))
+    linear = hold_others(lambda *each: tuple(function(*each)), wanted, operands)
+    like = (zeros(each.aval) for each in only(wanted, operands))
+    return spread(wanted, jax.linear_transpose(linear, *like)(tuple(cotangents)))
 
 
-def _moves(tangent: Any) -> bool:
+def moves(tangent: Any) -> bool:
     return not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
 
 
-def _zeros(aval: Any) -> jax.Array:
+def zeros(aval: Any) -> jax.Array:
     return ad.instantiate_zeros(ad.Zero(aval))
 
 
-def _only(wanted: tuple[bool, ...], values: Sequence[Any]) -> list[Any]:
-    return [each for each, moves in zip(values, wanted, strict=True) if moves]
+def only(wanted: tuple[bool, ...], values: Sequence[Any]) -> list[Any]:
+    return [each for each, flag in zip(values, wanted, strict=True) if flag]
 
 
-def _spread(
+def spread(
     wanted: tuple[bool, ...], values: Sequence[Any], others: Sequence[Any] | None = None
 ) -> list[Any]:
-    """The inverse of `_only`, with the gaps filled from `others`, or with None."""
+    """The inverse of `only`, with the gaps filled from `others`, or with None."""
     rest, others = iter(values), others or [None] * len(wanted)
-    return [next(rest) if moves else other for moves, other in zip(wanted, others, strict=True)]
+    return [next(rest) if flag else other for flag, other in zip(wanted, others, strict=True)]
 
 
-def _hold_others(function: Function, wanted: tuple[bool, ...], operands: Sequence[Any]) -> Function:
+def hold_others(function: Function, wanted: tuple[bool, ...], operands: Sequence[Any]) -> Function:
     """`function` of its wanted operands alone."""
-    return lambda *moving: function(*_spread(wanted, moving, operands))
+    return lambda *moving: function(*spread(wanted, moving, operands))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Derivative:
-    """A kernel's derivative at a point. Its operands are the residuals, and then the tangents."""
+class Derivative(abc.ABC):
+    """A derivative at a point. Its operands are the leaves of what it keeps, and then tangents."""
 
-    pullback_tree: Any = dataclasses.field(repr=False)
+    kept_tree: Any = dataclasses.field(repr=False)
     result_types: tuple[Any, ...] = dataclasses.field(repr=False)
 
+    @abc.abstractmethod
+    def push_forward(self, kept: Any, tangents: Arrays) -> Arrays: ...
+
+    @abc.abstractmethod
+    def pull_back(
+        self, kept: Any, cotangents: Sequence[Any], types: Sequence[Any]
+    ) -> Sequence[Any]:
+        """The gradients, of these types or None. Some cotangents may be symbolic zeros."""
+
+    def bind(self, residuals: Arrays, tangents: Arrays, placeholder: ClosedJaxpr) -> Arrays:
+        return tangent_p.bind(*residuals, *tangents, derivative=self, placeholder=placeholder)
+
     def split(self, operands: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
-        """The pullback, and the tangents."""
-        count = self.pullback_tree.num_leaves
-        return jax.tree.unflatten(self.pullback_tree, operands[:count]), operands[count:]
+        """What it keeps, and the tangents."""
+        count = self.kept_tree.num_leaves
+        return jax.tree.unflatten(self.kept_tree, operands[:count]), operands[count:]
 
     @keeping_float64
     def __call__(self, *operands: jax.Array) -> Arrays:
-        pullback, tangents = self.split(operands)
-        like = tuple(map(_zeros, self.result_types))
-        return list(jax.linear_transpose(pullback, like)(tuple(tangents))[0])
+        return list(self.push_forward(*self.split(operands)))
 
 
-def _evaluate(*operands: jax.Array, derivative: _Derivative, **_: Any) -> Arrays:
+class _Pullback(Derivative):
+    def push_forward(self, kept: Any, tangents: Arrays) -> Arrays:
+        return jax.linear_transpose(kept, tuple(map(zeros, self.result_types)))(tuple(tangents))[0]
+
+    def pull_back(
+        self, kept: Any, cotangents: Sequence[Any], types: Sequence[Any]
+    ) -> Sequence[Any]:
+        return kept(tuple(map(ad.instantiate_zeros, cotangents)))
+
+
+def _evaluate(*operands: jax.Array, derivative: Derivative, **_: Any) -> Arrays:
     return derivative(*operands)
 
 
 @keeping_float64
 def _transpose(
-    cotangents: Sequence[Any], *operands: Any, derivative: _Derivative, **_: Any
+    cotangents: Sequence[Any], *operands: Any, derivative: Derivative, **_: Any
 ) -> list[Any]:
-    pullback, tangents = derivative.split(operands)
-    gradients = pullback(tuple(map(ad.instantiate_zeros, cotangents)))
+    if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
+        return [None] * len(operands)
+    kept, tangents = derivative.split(operands)
+    is_wanted = list(map(ad.is_undefined_primal, tangents))
+    types = [t.aval if flag else jax.typeof(t) for t, flag in zip(tangents, is_wanted, strict=True)]
+    gradients = derivative.pull_back(kept, cotangents, types)
     return [None] * (len(operands) - len(tangents)) + [
-        gradient if ad.is_undefined_primal(tangent) else None
-        for gradient, tangent in zip(gradients, tangents, strict=True)
+        gradient if flag else None for gradient, flag in zip(gradients, is_wanted, strict=True)
     ]
 
 
 def _jvp(
-    primals: Arrays, tangents: Sequence[Any], *, derivative: _Derivative, **_: Any
+    primals: Arrays, tangents: Sequence[Any], *, derivative: Derivative, **_: Any
 ) -> tuple[Any, Any]:
     return push_forward(derivative, primals, tangents)
 
 
 def _vmap(
-    operands: Arrays, dims: Sequence[int | None], *, derivative: _Derivative, **_: Any
+    operands: Arrays, dims: Sequence[int | None], *, derivative: Derivative, **_: Any
 ) -> tuple[Arrays, list[int]]:
     results = jax.vmap(derivative, in_axes=tuple(dims))(*operands)
     return results, [0] * len(results)

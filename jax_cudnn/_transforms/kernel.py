@@ -33,6 +33,9 @@ class Kernel(abc.ABC):
     # Whether every operand and result starts with an axis of independent problems, weights and all.
     has_members: ClassVar[bool] = False
 
+    # Whether its results hold nothing left over from earlier use of their memory, such as a NaN.
+    writes_all_results: ClassVar[bool] = True
+
     @property
     @abc.abstractmethod
     def operand_axes(self) -> BatchAxes:

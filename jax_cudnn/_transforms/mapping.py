@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
 
 from jax_cudnn._arguments import accumulator_dtype
 from jax_cudnn._shapes import Size, exceeds, is_symbolic
@@ -34,6 +35,22 @@ def loop(function: Function, operands: Arrays, dims: Sequence[int | None]) -> Ar
 
     mapped = {i: jnp.moveaxis(operands[i], dim, 0) for i, dim in enumerate(dims) if dim is not None}
     return jax.lax.map(step, mapped)
+
+
+def mapped_results(function: Function, operands: Arrays, dims: Sequence[int | None]) -> list[bool]:
+    """Which of its results `vmap` would map."""
+    flags: list[bool] = []
+    probe = custom_vmap(lambda *_: ())
+
+    @probe.def_vmap
+    def note(_: Any, is_mapped: list[bool], *arrays: jax.Array) -> Any:
+        flags.extend(is_mapped)
+        return (), ()
+
+    # The operands make sure that it is asked.
+    probed = jax.vmap(lambda *given: probe(*function(*given), *given), tuple(dims))
+    jax.eval_shape(probed, *operands)
+    return flags[: -len(operands)]
 
 
 def launch_in_parts(kernel: Kernel, *operands: jax.Array) -> Arrays:

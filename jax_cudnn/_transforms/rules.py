@@ -18,6 +18,7 @@ from jax.sharding import PartitionSpec
 from jax_cudnn import _extension
 from jax_cudnn._dispatch import warn_of_fallback
 from jax_cudnn._errors import CompilationError, UnsupportedError
+from jax_cudnn._transforms.checking import check_results
 from jax_cudnn._transforms.derivatives import differentiate, transpose_kernel
 from jax_cudnn._transforms.kernel import Arrays, BatchAxes, Function, Kernel
 from jax_cudnn._transforms.mapping import fold, launch_in_parts, loop, unfold
@@ -81,7 +82,7 @@ def _result_types(*operands: Any, kernel: Kernel, placeholder: ClosedJaxpr) -> l
 @keeping_float64
 def _jvp(
     primals: Arrays, tangents: Sequence[Any], *, kernel: Kernel, placeholder: ClosedJaxpr
-) -> tuple[Arrays, list[Any]]:
+) -> tuple[Arrays, Sequence[Any]]:
     return differentiate(kernel, placeholder, functools.partial(apply, kernel), primals, tangents)
 
 
@@ -174,3 +175,4 @@ ad.primitive_transposes[kernel_p] = _transpose
 batching.primitive_batchers[kernel_p] = _vmap
 mlir.register_lowering(kernel_p, lower_elsewhere)
 mlir.register_lowering(kernel_p, lower_for_gpu, platform="cuda")
+check_results(kernel_p, lambda kernel, placeholder: kernel.writes_all_results)

@@ -307,6 +307,11 @@ def a_mapped_cond_flags_and_a_dynamic_slice(p, h, x):
 
 
 @cell(r=(H, H))
+def the_highest_precision(p, h, x):
+    return both(jnp.tanh(x + jnp.dot(h, p["r"], precision="highest")))
+
+
+@cell(r=(H, H))
 def nested_jit_and_checkpoint(p, h, x):
     inner = jax.jit(lambda h: jax.checkpoint(lambda h: jnp.tanh(h @ p["r"]))(h))
     return both(inner(inner(h) + x))
@@ -382,7 +387,8 @@ simply("a sort", "sort", lambda h, r, x: jnp.sort(h) @ r)
 simply("a running sum", "cumsum", lambda h, r, x: jnp.cumsum(h, 1) @ r / H)
 simply("a cond", "cond", lambda h, r, x: jax.lax.cond(x[0, 0] > 0, jnp.sin, jnp.cos, h))
 simply("an argmax", "argmax", lambda h, r, x: jax.nn.one_hot(h.argmax(1), H) @ r)
-simply("the highest precision", "highest", lambda h, r, x: jnp.dot(h, r, precision="highest"))
+simply("a dot algorithm", "precision", lambda h, r, x: jnp.dot(h, r, precision="BF16_BF16_F32"))
+simply("a cast to six bits", "float6", lambda h, r, x: h.astype(jnp.float6_e2m3fn).astype(h.dtype))
 simply("five products", "5 products", lambda h, r, x: h @ r @ r @ r @ r @ r)
 simply("a print", "effect", lambda h, r, x: jax.debug.print("") or h @ r)
 simply("a clipped constant", "not linear", lambda h, r, x: h @ clip_gradient(r))

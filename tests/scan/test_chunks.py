@@ -1,4 +1,4 @@
-"""Cells that are affine in their states, which the kernels cut into chunks of time."""
+"""Cells that are affine in their one state, which the kernels cut into chunks of time."""
 
 import functools
 
@@ -10,8 +10,15 @@ import pytest
 import jax_cudnn as jc
 from jax_cudnn import _jaxprs
 from jax_cudnn._recurrence.affine import is_affine
-from jax_cudnn._scan.running import read_loop
-from tests.checks import assert_close, assert_identical, reference, with_gradients
+from jax_cudnn._scan.loop import read_loop
+from tests.checks import (
+    assert_close,
+    assert_identical,
+    normal,
+    on_cpu_in_float64,
+    reference,
+    with_gradients,
+)
 from tests.scan.bodies import CELLS, Loop, both, clip_gradient, fused
 
 PLANE = [3, 21]
@@ -24,15 +31,14 @@ def gated_with_resets(p, h, inputs):
 
 
 def rotating(p, state, inputs):
-    (u, v), (x, gate, scale) = state, inputs
+    (u, v), (x, _, _) = state, inputs
     cos, sin = 0.99 * jnp.cos(p["a"]), 0.99 * jnp.sin(p["a"])
-    u, v = cos * u - sin * v + x * scale, (sin * u + cos * v) / (1 + gate**2 / 100)
-    return (u, v), v
+    return (cos * u - sin * v + x, sin * u + cos * v), v
 
 
-def three_in_a_ring(p, state, inputs):
-    (a, b, c), (x, gate, _) = state, inputs
-    return (0.9 * a + 0.05 * c + x, 0.95 * b - p["a"] * a / 9, 0.9 * c + b * gate / 9), (a, c)
+def damped(p, h, inputs):
+    x, gate, scale = inputs
+    return both((0.99 * jnp.cos(p["a"]) * h + x * scale) / (1 + gate**2 / 100))
 
 
 def loop_of(body, states=None):
@@ -40,11 +46,7 @@ def loop_of(body, states=None):
     return Loop(body, state, (PLANE, PLANE, [3, 1]), {"a": [21]})
 
 
-AFFINE = {
-    "gated": loop_of(gated_with_resets),
-    "rotating": loop_of(rotating, 2),
-    "ring": loop_of(three_in_a_ring, 3),
-}
+AFFINE = {"gated": loop_of(gated_with_resets), "damped": loop_of(damped)}
 
 
 def cell_of(loop):
@@ -57,6 +59,10 @@ def cell_of(loop):
 @pytest.mark.parametrize("loop", [*AFFINE.values(), CELLS["min-gru"]])
 def test_affine_cells_are_found(loop):
     assert is_affine(cell_of(loop))
+
+
+def test_several_states_keep_their_order():
+    assert not is_affine(cell_of(loop_of(rotating, 2)))
 
 
 @pytest.mark.parametrize(
@@ -98,8 +104,8 @@ def test_the_kernel_takes_pointwise_work_unless_it_would_read_more(inputs, in_ke
         ("gated", "chunks_16", 1, "float32"),
         ("gated", "chunks_32", 256, "bfloat16"),
         ("gated", "pointwise", 131, "float32"),
-        ("rotating", "chunks_16", 777, "float32"),
-        ("ring", "chunks_32", 300, "float32"),
+        ("damped", "chunks_16", 777, "float32"),
+        ("damped", "chunks_32", 300, "float32"),
     ],
 )
 def test_values_and_gradients(name, tiling, steps, dtype):
@@ -124,3 +130,15 @@ def test_a_reset_stops_a_nan_and_an_infinity():
     assert_identical(*(jax.tree.map(np.isfinite, each) for each in (ours, plain)))
     finite = functools.partial(np.nan_to_num, posinf=0, neginf=0)
     assert_close(*(jax.tree.map(finite, each) for each in (ours, plain)), 2e-5)
+
+
+@pytest.mark.gpu
+def test_a_long_memory_of_a_large_mean_keeps_its_digits():
+    def average(scan, xs):
+        return scan(lambda h, x: both(h + 1e-4 * (x - h)), jnp.full(4, 300, xs.dtype), xs)[1] - 300
+
+    xs = 300 + normal(0, (40_000, 4), scale=30)
+    ours, plain = (average(scan, xs) for scan in (fused, jax.lax.scan))
+    with on_cpu_in_float64():
+        exact = np.asarray(average(jax.lax.scan, np.float64(xs)))
+    assert abs(np.asarray(ours) - exact).max() <= 4 * abs(np.asarray(plain) - exact).max()

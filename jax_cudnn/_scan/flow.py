@@ -1,0 +1,81 @@
+"""Follows a derivative through a body. A symbolic zero is not 0.0: it meets no slope and no NaN."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from jax_cudnn import _jaxprs
+from jax_cudnn._recurrence.primitives import FLAT
+from jax_cudnn._scan import axes
+from jax_cudnn._scan.body import Body, Node, Value
+from jax_cudnn._scan.cut import Cycle
+
+# Their slopes are finite whatever their operands hold, so they turn a 0 into a 0.
+_HARMLESS = axes.MOVEMENTS | {"add", "sub", "neg", "max", "min", "select_n", "convert_element_type"}
+
+
+class Flow(NamedTuple):
+    """How a derivative meets a cycle, as far as that changes its cell."""
+
+    # For each call with a rule of its own, which operands have tangents. If any has, JAX takes the
+    # rule's value in the place of the function's.
+    rules: tuple[tuple[Node, tuple[bool, ...]], ...] = ()
+    unreached: frozenset[Value] = frozenset()  # its new carries and outputs that get no gradient
+
+
+def with_tangents(body: Body, operands: Sequence[bool]) -> set[Value]:
+    """The values that have one, if these operands do."""
+    seeds = itertools.compress((*body.constants, *body.old, *body.inputs), operands)
+    return _closure(seeds, [*_edges(body.nodes), *zip(body.new, body.old, strict=True)])
+
+
+def with_gradients(body: Body, results: Iterable[Value]) -> set[Value]:
+    """The values that get one, if these do."""
+    edges = [*_edges(body.nodes), *zip(body.new, body.old, strict=True)]
+    return _closure(results, [(to, source) for source, to in reversed(edges)])
+
+
+def flow_through(body: Body, cycle: Cycle, moving: set[Value], reached: set[Value]) -> Flow:
+    calls = (node for node in cycle.nodes if _jaxprs.has_own_rule(node.equation))
+    rules = tuple((node, tuple(value in moving for value in node.invars)) for node in calls)
+    # A kernel hands real zeros to all that it has no gradient for.
+    sinks = {*cycle.new, *cycle.outputs}
+    zeroed = (with_gradients(body, sinks) & moving) - reached if sinks & reached else set()
+    may_give_nan = any(value.node and not _is_harmless(value.node) for value in zeroed)
+    return Flow(rules, frozenset(sinks - reached if may_give_nan else ()))
+
+
+def meets_zero_tangents(cycle: Cycle, moving: set[Value]) -> bool:
+    """Whether forward mode would multiply a 0.0 by a slope that is infinite at finite values."""
+    return any(
+        node.name not in _HARMLESS | {"mul", "dot_general"} and source not in moving
+        for node in cycle.nodes
+        for source, _ in _edges([node])
+        if source.constant is None
+    )
+
+
+def _is_harmless(node: Node) -> bool:
+    is_scaling = node.name == "mul" and any(value.constant is not None for value in node.invars)
+    return is_scaling or node.name in _HARMLESS
+
+
+def _edges(nodes: Iterable[Node]) -> Iterator[tuple[Value, Value]]:
+    """From each operand to each result that has a slope in it."""
+    for node in nodes:
+        if node.name not in FLAT:
+            floats = (
+                [v for v in side if _jaxprs.is_float(v.aval)]
+                for side in (node.invars, node.outvars)
+            )
+            yield from itertools.product(*floats)
+
+
+def _closure(seeds: Iterable[Value], edges: Sequence[tuple[Value, Value]]) -> set[Value]:
+    found, count = set(seeds), -1
+    while count != len(found):
+        count = len(found)
+        for source, to in edges:
+            if source in found:
+                found.add(to)
+    return found

@@ -1,0 +1,160 @@
+"""The primitive that stands for fused scans until JAX has shown what it wants of them.
+
+It keeps the scans as they were written. Those serve whatever the kernels can't do in the same way:
+transposing, checking, and any transformation in which our own code fails.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir
+
+from jax_cudnn._dispatch import warn_of_fault
+from jax_cudnn._scan.loop import Flags
+from jax_cudnn._scan.members import Members, Plan
+from jax_cudnn._transforms import checking, derivatives, mapping
+from jax_cudnn._transforms.derivatives import hold_others, only, spread
+from jax_cudnn._transforms.kernel import Arrays, Function
+
+
+def run_fused(members: Members, operands: Sequence[Any]) -> Arrays:
+    """The results of the members' equations."""
+    call = _Call(members, jax.enable_x64.value)
+    if not any(isinstance(operand, jax.core.Tracer) for operand in operands):
+        return call.attempt(lambda function: function(*operands), members.plan)
+    return _bind(call, operands)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Call:
+    members: Members = dataclasses.field(repr=False)
+    has_x64: bool  # A rule may run after the caller has left its context.
+    maps: tuple[Callable[[Function], Function], ...] = dataclasses.field(default=(), repr=False)
+
+    @property
+    def as_written(self) -> Function:
+        return self._mapped(self.members.as_written)
+
+    def fused(self, plan: Plan) -> Function:
+        return self._mapped(functools.partial(self.members.run, plan))
+
+    def attempt(self, task: Callable[[Function], Any], plan: Callable[[], Plan]) -> Any:
+        """Does a task with the kernels, or if that fails with the scans as they were written."""
+        try:
+            return task(self.fused(plan()))
+        except Exception as error:
+            if self.members.is_named:
+                raise
+            results = task(self.as_written)  # An error of the user's own is raised here.
+            warn_of_fault(self.members.equations[0], error)
+            return results
+
+    def _mapped(self, function: Function) -> Function:
+        function = functools.reduce(lambda inner, vmap: vmap(inner), self.maps, function)
+        return jax.enable_x64(self.has_x64)(function)
+
+
+def _bind(call: _Call, operands: Sequence[Any]) -> Arrays:
+    program = call.attempt(lambda f: jax.make_jaxpr(f)(*operands), call.members.plan)
+    return loop_p.bind(*operands, call=call, program=program)
+
+
+def _evaluate(*operands: jax.Array, call: _Call, program: ClosedJaxpr) -> Arrays:
+    return jaxpr_as_fun(program)(*operands)
+
+
+def _vmap(operands: Arrays, dims: Sequence[int | None], *, call: _Call, **_: Any) -> Any:
+    size = next(a.shape[dim] for a, dim in zip(operands, dims, strict=True) if dim is not None)
+    # A result that JAX leaves unmapped must stay so, or a `cond` on it would take both branches.
+    is_mapped = mapping.mapped_results(call.as_written, operands, dims)
+    result_dims = [0 if flag else None for flag in is_mapped]
+    if size == 0:
+        return jax.vmap(call.as_written, tuple(dims), result_dims)(*operands), result_dims
+
+    def vmap(function: Function) -> Function:
+        def mapped(*operands: jax.Array) -> Arrays:
+            results = jax.vmap(function, tuple(dims))(*operands)
+            return [a if flag else a[0] for a, flag in zip(results, is_mapped, strict=True)]
+
+        return mapped
+
+    members = call.members.mapped(size, tuple(dim is not None for dim in dims))
+    return _bind(_Call(members, call.has_x64, (*call.maps, vmap)), operands), result_dims
+
+
+def _jvp(primals: Arrays, tangents: Sequence[Any], *, call: _Call, program: ClosedJaxpr) -> Any:
+    members, moves = call.members, tuple(map(derivatives.moves, tangents))
+    has_tangent = members.with_tangents(moves)
+
+    def linearize(function: Function) -> Any:
+        def moving_results(*moving: jax.Array) -> Any:
+            results = hold_others(function, moves, primals)(*moving)
+            return only(has_tangent, results), results
+
+        return jax.linearize(moving_results, *only(moves, primals), has_aux=True)
+
+    _, linear, results = call.attempt(linearize, lambda: members.plan(moves))
+    types = [jax.typeof(result).to_tangent_aval() for result in results]
+    kept, tree = jax.tree.flatten((linear, primals if members.needs_operands(moves) else None))
+    derivative = _Derivative(tree, tuple(only(has_tangent, types)), call, moves)
+    found = derivative.bind(kept, only(moves, tangents), program) if any(has_tangent) else ()
+    return results, spread(has_tangent, found, list(map(ad.Zero, types)))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Derivative(derivatives.Derivative):
+    """It keeps the kernels' linear function, and the operands if it may have to start over."""
+
+    call: _Call
+    moves: Flags
+
+    def push_forward(self, kept: Any, tangents: Arrays) -> Arrays:
+        linear, primals = kept
+        if primals is None:
+            return linear(*tangents)
+        has_tangent = self.call.members.with_tangents(self.moves)
+        function = self._restricted(self.call.as_written, primals, has_tangent)
+        return jax.jvp(function, only(self.moves, primals), list(tangents))[1]
+
+    def pull_back(self, kept: Any, cotangents: Sequence[Any], types: Sequence[Any]) -> list[Any]:
+        (linear, primals), members = kept, self.call.members
+        is_given = tuple(not isinstance(cotangent, ad.Zero) for cotangent in cotangents)
+        is_used = tuple(map(bool, spread(members.with_tangents(self.moves), is_given)))
+        given, plan = only(is_given, cotangents), members.plan(self.moves, is_used)
+        if primals is None or plan == members.plan(self.moves):
+            like = map(derivatives.zeros, types)
+            gradients = jax.linear_transpose(lambda *t: only(is_given, linear(*t)), *like)(given)
+        else:
+
+            def start_over(function: Function) -> Any:
+                restricted = self._restricted(function, primals, is_used)
+                return jax.vjp(restricted, *only(self.moves, primals))[1](given)
+
+            gradients = self.call.attempt(start_over, lambda: plan)
+        is_reached = only(self.moves, members.with_gradients(is_used))
+        return spread(tuple(is_reached), list(itertools.compress(gradients, is_reached)))
+
+    def _restricted(self, function: Function, primals: Arrays, wanted: Flags) -> Function:
+        """From the operands that move to the wanted results."""
+        return lambda *moving: only(wanted, hold_others(function, self.moves, primals)(*moving))
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, call: _Call, **_: Any) -> list[Any]:
+    cotangents = list(map(ad.instantiate_zeros, cotangents))
+    return derivatives.transpose_linear(call.as_written, operands, cotangents)
+
+
+loop_p = Primitive("jax_cudnn_loop")
+loop_p.multiple_results = True
+loop_p.def_impl(_evaluate)
+loop_p.def_abstract_eval(lambda *_, call, program: program.out_avals)
+ad.primitive_jvps[loop_p] = _jvp
+ad.primitive_transposes[loop_p] = _transpose
+batching.primitive_batchers[loop_p] = _vmap
+mlir.register_lowering(loop_p, mlir.lower_fun(_evaluate, multiple_results=True))
+checking.check_as(loop_p, lambda call, program: call.as_written)
