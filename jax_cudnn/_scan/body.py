@@ -12,12 +12,11 @@ from jax.extend.core import JaxprEqn
 
 from jax_cudnn import _jaxprs
 from jax_cudnn._errors import UnsupportedError
-from jax_cudnn._scan.digits import needs_all_digits
+from jax_cudnn._scan.digits import with_all_digits
 from jax_cudnn._scan.respelling import respelled
 from jax_cudnn._sources import source_of
 
 MOST_EQUATIONS = 2000
-_HIGHEST = (jax.lax.Precision.HIGHEST,) * 2
 
 # `vmap` can't run these on all steps, or gives other numbers.
 _STEP_BY_STEP = {
@@ -49,7 +48,7 @@ class Node:
     calls: tuple[JaxprEqn, ...]  # those that lead to it, and then itself
     invars: list[Value]
     outvars: list[Value] = dataclasses.field(default_factory=list)
-    is_narrow: bool = False  # whether it is a product that is at "highest" only for that reason
+    is_narrow: bool = False  # whether it holds a product that is at "highest" only for that
     effects = ()
 
     @property
@@ -107,10 +106,8 @@ def flatten(body: Any, constant_count: int, carry_count: int, copies: int) -> Bo
                 return inline((*calls, equation), restated, operands)
             moving = [n for n, operand in enumerate(operands) if operand.per_step]
             side = moving[0] if len(moving) == 1 else None
-            # XLA gives it all its digits at each step, but would not on all steps at once.
-            if is_narrow := bool(moving) and needs_all_digits(equation, side, copies):
-                equation = equation.replace(params=equation.params | {"precision": _HIGHEST})
-            nodes.append(node := Node((*calls, equation), operands, is_narrow=is_narrow))
+            exact = with_all_digits(equation, side, copies) if moving else equation
+            nodes.append(node := Node((*calls, exact), operands, is_narrow=exact is not equation))
             per_step, carries = bool(moving), 0
             for each in operands:
                 carries |= each.carries

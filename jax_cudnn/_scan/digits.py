@@ -2,6 +2,7 @@
 
 import enum
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,21 @@ from jax.lax import Precision
 from jax_cudnn import _jaxprs
 from jax_cudnn._precision import is_narrow, resolve_precision
 from jax_cudnn._recurrence import Cell, Kind, Point
+
+_ALLOW_TF32 = Precision.DEFAULT, Precision.HIGH
+
+
+def with_all_digits(equation: JaxprEqn, side: int | None, copies: int) -> JaxprEqn:
+    """Sets its narrow products to `"highest"`, which XLA gives one step's but not all steps'."""
+    if needs_all_digits(equation, side, copies):
+        return equation.replace(params=equation.params | {"precision": (Precision.HIGHEST,) * 2})
+
+    def rewritten(jaxpr: Any) -> Any:
+        equations = [with_all_digits(inner, None, copies) for inner in jaxpr.eqns]
+        is_same = all(map(operator.is_, equations, jaxpr.eqns))
+        return jaxpr if is_same else jaxpr.replace(eqns=equations)
+
+    return _jaxprs.with_programs(equation, rewritten)
 
 
 def needs_all_digits(equation: JaxprEqn, side: int | None, copies: int) -> bool:
@@ -35,9 +51,6 @@ def needs_all_digits(equation: JaxprEqn, side: int | None, copies: int) -> bool:
     if side is not None:
         free[side] *= copies
     return is_narrow(*free, math.prod(types[0].shape[n] for n in contracted[0]))
-
-
-_ALLOW_TF32 = Precision.DEFAULT, Precision.HIGH
 
 
 def may_be_quick(cell: Cell) -> bool:

@@ -25,9 +25,9 @@ from jax_cudnn._transforms.kernel import Arrays, Function
 def run_fused(members: Members, operands: Sequence[Any]) -> Arrays:
     """The results of the members' equations."""
     call = _Call(members, jax.enable_x64.value)
-    if not any(isinstance(operand, jax.core.Tracer) for operand in operands):
-        return call.attempt(lambda function: function(*operands), members.plan)
-    return _bind(call, operands)
+    if any(isinstance(operand, jax.core.Tracer) for operand in operands):
+        return _bind(call, operands)
+    return call.attempt(lambda: call.fused(members.plan())(*operands), lambda f: f(*operands))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,14 +43,14 @@ class _Call:
     def fused(self, plan: Plan) -> Function:
         return self._mapped(functools.partial(self.members.run, plan))
 
-    def attempt(self, task: Callable[[Function], Any], plan: Callable[[], Plan]) -> Any:
-        """Does a task with the kernels, or if that fails with the scans as they were written."""
+    def attempt(self, task: Callable[[], Any], fallback: Callable[[Function], Any]) -> Any:
+        """Does a task with the kernels. If that fails, `fallback` gets the scans as written."""
         try:
-            return task(self.fused(plan()))
+            return task()
         except Exception as error:
             if self.members.is_named:
                 raise
-            results = task(self.as_written)  # An error of the user's own is raised here.
+            results = fallback(self.as_written)  # An error of the user's own is raised here.
             warn_of_fault(self.members.equations[0], error)
             return results
 
@@ -60,8 +60,11 @@ class _Call:
 
 
 def _bind(call: _Call, operands: Sequence[Any]) -> Arrays:
-    program = call.attempt(lambda f: jax.make_jaxpr(f)(*operands), call.members.plan)
-    return loop_p.bind(*operands, call=call, program=program)
+    def bind() -> Arrays:
+        program = jax.make_jaxpr(call.fused(call.members.plan()))(*operands)
+        return loop_p.bind(*operands, call=call, program=program)
+
+    return call.attempt(bind, lambda function: function(*operands))
 
 
 def _evaluate(*operands: jax.Array, call: _Call, program: ClosedJaxpr) -> Arrays:
@@ -88,17 +91,21 @@ def _vmap(operands: Arrays, dims: Sequence[int | None], *, call: _Call, **_: Any
 
 
 def _jvp(primals: Arrays, tangents: Sequence[Any], *, call: _Call, program: ClosedJaxpr) -> Any:
+    return call.attempt(
+        lambda: _differentiate(call, program, primals, tangents),
+        lambda function: derivatives.push_forward(function, primals, tangents),
+    )
+
+
+def _differentiate(call: _Call, program: Any, primals: Arrays, tangents: Sequence[Any]) -> Any:
     members, moves = call.members, tuple(map(derivatives.moves, tangents))
-    has_tangent = members.with_tangents(moves)
+    has_tangent, function = members.with_tangents(moves), call.fused(members.plan(moves))
 
-    def linearize(function: Function) -> Any:
-        def moving_results(*moving: jax.Array) -> Any:
-            results = hold_others(function, moves, primals)(*moving)
-            return only(has_tangent, results), results
+    def moving_results(*moving: jax.Array) -> Any:
+        results = hold_others(function, moves, primals)(*moving)
+        return only(has_tangent, results), results
 
-        return jax.linearize(moving_results, *only(moves, primals), has_aux=True)
-
-    _, linear, results = call.attempt(linearize, lambda: members.plan(moves))
+    _, linear, results = jax.linearize(moving_results, *only(moves, primals), has_aux=True)
     types = [jax.typeof(result).to_tangent_aval() for result in results]
     kept, tree = jax.tree.flatten((linear, primals if members.needs_operands(moves) else None))
     derivative = _Derivative(tree, tuple(only(has_tangent, types)), call, moves)
@@ -135,7 +142,7 @@ class _Derivative(derivatives.Derivative):
                 restricted = self._restricted(function, primals, is_used)
                 return jax.vjp(restricted, *only(self.moves, primals))[1](given)
 
-            gradients = self.call.attempt(start_over, lambda: plan)
+            gradients = self.call.attempt(lambda: start_over(self.call.fused(plan)), start_over)
         is_reached = only(self.moves, members.with_gradients(is_used))
         return spread(tuple(is_reached), list(itertools.compress(gradients, is_reached)))
 

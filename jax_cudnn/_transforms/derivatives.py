@@ -38,6 +38,7 @@ def differentiate(
     )
     function = hold_others(with_gradient, wanted, primals)
     results, pullback = jax.vjp(function, *only(wanted, primals))
+    jax.eval_shape(pullback, results)  # A fault must show now, while there is still another way.
     residuals, pullback_tree = jax.tree.flatten(pullback)
     types = tuple(jax.typeof(each).to_tangent_aval() for each in results)
     derivative = _Pullback(pullback_tree, types)

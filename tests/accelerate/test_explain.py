@@ -22,7 +22,7 @@ def model(xs, images, kernel, name):
     d = jc.conv(images, kernel, implementation=name)
     e = jc.lax.conv_transpose(images, kernel, (2, 2), "SAME")
     ys, _ = jc.gru(WEIGHTS, ys, time_major=True)
-    ys, _ = jc.gru(WEIGHTS, ys, time_major=True, precision="highest")
+    ys, _ = jc.gru(WEIGHTS, ys, time_major=True, precision="BF16_BF16_F32")
     f = jc.ctc_loss(images[:, 0], images[:, 0, :, 0], jnp.ones((64, 2), int), jnp.zeros((64, 2)))
     g = jc.local_response_norm(images)
     return sum(each.sum() for each in (ys, a, b, c, d, e, f, g))
@@ -37,7 +37,7 @@ EXPECTED = [
     ("conv", "xla", "implementation='xla' was passed"),
     ("conv", "cudnn", ""),
     ("gru", "fused", ""),
-    ("gru", "xla", "not 'highest'"),
+    ("gru", "xla", "can't honour"),
     ("ctc_loss", "cudnn", ""),
     ("local_response_norm", "xla", ""),
 ]
