@@ -16,7 +16,7 @@ import jax_cudnn as jc
 from jax_cudnn import _dispatch, _extension
 from jax_cudnn._recurrence import device
 
-SUITES = ("rnn", "scan", "conv", "depthwise", "layers", "losses", "models", "accelerate")
+SUITES = ("rnn", "highest", "scan", "conv", "depthwise", "layers", "losses", "models", "accelerate")
 DIAGNOSTIC_SUITES = ("defaults", "sweep", "scaling", "tilings", "widths")
 MODES = ("inference", "training")
 

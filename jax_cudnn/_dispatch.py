@@ -15,6 +15,7 @@ from jax.extend.core import JaxprEqn
 from jax_cudnn import _extension
 from jax_cudnn._arguments import check_choice
 from jax_cudnn._errors import UnsupportedError
+from jax_cudnn._jaxprs import name_of
 from jax_cudnn._notes import ASKED_FOR_XLA, Verdict
 from jax_cudnn._shapes import Size, is_symbolic
 from jax_cudnn._sources import source_of
@@ -72,7 +73,7 @@ def warn_of_fallback(cause: Exception) -> None:
 
 def warn_of_fault(equation: JaxprEqn, error: Exception) -> None:
     """The user's program is right as it is, so no fault of ours may stop it."""
-    where = f"{equation.primitive.name} at {source_of([equation])}"
+    where = f"{name_of(equation)} at {source_of([equation])}"
     warn_of_fallback(RuntimeError(f"it failed to rewrite the {where}: {error!r}"))
 
 

@@ -24,9 +24,10 @@ class Fused:
 
 
 class Exact:
-    # A step of XLA's loop takes this long for each stage and once more, and then its multiply-adds,
-    # at these many a microsecond.
-    XLA_STAGE_MICROSECONDS, XLA_RATE, XLA_RATE_AT_HIGHEST = 4, 1e8, 1.5e7
+    # A step of XLA's loop takes this long for each stage, and once more.
+    XLA_STAGE_MICROSECONDS = 4
+    # It also reads the weights, and multiplies and adds, at these many a microsecond.
+    XLA_READING_RATE, XLA_RATE, XLA_RATE_AT_HIGHEST = 5e5, 1e8, 1.5e7
 
 
 class CudnnRnn:

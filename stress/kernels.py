@@ -1,6 +1,7 @@
 """Launches every fused tiling and a sample of the other handlers, for compute-sanitizer."""
 
 import argparse
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterable
@@ -67,6 +68,19 @@ def lstm(tiling: str, dtype: str, batch: int, hidden: int, proj_size: int | None
     check_finite(f"{tiling} {dtype}, hidden {hidden}", with_gradients(run)(from_input))
 
 
+def exact(tiling: str, batch: int, hidden: int, proj_size: int | None = None) -> None:
+    cell = dataclasses.replace(cells.lstm(is_projected=bool(proj_size)), is_exact=True)
+    sizes = STEPS, batch, hidden
+    run, from_input = bare_recurrence(cell, "float32", tiling, *sizes, True, proj_size)
+    check_finite(f"{tiling} exact, hidden {hidden}", with_gradients(run)(from_input))
+
+
+def streamed(tiling: str, hidden: int) -> None:
+    run, from_input = bare_recurrence(cells.lstm(), "float32", tiling, STEPS, 5, hidden)
+    run.args[0][0][..., 0, 0] = 1e5
+    check_finite(f"{tiling} with a huge weight", with_gradients(run)(from_input))
+
+
 def ctc() -> None:
     for count in (3, 16, 100):
         arrays = batch([2 * count, 5], [[1, 2] * (count // 2) + [2] * (count % 2), []], scale=100)
@@ -112,6 +126,12 @@ SMALL_PARTS: dict[str, Callable[[], None]] = {
     "small-shared-grid": functools.partial(lstm, "grid_2x64x8", "bfloat16", 5, 316),
     "small-projected-cluster": functools.partial(lstm, "cluster_2x32x4", "float32", 3, 60, 20),
     "small-projected-grid": functools.partial(lstm, "grid_1x16x8", "bfloat16", 5, 28, 12),
+    "small-exact-block": functools.partial(exact, "cluster_1x64x1", 2, 60),
+    "small-exact-cluster": functools.partial(exact, "cluster_2x32x12", 11, 60, 20),
+    "small-exact-grid": functools.partial(exact, "grid_1x16x2", 3, 28, 12),
+    "small-exact-shared-grid": functools.partial(exact, "grid_2x32x16", 11, 156),
+    "small-streamed-cluster": functools.partial(streamed, "cluster_2x32x4", 60),
+    "small-streamed-grid": functools.partial(streamed, "grid_2x16x8", 28),
     "small-norm-block": functools.partial(scan, "layer-norm", "cluster_1x32x4", 3, 28),
     "small-norm-cluster": functools.partial(scan, "layer-norm", "cluster_2x32x4", 3, 40),
     "small-norm-grid": functools.partial(scan, "layer-norm", "grid_1x16x8", 3, 28),

@@ -42,9 +42,10 @@ def installed():
         if kernel.runs_as_reference(*context.avals_in):
             return rules.lower_elsewhere(context, *operands, kernel=kernel)
         launch = functools.partial(_launch, kernel)
-        return mlir.lower_fun(partitioned(kernel, launch), multiple_results=True)(
-            context, *operands
-        )
+        # Under JAX's upgrade flags, `custom_partitioning` may refuse a cell's own derivative.
+        if getattr(context.module_context.axis_context, "num_devices", None) != 1:
+            launch = partitioned(kernel, launch)
+        return mlir.lower_fun(launch, multiple_results=True)(context, *operands)
 
     calls.clear()
     batches.clear()

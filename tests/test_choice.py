@@ -65,11 +65,13 @@ def summed_over(axes, loss):
         (rnn("lstm", "float32", 4, 3, 8, 600), "xla", "xla"),
         (rnn("lstm", "float32", 50, 3, 8, 1024), "fused", "fused"),
         (rnn("lstm", "float32", 35, 20, 8, 650, num_layers=2), "fused", "fused"),
-        (rnn("lstm", "highest", 35, 20, 8, 650, num_layers=2), "rnn", "rnn"),
-        (rnn("lstm", "highest", 50, 3, 8, 64), "xla", "xla"),
+        (rnn("lstm", "highest", 35, 20, 8, 650, num_layers=2), "fused", "fused"),
+        (rnn("lstm", "highest", 35, 20, 8, 1280, num_layers=2), "rnn", "rnn"),
+        (rnn("lstm", "highest", 50, 3, 8, 64), "fused", "fused"),
         (rnn("relu", "float32", 128, 32, 8, 256), "fused", "fused"),
         (rnn("lstm", "float32", 100, 32, 256, 512, proj_size=256), "fused", "fused"),
-        (rnn("relu", "highest", 20_000, 8, 8, 64, num_layers=2), "xla", "xla"),
+        (rnn("relu", "highest", 20_000, 8, 8, 64, num_layers=2), "fused", "fused"),
+        (rnn("relu", "float32", 128, 4096, 8, 512), "xla", "xla"),
         (rnn("gru", "float32", 8, 500_000, 4, 4), "xla", "xla"),
         (conv("bfloat16", (64, 14, 14, 1024), 256, 1), "xla", "xla"),
         (conv("bfloat16", (64, 224, 224, 3), 64, 7, stride=2), "conv", "conv"),
@@ -129,8 +131,8 @@ def test_the_fused_kernels_see_a_vmap_that_jit_hid():
 
 
 @pytest.mark.parametrize("inner", [lambda function: function, jax.jit], ids=["bare", "under jit"])
-def test_members_and_examples_never_loop_over_cudnn(inner):
-    problem = rnn("lstm", "highest", 40, 2, 8, 640, num_layers=2)
+def test_members_and_examples_never_loop_over_cudnn(inner, x64):
+    problem = rnn("lstm", "float64", 40, 2, 8, 640, num_layers=2)
     loss, weights, x = loss_of(problem), problem.weights, problem.x
     assert taken(training(loss), weights, x) == "rnn"
     assert taken(training(summed_over((0, None), inner(loss))), stacked(weights, 8), x) == "xla"

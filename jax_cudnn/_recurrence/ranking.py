@@ -45,8 +45,9 @@ def _keeps_up(layer: Layer, precision: ResolvedPrecision, networks: int, batch: 
     """Exact products have no tensor cores, so XLA's catch up as a step's work grows."""
     if _extension.why_unavailable() is not None or not device.tilings(layer):
         return True  # The refusals say why it can't run.
-    work = networks * batch * sum(map(math.prod, layer.shapes))
+    weights = networks * sum(map(math.prod, layer.shapes))
     rate = Exact.XLA_RATE_AT_HIGHEST if precision == Precision.HIGHEST else Exact.XLA_RATE
     stages = len(layer.shapes) + layer.reductions.stages
-    on_xla = Exact.XLA_STAGE_MICROSECONDS * (1 + stages) + work / rate
+    on_xla = Exact.XLA_STAGE_MICROSECONDS * (1 + stages) + weights / Exact.XLA_READING_RATE
+    on_xla += weights * batch / rate
     return device.exact_step_microseconds(layer, networks, batch) <= on_xla

@@ -12,14 +12,14 @@ from typing import Any
 
 import jax
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
 from jax_cudnn._dispatch import warn_of_fault
 from jax_cudnn._scan.loop import Flags
 from jax_cudnn._scan.members import Members, Plan
 from jax_cudnn._transforms import checking, derivatives, mapping
 from jax_cudnn._transforms.derivatives import hold_others, only, spread
-from jax_cudnn._transforms.kernel import Arrays, Function
+from jax_cudnn._transforms.kernel import Arrays, Function, define_as
 
 
 def run_fused(members: Members, operands: Sequence[Any]) -> Arrays:
@@ -105,9 +105,13 @@ def _differentiate(call: _Call, program: Any, primals: Arrays, tangents: Sequenc
         results = hold_others(function, moves, primals)(*moving)
         return only(has_tangent, results), results
 
-    _, linear, results = jax.linearize(moving_results, *only(moves, primals), has_aux=True)
+    try:
+        _, linear, results = jax.linearize(moving_results, *only(moves, primals), has_aux=True)
+    except NotImplementedError:  # Before JAX 0.12, some "hijax" primitives have only a `vjp`.
+        linear, results = None, function(*primals)
+    needs_operands = linear is None or members.needs_operands(moves)
     types = [jax.typeof(result).to_tangent_aval() for result in results]
-    kept, tree = jax.tree.flatten((linear, primals if members.needs_operands(moves) else None))
+    kept, tree = jax.tree.flatten((linear, primals if needs_operands else None))
     derivative = _Derivative(tree, tuple(only(has_tangent, types)), call, moves)
     found = derivative.bind(kept, only(moves, tangents), program) if any(has_tangent) else ()
     return results, spread(has_tangent, found, list(map(ad.Zero, types)))
@@ -133,7 +137,7 @@ class _Derivative(derivatives.Derivative):
         is_given = tuple(not isinstance(cotangent, ad.Zero) for cotangent in cotangents)
         is_used = tuple(map(bool, spread(members.with_tangents(self.moves), is_given)))
         given, plan = only(is_given, cotangents), members.plan(self.moves, is_used)
-        if primals is None or plan == members.plan(self.moves):
+        if primals is None or (linear and plan == members.plan(self.moves)):
             like = map(derivatives.zeros, types)
             gradients = jax.linear_transpose(lambda *t: only(is_given, linear(*t)), *like)(given)
         else:
@@ -157,11 +161,9 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: _Call, **_: Any)
 
 
 loop_p = Primitive("jax_cudnn_loop")
-loop_p.multiple_results = True
-loop_p.def_impl(_evaluate)
+define_as(loop_p, _evaluate)
 loop_p.def_abstract_eval(lambda *_, call, program: program.out_avals)
 ad.primitive_jvps[loop_p] = _jvp
 ad.primitive_transposes[loop_p] = _transpose
 batching.primitive_batchers[loop_p] = _vmap
-mlir.register_lowering(loop_p, mlir.lower_fun(_evaluate, multiple_results=True))
 checking.check_as(loop_p, lambda call, program: call.as_written)

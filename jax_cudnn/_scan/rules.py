@@ -81,13 +81,8 @@ class Custom:
     @functools.cached_property
     def _forward(self) -> Program:
         """The value as its rule finds it."""
-
-        def value(function: Any, primals: Any, given: Any) -> Any:
-            if self.is_reverse_only:
-                return jax.vjp(function, *primals)[0]
-            return jax.jvp(function, primals, given)[0]
-
-        return self._read(_trace(self._equation, self._moving, value), [self._result], rounds=True)
+        program = _trace(self._equation, self._moving, lambda f, given, _: jax.vjp(f, *given)[0])
+        return self._read(program, [self._result], rounds=True)
 
     @functools.cached_property
     def _rule(self) -> Program:

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple, Self
 import jax
 from jax.custom_batching import custom_vmap
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
 from jax_cudnn._transforms.checking import check_as
 from jax_cudnn._transforms.derivatives import push_forward, transpose_linear
-from jax_cudnn._transforms.kernel import Arrays, Function
+from jax_cudnn._transforms.kernel import Arrays, Function, define_as
 
 
 class Use(NamedTuple):
@@ -121,11 +121,9 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, pending: _Pending, **_
 
 
 choice_p = Primitive("jax_cudnn_choice")
-choice_p.multiple_results = True
-choice_p.def_impl(_evaluate)
+define_as(choice_p, _evaluate)
 choice_p.def_abstract_eval(lambda *_, pending, program: program.out_avals)
 ad.primitive_jvps[choice_p] = _jvp
 ad.primitive_transposes[choice_p] = _transpose
 batching.primitive_batchers[choice_p] = _vmap
-mlir.register_lowering(choice_p, mlir.lower_fun(_evaluate, multiple_results=True))
 check_as(choice_p, lambda pending, program: jaxpr_as_fun(program))

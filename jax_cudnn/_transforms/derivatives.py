@@ -14,9 +14,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
-from jax_cudnn._transforms.kernel import Arrays, DifferentiableKernel, Function, Kernel
+from jax_cudnn._transforms.kernel import Arrays, DifferentiableKernel, Function, Kernel, define_as
 from jax_cudnn._transforms.widths import keeping_float64
 
 
@@ -178,10 +178,8 @@ def _vmap(
 
 # It carries its kernel's placeholder, since it may lower to kernels where no other is left.
 tangent_p = Primitive("jax_cudnn_tangent")
-tangent_p.multiple_results = True
-tangent_p.def_impl(_evaluate)
+define_as(tangent_p, _evaluate)
 tangent_p.def_abstract_eval(lambda *_, derivative, placeholder: list(derivative.result_types))
 ad.primitive_jvps[tangent_p] = _jvp
 ad.primitive_transposes[tangent_p] = _transpose
 batching.primitive_batchers[tangent_p] = _vmap
-mlir.register_lowering(tangent_p, mlir.lower_fun(_evaluate, multiple_results=True))

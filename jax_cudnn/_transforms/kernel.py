@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import jax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 from jax_cudnn._shapes import Size
 
@@ -13,6 +15,15 @@ Arrays = Sequence[jax.Array]
 Function = Callable[..., Arrays]
 BatchAxes = tuple[int | None, ...]
 Gradients = tuple[jax.Array | None, ...]
+
+
+def define_as(primitive: Primitive, evaluate: Function) -> None:
+    """Has a primitive with several results run and lower as `evaluate`."""
+    primitive.multiple_results = True
+    primitive.def_impl(evaluate)
+    mlir.register_lowering(primitive, mlir.lower_fun(evaluate, multiple_results=True))
+    # JAX asks for this if a parameter holds a "hijax" primitive, as under its upgrade flags.
+    primitive.to_lojax = evaluate  # type: ignore[attr-defined]
 
 
 @dataclasses.dataclass(frozen=True)

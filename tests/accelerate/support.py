@@ -13,6 +13,10 @@ LENGTHS = np.array([9, 4, 1], np.int32)
 DONE = np.random.default_rng(1).random((STEPS, BATCH)) < 0.3
 
 
+def is_upgraded(*flags):
+    return any(jax.config.values.get(f"jax_{flag}3") for flag in flags)
+
+
 def drawn_like(tree):
     """Random parameters, so that no bias is zero. It takes their types too."""
     leaves, structure = jax.tree.flatten(tree)

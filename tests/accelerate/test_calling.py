@@ -93,7 +93,7 @@ def test_a_changed_argument_or_setting_is_traced_anew():
     assert last(x, queue) == 3
     ours = jc.accelerate(layer)
     assert kernels_of(ours, R, XS)
-    with jax.default_matmul_precision("highest"):
+    with jax.default_matmul_precision("BF16_BF16_F32"):
         assert not kernels_of(ours, R, XS)
 
 

@@ -15,7 +15,7 @@ from jax.interpreters import ad, batching, mlir
 import jax_cudnn as jc
 from jax_cudnn import _jaxprs
 from jax_cudnn._scan import choice
-from tests.accelerate.support import equations_of, kernels_of
+from tests.accelerate.support import equations_of, is_upgraded, kernels_of
 from tests.accelerate.test_walking import XS, R, layer
 from tests.checks import assert_close, assert_identical
 from tests.scan.bodies import both
@@ -52,7 +52,10 @@ def normalised(r, xs):
     "around",
     [
         with_aux,
-        lambda f: with_aux(jax.checkpoint(f)),
+        pytest.param(
+            lambda f: with_aux(jax.checkpoint(f)),
+            marks=pytest.mark.skipif(is_upgraded("remat"), reason="plain JAX then gives NaN"),
+        ),
         lambda f: jax.grad(lambda r, xs: jax.vmap(f, (None, 1))(r, xs[:, None])[0].sum()),
         lambda f: lambda r, xs: jax.vmap(with_aux(f), (None, 1))(r, xs[:, None]),
     ],
@@ -227,6 +230,14 @@ def test_under_an_upgrade_flag(flag, tolerance):
             return jax.grad(lambda xs: jc.lstm(weights, xs, **options)[0].sum())(XS)
 
         assert_close(gradient(None), gradient("xla"), tolerance)
+
+
+def test_a_loop_inside_an_upgraded_rule_stays_with_a_warning(as_on_a_gpu):
+    with upgraded("jax_custom_vjp3"):
+        f = jax.custom_vjp(lambda r: layer(r, XS).sum())
+        f.defvjp(lambda r: (f(r), r), lambda r, dy: (dy * r,))
+        with pytest.warns(RuntimeWarning, match="loops inside stay"):
+            agree(jax.value_and_grad, f, R, tolerance=1e-4, launches=0)
 
 
 def guarded_root(v):

@@ -12,11 +12,14 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AxisType
 
 import jax_cudnn as jc
-from tests.accelerate.support import check, equations_of, kernels_of, lowered
+from tests.accelerate.support import check, equations_of, is_upgraded, kernels_of, lowered
 from tests.checks import assert_close, assert_identical, normal, with_gradients
 from tests.scan.bodies import clip_gradient
 
 R, XS = normal(0, (8, 8), scale=0.3), normal(1, (9, 4, 8))
+enters_rules = pytest.mark.skipif(
+    is_upgraded("custom_vjp", "custom_jvp"), reason="their loops then stay, with a warning"
+)
 
 
 def layer(r, xs, activation=jnp.tanh, reverse=False):
@@ -71,7 +74,9 @@ HOLDERS = {
 }
 
 
-@pytest.mark.parametrize("name", HOLDERS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=enters_rules if "custom" in name else ()) for name in HOLDERS]
+)
 def test_loops_at_any_depth(name, tolerance):
     check(HOLDERS[name], R, XS, tolerance=tolerance)
 
@@ -94,6 +99,7 @@ def test_a_loop_that_is_moved_out_of_a_cell(tolerance):
     check(f, R, XS, tolerance=2 * tolerance, launches=2)
 
 
+@enters_rules
 @pytest.mark.parametrize(("f", "launches"), [(with_vjp, 2), (with_jvp, 1)])
 def test_rules_are_fused_and_hold_at_the_second_order(f, launches, as_on_a_gpu):
     def gradient(f):
@@ -197,6 +203,7 @@ def test_nothing_to_gain_is_the_same_program(transform, as_on_a_gpu):
     assert lowered(transform(ours), R, XS) == lowered(transform(_nothing_to_gain), R, XS)
 
 
+@enters_rules
 def test_twice_is_once(as_on_a_gpu):
     def f(r, xs):
         ys = jax.lax.conv_transpose(

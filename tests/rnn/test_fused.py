@@ -183,7 +183,7 @@ def test_what_is_kept_is_within_a_fifth_of_cudnn_s_reserve(mode, layers, hidden)
     ("case", "message"),
     [
         (Case(dtype="float64"), "no float64"),
-        (Case().but(precision="highest"), "not 'highest'"),
+        (Case().but(precision="BF16_BF16_F32"), "can't honour"),
         (Case().but(tuning=jc.Tuning(algorithm="standard")), "is cuDNN's"),
     ],
 )

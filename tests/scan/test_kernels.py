@@ -35,7 +35,9 @@ def with_every_stage(p, h, inputs):
         (None, 1030),
     ],
 )
-def test_every_exchange_serves_every_stage(tiling, hidden):
+@pytest.mark.parametrize("is_quick", [False, True])
+def test_every_exchange_serves_every_stage(tiling, hidden, is_quick, monkeypatch):
+    monkeypatch.setattr("jax_cudnn._scan.staging.may_be_quick", lambda _: is_quick)
     if tiling and tiling.startswith("cluster") and tiling not in TILINGS:
         pytest.skip("this GPU has no such cluster")
     plane = [37, hidden]
