@@ -55,12 +55,7 @@ def variations(seed: int) -> Iterator[tuple[Any, ...]]:
         is_dense = attributes["channels_last"] and types[0].shape[-1] == types[1].shape[-1]
         if handler == "conv_forward" and is_dense and x.dtype != np.float64:
             bias = jax.ShapeDtypeStruct(results[0].shape[-1:], x.dtype)
-            yield (
-                handler,
-                results,
-                [*types[:2], bias, types[3]],
-                attributes | changes | {"relu": True},
-            )
+            yield handler, results, [*types[:2], bias, types[3]], attributes | changes
 
 
 def check(seed: int) -> Outcome:

@@ -183,12 +183,12 @@ def _correlate(x, w, *, channels_last, stride, dilation, pad_before, pad_after, 
     )
 
 
-def _conv_forward(_, x, w, bias, residual, *, relu, **attributes):
+def _conv_forward(_, x, w, bias, residual, **attributes):
     y = _correlate(x, w, **attributes)
     y += sum(
         jnp.broadcast_to(term.astype(y.dtype), y.shape) for term in (bias, residual) if term.size
     )
-    return [jax.nn.relu(y) if relu else y]
+    return [y]
 
 
 def _transposed(linear, like, dy):

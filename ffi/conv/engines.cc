@@ -82,7 +82,6 @@ void Describe(fe::graph::Graph& graph, const Problem& problem) {
     // This order is the one that cuDNN has precompiled kernels for.
     if (problem.residual) y = pointwise(fe::PointwiseMode_t::ADD, y, input(kResidual, problem.y));
     if (problem.bias) y = pointwise(fe::PointwiseMode_t::ADD, y, input(kBias, bias));
-    if (problem.relu) y = pointwise(fe::PointwiseMode_t::RELU_FWD, y);
     output(kY, problem.y, y);
   }
 }

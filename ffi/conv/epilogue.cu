@@ -20,7 +20,7 @@ __global__ void EpilogueKernel(Epilogue epilogue) {
     float sum = y[i];
     if (epilogue.residual) sum += float(static_cast<const T*>(epilogue.residual)[i]);
     if (epilogue.bias) sum += float(static_cast<const T*>(epilogue.bias)[channel]);
-    y[i] = epilogue.relu && sum < 0 ? 0 : sum;
+    y[i] = sum;
     channel += channel_stride;
     if (channel >= epilogue.channels) channel -= epilogue.channels;
   }

@@ -7,12 +7,11 @@
 
 namespace jax_cudnn::conv {
 
-// Bias, residual and ReLU as a pass of their own, for when cuDNN has no good fused engine.
+// The bias and the residual as a pass of their own, for when cuDNN has no good fused engine.
 struct Epilogue {
   void* y;               // channels last; updated in place
   const void* bias;      // or null
   const void* residual;  // or null
-  bool relu;
   int64_t size, channels;
 };
 

@@ -35,7 +35,6 @@ void Forward(CudnnCall& call) {
   Problem problem = ReadProblem(call, Pass::kForward, x, w, y);
   problem.bias = bias.element_count() > 0;
   problem.residual = residual.element_count() > 0;
-  problem.relu = call.Attribute<bool>("relu");
   Require(problem.channels_last || !problem.HasEpilogue(), "an epilogue needs channels last");
   Require(problem.dtype != DataType::F64 || !problem.HasEpilogue(), "float64 has no epilogue");
   if (problem.bias) RequireType(bias, "bias", problem.dtype, {problem.y[1]});

@@ -19,7 +19,7 @@ Plan::Plan(CudnnCall& call, const Problem& problem, const Tuning& tuning)
     }
   }
   Problem bare = problem;
-  bare.bias = bare.residual = bare.relu = false;
+  bare.bias = bare.residual = false;
   AddCandidates(call, bare);
   Require(tuning_.algorithm.empty() || !candidates_.empty(), "cuDNN offers no algorithm named ",
           tuning_.algorithm);
@@ -153,7 +153,7 @@ void Plan::Launch(CudnnCall& call, const Candidate& candidate, const Addresses& 
                   void* workspace) const {
   candidate.engines->Run(call.device.Cudnn(), candidate.index, at, workspace);
   if (!candidate.separate_epilogue) return;
-  conv::Run({at.y, at.bias, at.residual, problem_.relu, Elements(problem_.y), problem_.y[1]},
+  conv::Run({at.y, at.bias, at.residual, Elements(problem_.y), problem_.y[1]},
             ToCudnn(problem_.dtype), call.device.stream());
 }
 

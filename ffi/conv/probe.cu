@@ -101,7 +101,6 @@ __device__ bool IsNear(const Probe& probe, const Index& element, int64_t signs, 
   float expected = sum;
   if (probe.bias) expected += kMagnitude * Sign(Probe::kBias, element[1]);
   if (probe.residual) expected += kMagnitude * Sign(Probe::kResidual, Offset(probe.y, element));
-  if (probe.relu) expected = fmaxf(expected, 0);
   return fabsf(actual - expected) <= kTolerance * (fabsf(sum) + typical);
 }
 

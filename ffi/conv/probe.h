@@ -22,7 +22,7 @@ struct Probe {
   cudnnDataType_t dtype;
   Tensor x, w, y;
   int64_t stride[kAxes], dilation[kAxes], pad_before[kAxes];  // from the third axis on
-  bool bias, residual, relu;
+  bool bias, residual;
 };
 
 void FillOperand(const Probe& probe, Probe::Role role, void* data, int64_t count,

@@ -27,7 +27,7 @@ std::string Problem::ToString() const {
                 " w=", ToString(w), " stride=", ToString(stride), " dilation=", ToString(dilation),
                 " padding=", ToString(pad_before), ToString(pad_after),
                 highest_precision ? " precision=highest" : "", bias ? " bias" : "",
-                residual ? " residual" : "", relu ? " relu" : "");
+                residual ? " residual" : "");
 }
 
 Problem ReadProblem(const CudnnCall& call, Pass pass, const Buffer& x, const Buffer& w,

@@ -16,11 +16,11 @@ struct Problem {
   Shape x, w, y;
   Shape stride, dilation, pad_before, pad_after;
   bool highest_precision;
-  bool bias = false, residual = false, relu = false;
+  bool bias = false, residual = false;
 
   auto operator<=>(const Problem&) const = default;
 
-  bool HasEpilogue() const { return bias || residual || relu; }
+  bool HasEpilogue() const { return bias || residual; }
   const char* PassName() const;
   Shape StridesOf(const Shape& shape) const;
   std::string ToString() const;

@@ -29,8 +29,7 @@ Probe ProbeOf(const Problem& problem) {
               .dilation = {},
               .pad_before = {},
               .bias = problem.bias,
-              .residual = problem.residual,
-              .relu = problem.relu};
+              .residual = problem.residual};
   CopySpatial(problem.stride, 1, probe.stride);
   CopySpatial(problem.dilation, 1, probe.dilation);
   CopySpatial(problem.pad_before, 0, probe.pad_before);

@@ -121,10 +121,14 @@ class Forward(Pass):
 
     def launch(self, *operands: jax.Array) -> Arrays:
         x, w, *terms = operands
+        if self.problem.relu:  # cuDNN's own would turn a NaN into 0
+            plain = Forward(dataclasses.replace(self.problem, relu=False), self.w_shape)
+            (y,) = plain.launch(x, w)
+            return (xla.epilogue(self.problem, y, *self._name_terms(terms, absent=None)),)
         sizes = [axis.output_size for axis in self.problem.axes]
         bias, residual = self._name_terms(terms, absent=jnp.zeros(0, x.dtype))
         shape = self._shape(x.shape[0], sizes, w.shape[0])
-        return self._call("forward", shape, x, w, bias, residual, relu=self.problem.relu)
+        return self._call("forward", shape, x, w, bias, residual)
 
     def reference(self, *operands: jax.Array) -> Arrays:
         x, w, *terms = operands

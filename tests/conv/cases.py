@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 import jax_cudnn as jc
-from tests.checks import DTYPES, check_against_reference, normal
+from tests.checks import DTYPES, assert_close, check_against_reference, normal
 
 
 def drop_in(name, tuning=None, **options):
@@ -28,6 +28,13 @@ def check(function, shapes, implementation, dtype="float32", **options):
     return check_against_reference(
         lambda name, *arrays: run(*arrays, implementation=name), operands, implementation, tolerance
     )
+
+
+def assert_close_with_nans(actual, expected, tolerance):
+    """NaN must be in the same places."""
+    trees = [jax.tree.map(np.float64, tree) for tree in (actual, expected)]
+    jax.tree.map(np.testing.assert_array_equal, *jax.tree.map(np.isnan, trees))
+    assert_close(*jax.tree.map(lambda a: np.where(np.isnan(a), 0, a), trees), tolerance)
 
 
 def check_random_problem(seed, implementation):

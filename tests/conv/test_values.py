@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jax_cudnn as jc
-from tests.checks import DTYPES, assert_close, check_against_reference, normal
-from tests.conv.cases import check, check_random_problem, drop_in
+from tests.checks import DTYPES, assert_close, check_against_reference, normal, with_gradients
+from tests.conv.cases import assert_close_with_nans, check, check_random_problem, drop_in
 
 NHWC = ("NHWC", "HWIO", "NHWC")
 
@@ -51,12 +51,22 @@ def test_bias_residual_and_relu(implementation, dtype, channels, groups):
     assert_close(fused, np.maximum(plain + bias + residual, 0), dtype)
 
 
-def test_a_nan_before_the_relu_shows_in_the_weight_gradient(implementation):
-    # cuDNN's fused ReLU turns a NaN into 0, so the result alone may not show it.
-    x, w = normal(0, (2, 8, 8, 16)), normal(1, (1, 1, 16, 16))
-    x[0, 0, 0, 0] = np.nan
-    conv = functools.partial(jc.conv, x, activation="relu", implementation=implementation)
-    assert np.isnan(jax.grad(lambda w: conv(w).sum())(w)[0, 0, 0]).all()
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("spoiled", ["x", "w", "bias", "residual"])
+def test_a_nan_passes_the_relu(implementation, dtype, spoiled):
+    rng = np.random.default_rng(0)
+    shapes = {"x": (2, 8, 8, 16), "w": (3, 3, 16, 16), "bias": (16,), "residual": (2, 6, 6, 16)}
+    arrays = {k: rng.integers(-1, 2, shape).astype(jnp.dtype(dtype)) for k, shape in shapes.items()}
+    arrays[spoiled].flat[5] = np.nan
+
+    def run(name, arrays):
+        return jc.conv(**arrays, padding="VALID", activation="relu", implementation=name)
+
+    actual = with_gradients(functools.partial(run, implementation))(arrays)
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = with_gradients(functools.partial(run, "xla"))(arrays)
+    assert np.isnan(np.float32(actual[0])).any()
+    assert_close_with_nans(actual, expected, dtype)
 
 
 @pytest.mark.parametrize(
