@@ -15,6 +15,10 @@ struct Attributes {
   }
 };
 
+namespace conv {
+void Expose(nanobind::module_ module);
+}
+
 namespace depthwise {
 void Expose(nanobind::module_ module);
 }

@@ -93,6 +93,7 @@ NB_MODULE(_native, module) {
   module.def("driver_version", DriverVersion);
   module.def("set_arena_limit", SetArenaLimit);
   module.def("arena_bytes", ArenaBytes);
+  conv::Expose(module.def_submodule("conv"));
   depthwise::Expose(module.def_submodule("depthwise"));
   fused::Expose(module.def_submodule("fused"));
   jit::Expose(module.def_submodule("jit"));

@@ -86,20 +86,24 @@ void Describe(fe::graph::Graph& graph, const Problem& problem) {
   }
 }
 
-std::vector<fe::NumericalNote_t> BarredNotes(const Problem& problem, bool deterministic) {
+std::vector<fe::NumericalNote_t> BarredNotes(const Problem& problem, const Tuning& tuning) {
   using Note = fe::NumericalNote_t;
   std::vector notes = {Note::DOWN_CONVERT_INPUTS, Note::REDUCED_PRECISION_REDUCTION};
-  if (deterministic) notes.push_back(Note::NONDETERMINISTIC);
-  if (problem.highest_precision) {
-    notes.insert(notes.end(), {Note::FFT, Note::WINOGRAD});
-    if (problem.dtype == DataType::F32) notes.push_back(Note::TENSOR_CORE);
+  if (tuning.deterministic) notes.push_back(Note::NONDETERMINISTIC);
+  // A transform spreads a NaN over its whole tile, and a large value's rounding error too.
+  if (problem.highest_precision || tuning.algorithm.empty()) {
+    notes.insert(notes.end(), {Note::FFT, Note::WINOGRAD, Note::WINOGRAD_TILE_4x4,
+                               Note::WINOGRAD_TILE_6x6, Note::WINOGRAD_TILE_13x13});
+  }
+  if (problem.highest_precision && problem.dtype == DataType::F32) {
+    notes.push_back(Note::TENSOR_CORE);
   }
   return notes;
 }
 
 }  // namespace
 
-Engines::Engines(cudnnHandle_t cudnn, const Problem& problem, bool deterministic)
+Engines::Engines(cudnnHandle_t cudnn, const Problem& problem, const Tuning& tuning)
     : graph_(std::make_shared<fe::graph::Graph>()),
       bias_(problem.bias),
       residual_(problem.residual) {
@@ -111,7 +115,7 @@ Engines::Engines(cudnnHandle_t cudnn, const Problem& problem, bool deterministic
   CheckFrontend(built, "graph building");
   CheckFrontend(graph_->create_execution_plans({fe::HeurMode_t::A, fe::HeurMode_t::FALLBACK}),
                 "heuristics");
-  graph_->deselect_numeric_notes(BarredNotes(problem, deterministic));
+  graph_->deselect_numeric_notes(BarredNotes(problem, tuning));
 }
 
 int64_t Engines::size() const { return graph_->get_execution_plan_count(); }

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "common/tuning.h"
 #include "conv/problem.h"
 
 namespace cudnn_frontend::graph {
@@ -17,7 +18,7 @@ namespace jax_cudnn::conv {
 class Engines {
  public:
   // Throws LibraryError if cuDNN can't express the problem.
-  Engines(cudnnHandle_t cudnn, const Problem& problem, bool deterministic);
+  Engines(cudnnHandle_t cudnn, const Problem& problem, const Tuning& tuning);
 
   int64_t size() const;
   std::string Name(int64_t index) const;

@@ -4,14 +4,27 @@
 #include <cmath>
 
 #include "conv/epilogue.h"
+#include "conv/faults.h"
 
 namespace jax_cudnn::conv {
+namespace {
+
+int CapabilityOf(int device) {
+  int major = 0, minor = 0;
+  JC_CHECK(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
+  JC_CHECK(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device));
+  return 10 * major + minor;
+}
+
+}  // namespace
 
 Plan::Plan(CudnnCall& call, const Problem& problem, const Tuning& tuning)
     : problem_(problem), tuning_(tuning) {
   // A name belongs to one of the three passes. The other two choose as usual.
   if (!tuning.algorithm.starts_with(Concat(problem.PassName(), ":"))) tuning_.algorithm.clear();
-  if (problem.HasEpilogue()) {
+  const auto faulty = FaultyEngines(LoadedPlatform(CapabilityOf(call.device.ordinal())));
+  // The fused engines have numbers of their own, so the faulty ones among them can't be told.
+  if (problem.HasEpilogue() && faulty.empty()) {
     try {
       AddCandidates(call, problem);
     } catch (const LibraryError&) {
@@ -21,6 +34,9 @@ Plan::Plan(CudnnCall& call, const Problem& problem, const Tuning& tuning)
   Problem bare = problem;
   bare.bias = bare.residual = false;
   AddCandidates(call, bare);
+  candidates_.remove_if([&](const Candidate& candidate) {
+    return std::ranges::count(faulty, candidate.Engine()) > 0;
+  });
   Require(tuning_.algorithm.empty() || !candidates_.empty(), "cuDNN offers no algorithm named ",
           tuning_.algorithm);
 }
@@ -54,7 +70,7 @@ void Plan::Run(CudnnCall& call, const Addresses& at) {
 }
 
 void Plan::AddCandidates(CudnnCall& call, const Problem& problem) {
-  Engines& engines = engines_.emplace_back(call.device.Cudnn(), problem, tuning_.deterministic);
+  Engines& engines = engines_.emplace_back(call.device.Cudnn(), problem, tuning_);
   const bool separate_epilogue = problem_.HasEpilogue() && !problem.HasEpilogue();
   for (int64_t index = 0; index < engines.size(); ++index) {
     const auto name =

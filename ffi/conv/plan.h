@@ -36,6 +36,8 @@ class Plan {
     float milliseconds = std::numeric_limits<float>::infinity();
 
     // The name without its knobs.
+    std::string Engine() const;
+    // The same, marked if the epilogue is separate.
     std::string Family() const;
   };
   using Families = std::optional<std::set<std::string>>;

@@ -36,8 +36,12 @@ Problem PartOf(Problem problem) {
 
 }  // namespace
 
+std::string Plan::Candidate::Engine() const {
+  return name.substr(0, name.find('_', name.find(':')));
+}
+
 std::string Plan::Candidate::Family() const {
-  return Concat(name.substr(0, name.find('_', name.find(':'))), separate_epilogue ? "+" : "");
+  return Concat(Engine(), separate_epilogue ? "+" : "");
 }
 
 void Plan::Search(CudnnCall& call) {
