@@ -42,12 +42,13 @@ def by_use(
     y_shape: Sequence[Size],
     is_on_mesh: bool,
 ) -> Callable[[Use], Choice]:
-    """What runs a problem that cuDNN can take."""
+    """What runs a problem that cuDNN or the fused kernels can take."""
     _, w_spec, y_spec = problem.dimension_numbers
     outputs, inputs = w_shape[w_spec[0]] // problem.groups, w_shape[w_spec[1]]
     # `conv` takes any number of batch axes, where the drop-ins have exactly one.
     batch = math.prod(y_shape[y_spec[0] : y_spec[0] + len(y_shape) - len(y_spec) + 1])
     may_fuse = problem.is_depthwise and not any(fused.refusals(problem))
+    may_take_cudnn = not any(cudnn.refusals(problem))
 
     def best(use: Use) -> Choice:
         if not problem.is_free:
@@ -56,7 +57,7 @@ def by_use(
             return xla, problem
         if may_fuse and ranking.fused_is_fastest(problem, batch, outputs, use):
             return fused, problem
-        if ranking.cudnn_beats_xla(problem, batch, inputs, outputs, use):
+        if may_take_cudnn and ranking.cudnn_beats_xla(problem, batch, inputs, outputs, use):
             return cudnn, problem
         return on_xla(problem, is_on_mesh or (use.training and len(cuda_devices()) > 1))
 

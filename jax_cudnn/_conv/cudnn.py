@@ -4,24 +4,19 @@ Inside, `w` is `[out, in // groups, *window]`. XLA merges the steps that it take
 """
 
 import dataclasses
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_cudnn._arguments import FLOAT_DTYPES
-from jax_cudnn._conv import blocks, geometry, layout, xla
-from jax_cudnn._conv.geometry import Axis, Translation
+from jax_cudnn._conv import accuracy, layout, xla
 from jax_cudnn._conv.kernels import BackwardData, Forward
 from jax_cudnn._conv.problem import Problem
 from jax_cudnn._dispatch import device_refusals
 from jax_cudnn._precision import precision_refusal
-from jax_cudnn._shapes import is_symbolic
 from jax_cudnn._transforms import apply
-
-_FEW_CHANNELS = 4
 
 
 def refusals(problem: Problem) -> Iterator[str]:
@@ -34,6 +29,7 @@ def refusals(problem: Problem) -> Iterator[str]:
     if reason := precision_refusal(problem.precision, problem.dtype):
         yield reason
     yield from device_refusals(problem.dtype)
+    yield from accuracy.fault_refusals(problem)
 
 
 def run(
@@ -45,13 +41,17 @@ def run(
 ) -> jax.Array:
     channels_first = problem.dimension_numbers.lhs_spec[:2] == (0, 1)
     problem, x, w, restoring = layout.arranged(problem, x, w, channels_first)
-    plain = dataclasses.replace(problem, relu=False)
-    if problem.is_transposed:
-        y = xla.epilogue(problem, _transposed(plain, x, w), bias, residual)
+    problem = accuracy.with_enough_digits(problem, w.shape[1], w.shape[0] // problem.groups)
+    order = np.argsort(problem.dimension_numbers.lhs_spec)
+    if problem.is_transposed and not problem.on_xla:
+        w = transpose_kernel(w, problem.groups).transpose(order)
+        (y,) = apply(BackwardData(problem.adjoint(), w.shape), x, w)
+        y = xla.epilogue(problem, layout.strided(problem, y), bias, residual)
     elif problem.groups == 1 and problem.dtype != jnp.float64:
-        y = _forward(problem, x, w, bias, residual)
+        y = _forward(problem, x, w.transpose(order), bias, residual)
     else:  # cuDNN has no good fused engine
-        y = xla.epilogue(problem, _forward(plain, x, w, None, None), bias, residual)
+        plain = dataclasses.replace(problem, relu=False)
+        y = xla.epilogue(problem, _forward(plain, x, w.transpose(order)), bias, residual)
     return y.transpose(restoring)
 
 
@@ -65,50 +65,12 @@ def transpose_kernel(w: jax.Array, groups: int) -> jax.Array:
 
 
 def _forward(
-    problem: Problem, x: jax.Array, w: jax.Array, bias: jax.Array | None, residual: jax.Array | None
+    problem: Problem,
+    x: jax.Array,
+    w: jax.Array,
+    bias: jax.Array | None = None,
+    residual: jax.Array | None = None,
 ) -> jax.Array:
-    steps, inner, w = _translate(problem, problem.axes, w)
-    x = xla.pad(problem, x, [step.margins for step in steps])
-    if _has_blocks(steps):
-        x = blocks.gather_input(x, steps)
-    terms = [each.astype(problem.dtype) for each in (bias, residual) if each is not None]
-    return apply(Forward(inner, w.shape, bias is not None, residual is not None), x, w, *terms)[0]
-
-
-def _transposed(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
-    """The steps of `_forward` for the adjoint convolution, each transposed, in reverse."""
-    channels, adjoint = len(w), [geometry.adjoint(axis) for axis in problem.axes]
-    steps, inner, w = _translate(problem, adjoint, transpose_kernel(w, problem.groups))
-    (y,) = apply(BackwardData(inner, w.shape), x, w)
-    if _has_blocks(steps):
-        y = blocks.scatter_input(y, steps, channels)
-    y = xla.pad(problem, y, [(-step.margins[0], -step.margins[1]) for step in steps])
-    return layout.strided(problem, y)
-
-
-def _translate(
-    problem: Problem, axes: Sequence[Axis], w: jax.Array
-) -> tuple[list[Translation], Problem, jax.Array]:
-    """Each axis's translation, the problem that cuDNN gets, and `w` as cuDNN gets it."""
-    has_blocks = gains_from_blocks(problem, axes, w.shape[1])
-    steps = list(map(geometry.translate_to_blocks if has_blocks else geometry.translate, axes))
-    if has_blocks:
-        w = blocks.gather_kernel(w, steps)
-    inner = dataclasses.replace(problem, axes=tuple(step.axis for step in steps))
-    return steps, inner, w.transpose(np.argsort(problem.dimension_numbers.lhs_spec))
-
-
-def gains_from_blocks(problem: Problem, axes: Sequence[Axis], channels: int) -> bool:
-    """Tensor cores idle on a few channels, as in the first layer of an image model."""
-    return (
-        channels <= _FEW_CHANNELS
-        and math.prod(axis.stride for axis in axes) > 1
-        and all(axis.dilation == 1 and axis.stride <= axis.window for axis in axes)
-        and problem.groups == 1
-        and problem.dimension_numbers.lhs_spec[:2] != (0, 1)
-        and not any(is_symbolic(*axis) for axis in axes)
-    )
-
-
-def _has_blocks(steps: Sequence[Translation]) -> bool:
-    return any(step.block > 1 for step in steps)
+    terms = [term.astype(problem.dtype) for term in (bias, residual) if term is not None]
+    kernel = Forward(problem, w.shape, bias is not None, residual is not None)
+    return apply(kernel, x, w, *terms)[0]

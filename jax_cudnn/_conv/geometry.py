@@ -34,7 +34,7 @@ class Axis(NamedTuple):
 class Translation(NamedTuple):
     """An axis as two steps: XLA pads the input by `margins` (or crops it), and cuDNN runs `axis`.
 
-    In between, each `block` neighbouring positions move into the channels.
+    In between, each `block` neighbouring positions may move into the channels.
     """
 
     margins: tuple[int, int]
@@ -98,3 +98,15 @@ def translate_to_blocks(axis: Axis) -> Translation:
     blocks = axis.output_size + window - 1
     margins = (axis.before, blocks * axis.stride - axis.size - axis.before)
     return Translation(margins, Axis(blocks, window), block=axis.stride)
+
+
+def translate_to_windows(axis: Axis) -> Translation:
+    """Each output's whole window moves into the channels, as the blocks that it lies across."""
+    return translate_to_blocks(axis)._replace(axis=Axis(axis.output_size, window=1))
+
+
+def translate_to_unpadded(axis: Axis) -> Translation:
+    """Leaves cuDNN no padding, which is free where the input is copied anyway."""
+    size = (axis.output_size - 1) * axis.stride + axis.reach
+    margins = (axis.before, size - axis.size - axis.before)
+    return Translation(margins, axis._replace(size=size, before=0, after=0))

@@ -1,6 +1,7 @@
 """The three passes of a convolution, on cuDNN. The gradient of each is made of the other two."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -10,9 +11,11 @@ import numpy as np
 
 from jax_cudnn import _extension
 from jax_cudnn._arguments import accumulator_dtype
-from jax_cudnn._conv import xla
-from jax_cudnn._conv.geometry import adjoint, even_out
+from jax_cudnn._conv import cropping, xla
+from jax_cudnn._conv.blocks import Blocks, blocks_for
+from jax_cudnn._conv.geometry import Axis, adjoint
 from jax_cudnn._conv.problem import Problem
+from jax_cudnn._conv.restating import Restatement
 from jax_cudnn._transforms import DifferentiableKernel, apply
 from jax_cudnn._transforms.kernel import Arrays, BatchAxes, Gradients
 from jax_cudnn._transforms.rules import apply_folded
@@ -78,13 +81,19 @@ class Pass(DifferentiableKernel):
     def _shape(self, batch: int, sizes: Sequence[int], channels: int) -> tuple[int, ...]:
         return (batch, channels, *sizes) if self._channel_axis == 1 else (batch, *sizes, channels)
 
-    def _x_shape(self, batch: int) -> tuple[int, ...]:
-        channels = self.problem.groups * self.w_shape[self._channel_axis]
-        return self._shape(batch, [axis.size for axis in self.problem.axes], channels)
+    def _x_shape(self, batch: int, axes: Sequence[Axis], w: jax.Array) -> tuple[int, ...]:
+        channels = self.problem.groups * w.shape[self._channel_axis]
+        return self._shape(batch, [axis.size for axis in axes], channels)
 
-    def _call(self, name: str, shape: tuple[int, ...], *operands: jax.Array, **more: Any) -> Arrays:
+    @property
+    def _blocks(self) -> Blocks | None:
+        return blocks_for(self.problem, self.w_shape[self._channel_axis], self.w_shape[0])
+
+    def _call(
+        self, name: str, axes: Sequence[Axis], shape: tuple[int, ...], *operands: jax.Array
+    ) -> jax.Array:
         def each_axis(field: str) -> np.ndarray:
-            return np.array([getattr(axis, field) for axis in self.problem.axes], np.int64)
+            return np.array([getattr(axis, field) for axis in axes], np.int64)
 
         return _extension.call(
             f"conv_{name}",
@@ -97,8 +106,7 @@ class Pass(DifferentiableKernel):
             pad_after=each_axis("after"),
             highest_precision=self.problem.precision == jax.lax.Precision.HIGHEST,
             **tuning_attributes(self.problem.tuning),
-            **more,
-        )
+        )[0]
 
     def _transpose_reference(self, linear: Any, shape: tuple[int, ...], dy: jax.Array) -> Arrays:
         zeros, _ = vary_alike((jnp.zeros(shape, dy.dtype), dy))
@@ -128,7 +136,9 @@ class Forward(Pass):
         sizes = [axis.output_size for axis in self.problem.axes]
         bias, residual = self._name_terms(terms, absent=jnp.zeros(0, x.dtype))
         shape = self._shape(x.shape[0], sizes, w.shape[0])
-        return self._call("forward", shape, x, w, bias, residual)
+        form = Restatement(self.problem, self._blocks)
+        x, w = form.to_input(x), form.to_kernel(w)
+        return (self._call("forward", form.axes, shape, x, w, bias, residual),)
 
     def reference(self, *operands: jax.Array) -> Arrays:
         x, w, *terms = operands
@@ -180,11 +190,17 @@ class BackwardData(Pass):
             axes = tuple(map(adjoint, problem.axes))
             flipped = jnp.flip(w, problem.dimension_numbers.rhs_spec[2:])
             return Forward(dataclasses.replace(problem, axes=axes), w.shape).launch(dy, flipped)
-        return self._call("backward_data", self._x_shape(dy.shape[0]), dy, w)
+        blocks = self._blocks
+        # Windows that overlap are rounded apart. A transposed layer's 16-bit values round once.
+        rounds_twice = blocks and blocks.overlapping and problem.dtype.itemsize == 2
+        form = Restatement(problem, None if rounds_twice and problem.transposed_strides else blocks)
+        w = form.to_kernel(w)
+        shape = self._x_shape(dy.shape[0], form.axes, w)
+        return (form.from_input(self._call("backward_data", form.axes, shape, dy, w)),)
 
     def reference(self, *operands: jax.Array) -> Arrays:
         dy, w = operands
-        shape = self._x_shape(dy.shape[0])
+        shape = self._x_shape(dy.shape[0], self.problem.axes, w)
         return self._transpose_reference(lambda x: xla.run(self.problem, x, w), shape, dy)
 
     def backward(self, wanted: tuple[bool, ...], residuals: Any, cotangents: Arrays) -> Gradients:
@@ -204,15 +220,24 @@ class BackwardWeights(Pass):
     result_axes = (None,)
 
     def launch(self, *operands: jax.Array) -> Arrays:
-        # Some of cuDNN's engines take uneven padding, and then give a wrong gradient.
-        (x, dy), steps = operands, list(map(even_out, self.problem.axes))
-        x = xla.pad(self.problem, x, [step.margins for step in steps])
-        problem = dataclasses.replace(self.problem, axes=tuple(step.axis for step in steps))
-        return BackwardWeights(problem, self.w_shape)._call("backward_weights", self.w_shape, x, dy)
+        x, dy = operands
+        with_padding = functools.partial(self._launch_with_padding, x)
+        return (cropping.weight_gradient(self.problem, with_padding, dy),)
+
+    def _launch_with_padding(self, x: jax.Array, dy: jax.Array) -> jax.Array:
+        form = Restatement(self.problem, self._blocks, needs_even_padding=True)
+        shape = form.kernel_shape(self.w_shape)
+        dw = self._call("backward_weights", form.axes, shape, form.to_input(x), dy)
+        return form.from_kernel(dw)
 
     def reference(self, *operands: jax.Array) -> Arrays:
         x, dy = operands
-        return self._transpose_reference(lambda w: xla.run(self.problem, x, w), self.w_shape, dy)
+        linear = functools.partial(xla.run, self.problem, x)
+
+        def with_padding(dy: jax.Array) -> jax.Array:
+            return self._transpose_reference(linear, self.w_shape, dy)[0]
+
+        return (cropping.weight_gradient(self.problem, with_padding, dy),)
 
     def backward(self, wanted: tuple[bool, ...], residuals: Any, cotangents: Arrays) -> Gradients:
         (x, dy, _), (w,) = residuals, cotangents

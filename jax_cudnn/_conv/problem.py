@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from jax_cudnn._conv.geometry import Axis
+from jax_cudnn._conv.geometry import Axis, adjoint
 from jax_cudnn._precision import ResolvedPrecision
 from jax_cudnn._shapes import Size, as_size, is_symbolic
 from jax_cudnn._tuning import Tuning
@@ -31,10 +31,17 @@ class Problem:
     on_xla: bool = False  # whether XLA, not cuDNN, runs the three passes
     is_free: bool = False  # whether speed alone may decide what runs it
     is_mapped: bool = False  # whether `vmap` made some of its groups or channels
+    # If it is the adjoint of a transposed convolution, the strides of that one.
+    transposed_strides: tuple[int, ...] | None = None
 
     @property
     def is_transposed(self) -> bool:
         return any(axis.input_dilation > 1 for axis in self.axes)
+
+    def adjoint(self) -> "Problem":
+        """The convolution whose backward-data pass is this one at stride 1, with no epilogue."""
+        axes, strides = tuple(map(adjoint, self.axes)), tuple(axis.stride for axis in self.axes)
+        return dataclasses.replace(self, axes=axes, relu=False, transposed_strides=strides)
 
 
 def is_depthwise(channels: Size, groups: int, w_shape: Sequence[Size]) -> bool:

@@ -9,7 +9,8 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jax_cudnn._conv.cudnn import gains_from_blocks
+from jax_cudnn._conv.accuracy import with_enough_digits
+from jax_cudnn._conv.blocks import blocks_for
 from jax_cudnn._conv.problem import Problem
 from jax_cudnn._shapes import Size, is_symbolic
 from jax_cudnn._thresholds import Conv, Depthwise
@@ -54,6 +55,7 @@ def cudnn_beats_xla(problem: Problem, batch: Size, inputs: int, outputs: int, us
         return has_window
     if is_dilated:
         return True
-    is_stem = len(axes) == 2 and gains_from_blocks(problem, axes, inputs)
+    is_stem = len(axes) == 2 and blocks_for(problem, inputs, outputs) is not None
     is_volume = len(axes) == 3 and has_window and is_aligned and problem.groups == 1
-    return (is_stem or is_volume) and problem.precision != jax.lax.Precision.HIGHEST
+    precision = with_enough_digits(problem, inputs, outputs).precision
+    return (is_stem or is_volume) and precision != jax.lax.Precision.HIGHEST

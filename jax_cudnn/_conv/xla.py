@@ -54,7 +54,12 @@ def epilogue(
     for term in (bias, residual):
         if term is not None:
             y += jnp.broadcast_to(term.astype(y.dtype), y.shape)
-    return (jax.nn.relu(y) if problem.relu else y).astype(problem.dtype)
+    return (_relu(y) if problem.relu else y).astype(problem.dtype)
+
+
+def _relu(y: jax.Array) -> jax.Array:
+    """`jax.nn.relu`, in a form that XLA doesn't hand to cuDNN, whose ReLU turns a NaN into 0."""
+    return jnp.where(y > 0, y, jax.lax.stop_gradient(jnp.where(jnp.isnan(y), y, 0)))
 
 
 def pad(problem: Problem, x: jax.Array, margins: Sequence[tuple[int, int]]) -> jax.Array:

@@ -4,9 +4,14 @@ import functools
 
 import jax
 import numpy as np
+import pytest
 
 import jax_cudnn as jc
 from tests.checks import DTYPES, assert_close, check_against_reference, normal
+
+on_default = pytest.mark.parametrize(
+    "implementation", ["default", pytest.param(None, marks=pytest.mark.gpu)], indirect=True
+)
 
 
 def drop_in(name, tuning=None, **options):

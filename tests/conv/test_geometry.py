@@ -4,7 +4,15 @@ import itertools
 
 import numpy as np
 
-from jax_cudnn._conv.geometry import Axis, adjoint, even_out, translate, translate_to_blocks
+from jax_cudnn._conv.geometry import (
+    Axis,
+    adjoint,
+    even_out,
+    translate,
+    translate_to_blocks,
+    translate_to_unpadded,
+    translate_to_windows,
+)
 
 
 def taps(axis):
@@ -73,3 +81,14 @@ def test_the_adjoint_joins_the_same_positions_through_the_flipped_kernel():
         joined = {(y, tap, x) for (y, tap), x in np.ndenumerate(taps(axis)) if x >= 0}
         flipped = taps(adjoint(axis))[:, ::-1]
         assert joined == {(y, tap, x) for (x, tap), y in np.ndenumerate(flipped) if y >= 0}
+
+
+def test_windows_and_unpadded_axes_read_the_same_inputs():
+    for axis in axes(dilation=(1,)):
+        margins, inner, _ = translate_to_unpadded(axis)
+        assert inner.before == inner.after == 0 and inner.size == axis.size + sum(margins)
+        np.testing.assert_array_equal(through_margins(taps(inner), axis, margins[0]), taps(axis))
+        margins, inner, block = translate_to_windows(axis)
+        positions = taps(inner) * block + np.arange(axis.window)
+        assert positions.max() < axis.size + sum(margins)
+        np.testing.assert_array_equal(through_margins(positions, axis, margins[0]), taps(axis))

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 
-from jax_cudnn._conv import geometry, layout, xla
+from jax_cudnn._conv import layout, xla
 from jax_cudnn._conv.cudnn import transpose_kernel
 from jax_cudnn._conv.fused.passes import BackwardData, Forward
-from jax_cudnn._conv.geometry import Axis
 from jax_cudnn._conv.problem import Problem
 from jax_cudnn._dispatch import local_gpus
 from jax_cudnn._precision import precision_refusal
@@ -33,7 +32,7 @@ def refusals(problem: Problem) -> Iterator[str]:
         yield f"the fused kernels need float32, bfloat16 or float16, got {problem.dtype}"
     if not 1 <= len(problem.axes) <= 2:
         yield f"the fused kernels need 1 or 2 spatial dimensions, got {len(problem.axes)}"
-    axes = _adjoint(problem) if problem.is_transposed else problem.axes
+    axes = (problem.adjoint() if problem.is_transposed else problem).axes
     paddings = (abs(axis.before) for axis in axes if not is_symbolic(axis.before))
     for name, value, most in (
         ("the window's size", math.prod(axis.window for axis in axes), _MOST_TAPS),
@@ -59,8 +58,7 @@ def run(
     problem, x, w, restoring = layout.arranged(problem, x, w, channels_first=False)
     if problem.is_transposed:
         w = jnp.moveaxis(transpose_kernel(w, problem.groups), 1, -1)
-        adjoint = dataclasses.replace(problem, axes=_adjoint(problem), relu=False)
-        (y,) = apply(BackwardData(adjoint, w.shape), x, w)
+        (y,) = apply(BackwardData(problem.adjoint(), w.shape), x, w)
         y = xla.epilogue(problem, layout.strided(problem, y), bias, residual)
     else:
         w = jnp.moveaxis(w, 1, -1)
@@ -70,10 +68,6 @@ def run(
             Forward(problem, w.shape, bias is not None, residual is not None), x, w, *terms
         )
     return y.transpose(restoring)
-
-
-def _adjoint(problem: Problem) -> tuple[Axis, ...]:
-    return tuple(map(geometry.adjoint, problem.axes))
 
 
 def _with_fixed_padding(problem: Problem, x: jax.Array) -> tuple[Problem, jax.Array]:

@@ -97,10 +97,9 @@ class BackwardData(_Depthwise, kernels.BackwardData):
 class BackwardWeights(_Depthwise, kernels.BackwardWeights):
     name = "backward_weights"
 
-    def launch(self, *operands: jax.Array) -> Arrays:
-        x, dy = operands
+    def _launch_with_padding(self, x: jax.Array, dy: jax.Array) -> jax.Array:
         (dw,) = self._launch_backward(dy, self._to_image(x))
-        return (self._from_taps(dw),)
+        return self._from_taps(dw)
 
 
 class Backward(_Depthwise):
