@@ -155,16 +155,19 @@ def test_determinism(monkeypatch, flags, deterministic, expected):
 
 
 @pytest.mark.parametrize(
-    "problem",
-    [rnn("lstm", "bfloat16", 200, 3, 8, 64), conv("bfloat16", (64, 999, 8), 8, 3, dilation=2)],
+    ("problem", "without_kernels"),
+    [
+        (rnn("lstm", "bfloat16", 200, 3, 8, 64), "xla"),
+        (conv("bfloat16", (64, 999, 8), 8, 3, dilation=2), "conv"),
+    ],
     ids=["rnn", "conv"],
 )
-def test_bfloat16_before_ampere(monkeypatch, problem):
+def test_bfloat16_before_ampere(monkeypatch, problem, without_kernels):
     operands = problem.weights, problem.x
     no_kernels = {"resident_clusters": [], "resident_blocks": 0}
     limits = _extension.load().fused.Limits(**device.GPUS["L4"] | no_kernels)
     monkeypatch.setattr(device, "gpu_limits", lambda: [limits])
-    assert taken(loss_of(problem), *operands) == problem.operation
+    assert taken(loss_of(problem), *operands) == without_kernels
     gpus = [types.SimpleNamespace(compute_capability=each) for each in ("9.0", "7.5")]
     monkeypatch.setattr(_dispatch, "local_gpus", lambda: gpus)
     assert taken(loss_of(problem), *operands) == "xla"

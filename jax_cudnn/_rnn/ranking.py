@@ -1,8 +1,5 @@
 """Which RNN implementation should be fastest, for a call as it is used."""
 
-import jax
-import jax.numpy as jnp
-
 from jax_cudnn._recurrence.ranking import kernels_beat_scans
 from jax_cudnn._rnn.problem import Problem
 from jax_cudnn._shapes import Size, is_symbolic
@@ -39,23 +36,7 @@ def _loop_wins(problem: Problem, steps: int, batch: int) -> bool:
 
 
 def _cudnn_wins(problem: Problem, steps: int, batch: int, training: bool) -> bool:
-    sizes = problem.architecture
-    if sizes.proj_size is not None or sizes.parameter_count > CudnnRnn.MOST_PARAMETERS:
-        return False
-    return _persists(problem, steps, batch) or _standard_wins(problem, steps, batch, training)
-
-
-def _persists(problem: Problem, steps: int, batch: int) -> bool:
-    most_hidden = CudnnRnn.MOST_PERSISTENT_HIDDEN.get(problem.dtype.name, 0)
-    return (
-        problem.architecture.hidden_size <= most_hidden
-        and not (problem.dtype == jnp.float32 and problem.precision == jax.lax.Precision.HIGHEST)
-        and batch <= CudnnRnn.MOST_PERSISTENT_SEQUENCES
-        and steps >= CudnnRnn.FEWEST_PERSISTENT_STEPS
-    )
-
-
-def _standard_wins(problem: Problem, steps: int, batch: int, training: bool) -> bool:
+    """With its standard algorithm, which is the only one that None takes."""
     sizes, at = problem.architecture, CudnnRnn
     hidden, scans = sizes.hidden_size, sizes.num_layers * len(sizes.directions)
     step_work = batch * len(sizes.directions) * hidden**2
@@ -64,7 +45,9 @@ def _standard_wins(problem: Problem, steps: int, batch: int, training: bool) -> 
     is_long = steps >= (at.FEWEST_TRAINING_STEPS if training else at.FEWEST_STEPS)
     if (
         sizes.cell == "rnn"  # XLA runs its whole step as one kernel
-        or problem.dtype.itemsize == 2  # it would round its state at each step
+        or problem.dtype.itemsize == 2  # it would have to run in float32, to keep its state
+        or sizes.proj_size is not None
+        or sizes.parameter_count > at.MOST_PARAMETERS
         or hidden < at.LEAST_HIDDEN
         or not (has_graph or step_work >= at.LEAST_STEP_WORK)
         or not (is_long or steps * step_work >= at.LEAST_WORK)

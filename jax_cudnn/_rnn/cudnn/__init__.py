@@ -11,7 +11,7 @@ from jax_cudnn._dispatch import device_refusals
 from jax_cudnn._precision import precision_refusal
 from jax_cudnn._rnn import xla
 from jax_cudnn._rnn.cells import RESETS_FIRST
-from jax_cudnn._rnn.cudnn import ragged
+from jax_cudnn._rnn.cudnn import accuracy, ragged
 from jax_cudnn._rnn.cudnn.kernels import Stack, largest_batch
 from jax_cudnn._rnn.problem import Inputs, Outputs, Problem, direction_by_direction, layer_by_layer
 from jax_cudnn._rnn.weights import Layer, flatten
@@ -38,6 +38,7 @@ def refusals(problem: Problem) -> Iterator[str]:
         yield reason
     yield from device_refusals(problem.dtype)
     yield from algorithm_refusals(problem)
+    yield from accuracy.refusals(problem)
 
 
 def algorithm_refusals(problem: Problem) -> Iterator[str]:
@@ -75,13 +76,15 @@ def _run_stack(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Out
 
 
 def _run_layer(problem: Problem, layer: Layer, inputs: Inputs) -> Outputs:
-    if inputs.valid is not None:
+    is_padded = inputs.valid is not None
+    # In one call, each direction multiplies the other's copy of x by zeros, which a NaN survives.
+    if is_padded and (len(layer) == 1 or accuracy.is_named(problem)):
         return ragged.run_layer(_run_layer, problem, layer, inputs)
-    if not exceeds(inputs.x.shape[0], MAX_STEPS):
+    if not is_padded and (len(layer) == 1 or not exceeds(inputs.x.shape[0], MAX_STEPS)):
         return _run_dense(problem, [layer], inputs)
 
     def run_direction(direction: str, inputs: Inputs) -> Outputs:
-        return _run_dense(problem, [{direction: layer[direction]}], inputs)
+        return _run_layer(problem, {direction: layer[direction]}, inputs)
 
     return direction_by_direction(run_direction, layer, inputs)
 

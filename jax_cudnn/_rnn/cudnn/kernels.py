@@ -14,6 +14,7 @@ from jax.core import max_dim, min_dim
 from jax_cudnn import _extension
 from jax_cudnn._arguments import MAX_SIZE
 from jax_cudnn._rnn import loop, xla
+from jax_cudnn._rnn.cudnn.accuracy import is_named
 from jax_cudnn._rnn.problem import Inputs, Problem
 from jax_cudnn._rnn.weights import unflatten
 from jax_cudnn._shapes import Size, is_symbolic
@@ -73,6 +74,9 @@ class _CudnnKernel(Kernel):
     ) -> Arrays:
         problem, sizes = self.problem, self.problem.architecture
         low, high = problem.cell_clip or (0.0, 0.0)
+        tuning = problem.tuning
+        if not is_named(problem):  # the others' tanh is approximate, so small signals lose digits
+            tuning = dataclasses.replace(tuning, algorithm="standard")
         return _extension.call(
             handler,
             results,
@@ -86,7 +90,7 @@ class _CudnnKernel(Kernel):
             clip_low=np.float64(low),
             clip_high=np.float64(high),
             clip_nan=problem.clip_nan,
-            **tuning_attributes(problem.tuning),
+            **tuning_attributes(tuning),
             **more,
         )
 
@@ -139,23 +143,23 @@ class Stack(_CudnnKernel, DifferentiableKernel):
         return (None,) * (not wanted[0]) + _cast(gradients, self.problem.dtype)
 
     def _as_run(self, x: jax.Array) -> Problem:
-        """Widens bfloat16, in which cuDNN rounds its state at each step, unless cuDNN was named.
+        """Widens 16 bits, in which cuDNN rounds its state at each step, unless cuDNN was named.
 
-        Then it widens only small problems: the persistent algorithms are fast only in float32.
+        Then it widens only small bfloat16 problems, on which the persistent algorithms are slow.
         """
         problem, sizes, (steps, batch, _) = self.problem, self.problem.architecture, x.shape
         may_persist = problem.tuning.algorithm != "standard" and not problem.tuning.deterministic
         is_small = sizes.hidden_size <= 128 and sizes.proj_size is None
         gains = is_small and not is_symbolic(steps, batch) and batch <= 64 and steps >= 16
-        is_named = problem.implementation_is_named or problem.tuning.algorithm
-        if problem.dtype == jnp.bfloat16 and (not is_named or (may_persist and gains)):
+        is_faster = problem.dtype == jnp.bfloat16 and may_persist and gains
+        if is_faster or (problem.dtype.itemsize == 2 and not is_named(problem)):
             return self._in_dtype(np.dtype(jnp.float32))
         return problem
 
     def _in_dtype(self, dtype: np.dtype) -> Problem:
         if dtype == self.problem.dtype:
             return self.problem
-        # TF32 already has more digits than the problem's own dtype.
+        # TF32 already has the digits of the problem's own dtype.
         return dataclasses.replace(self.problem, dtype=dtype, precision=jax.lax.Precision.DEFAULT)
 
 
@@ -229,6 +233,20 @@ class _Backward(_TrainingPass):
         return (None,) * self.weight_gradient + self._data_axes
 
     def launch(self, *operands: jax.Array) -> Arrays:
+        gradients, is_readable = self._from_reserve(*operands)
+        # A branch makes the host wait for the device, and only several devices can reshard.
+        if is_named(self.problem) or jax.device_count() == 1:
+            return [jnp.where(is_readable, gradient, jnp.nan) for gradient in gradients]
+
+        def from_a_new_reserve() -> Arrays:
+            inputs = operands[3 : 4 + len(self._data_axes)]
+            kept = _Forward(self.problem, self.weight_gradient).launch(*inputs)[:3]
+            return self._from_reserve(*kept, *operands[3:])[0]
+
+        return jax.lax.cond(is_readable, lambda: gradients, from_a_new_reserve)
+
+    def _from_reserve(self, *operands: jax.Array) -> tuple[Arrays, jax.Array]:
+        """The results, and whether the reserve was laid out as this call reads it."""
         reserve, stamp, y, weights, *data = operands
         (x, *state), (dy, *dstate) = data[: len(data) // 2], data[len(data) // 2 :]
         h, c = _h_and_c(state)
@@ -239,8 +257,8 @@ class _Backward(_TrainingPass):
             *(weights, x, h, c, y, reserve, dy, *_h_and_c(dstate)),
             aliases={5: 4},  # cuDNN overwrites the reserve, so XLA must copy one that is used again
         )
-        readable = jnp.all(stamp == _stamp(algorithm))
-        return [jnp.where(readable, each, jnp.nan) for each in gradients if each.shape[-1]]
+        is_readable = jnp.all(stamp == _stamp(algorithm))
+        return [gradient for gradient in gradients if gradient.shape[-1]], is_readable
 
     def reference(self, *operands: jax.Array) -> Arrays:
         return self._from_operands(functools.partial(self._scan, xla), *operands[3:])
