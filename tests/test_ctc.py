@@ -106,6 +106,22 @@ def test_extreme_logits(implementation, scale):
     check_against_optax(implementation, *batch([20, 14], [[1, 2, 2, 5], [4, 3]], scale=scale))
 
 
+def test_a_large_offset_costs_no_digits(implementation):
+    logits, rest = batch([20, 14], [[1, 2, 2, 5], [4, 3]])
+    check_against_optax(implementation, logits + 1e5, rest)
+
+
+@pytest.mark.parametrize("spoiler", [np.nan, np.inf])
+@pytest.mark.parametrize("place", [0, 1, 6], ids=["the blank", "a label", "another class"])
+def test_a_broken_logit_makes_its_own_loss_nan(implementation, spoiler, place):
+    logits, rest = batch([6, 2, 6], [[1, 2], [1, 2, 3], [1]])  # the second has no alignment
+    clean_loss, (clean_gradient,) = loss_and_gradient(implementation, logits, rest)
+    logits[:2, 1, place] = spoiler
+    loss, (gradient,) = loss_and_gradient(implementation, logits, rest, zero_infinity=True)
+    assert np.isnan(loss[:2]).all() and np.isnan(gradient[:2, 1]).all()
+    assert_close((loss[2], gradient[2]), (clean_loss[2], clean_gradient[2]))
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_16_bit_logits(implementation, dtype):
     check_against_optax(implementation, *batch([9, 7], [[1, 2], [4]], dtype=dtype), dtype)

@@ -130,11 +130,11 @@ def _run(
     def run_shard(impossible: jax.Array, *arrays: jax.Array) -> tuple[jax.Array]:
         batch_shape = arrays[0].shape[:rank]
         flat = (each.reshape(math.prod(batch_shape), *each.shape[rank:]) for each in arrays)
-        inputs, is_possible, is_in_range = _normal_form(problem, blank, *flat)
+        inputs, is_possible, is_defined = _normal_form(problem, blank, *flat)
         loss = implementation.run(problem, inputs)
         is_possible &= ~(loss > -LOG_ZERO / 2)  # every alignment meets a logit of -inf
         loss = jnp.where(is_possible, loss, jnp.asarray(impossible, loss.dtype))
-        return (jnp.where(is_in_range, loss, jnp.nan).reshape(batch_shape),)
+        return (jnp.where(is_defined, loss, jnp.nan).reshape(batch_shape),)
 
     return per_shard(run_shard, (impossible, *arrays), (None, 0, 0, 0, 0), (0,), rank)[0]
 
@@ -147,7 +147,7 @@ def _normal_form(
     labels: jax.Array,
     has_label: jax.Array,
 ) -> tuple[Inputs, jax.Array, jax.Array]:
-    """The inputs, which sequences have an alignment, and which have all their labels in range."""
+    """The inputs, which sequences have an alignment, and which have a loss that isn't NaN."""
     if logits.shape[1] == 0:
         logits, has_frame = (
             jnp.pad(logits, ((0, 0), (0, 1), (0, 0))),
@@ -171,6 +171,7 @@ def _normal_form(
     )
     classes = jnp.pad(labels, ((0, 0), (1, 0)), constant_values=blank)
     scores = _score_table(logits.astype(problem.dtype), has_frame, classes)
+    has_nan = jnp.isnan(scores[..., 0]).any(axis=1)
     # An unread column must add nothing to its frame's total, yet not look like an underflow.
     best = jnp.where(is_read[:, None], scores, LOG_ZERO).max(axis=-1, keepdims=True)
     scores = jnp.where(is_read[:, None], scores, jax.lax.stop_gradient(best) - 40)
@@ -182,12 +183,15 @@ def _normal_form(
         jnp.where(is_trivial, 0, label_counts),
         jnp.where(is_trivial, 1, frame_counts),
     )
-    return inputs, is_possible, (in_range | ~has_label).all(axis=1)
+    return inputs, is_possible, (in_range | ~has_label).all(axis=1) & ~has_nan
 
 
 def _score_table(logits: jax.Array, has_frame: jax.Array, classes: jax.Array) -> jax.Array:
     """The log-probabilities of `classes`, with each sequence's frames moved before its padding."""
     logits = jnp.where(has_frame[..., None], logits, 0)
     picked = jax.vmap(lambda frames, own: frames[:, own])(logits, classes)
-    scores = jnp.maximum(picked - jax.nn.logsumexp(logits, axis=-1, keepdims=True), LOG_ZERO)
+    # As in `log_softmax`, this keeps a likely class's digits, and makes an infinite logit a NaN.
+    top = jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True))
+    total = jnp.exp(logits - top).sum(axis=-1, keepdims=True)
+    scores = jnp.maximum(picked - top - jnp.log(total), LOG_ZERO)
     return jax.vmap(lambda frames, order: frames[order])(scores, jnp.argsort(~has_frame, axis=1))
