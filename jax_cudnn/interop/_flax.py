@@ -3,6 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
+import numpy as np
+
 from jax_cudnn._rnn.weights import Weights
 from jax_cudnn.interop._arrays import concatenate
 from jax_cudnn.interop._assembly import Cell, Stack, Tensor, check_activation
@@ -34,6 +37,8 @@ def from_flax(source: Any, *, activation: str = "tanh") -> Weights:
 
 
 class _FlaxReader(Reader):
+    time_major: bool | None = None  # as the first layer that says so has it
+
     def is_stack(self, source: Any) -> bool:
         return super().is_stack(source) or class_name(source, "flax") == "List"
 
@@ -44,6 +49,8 @@ class _FlaxReader(Reader):
         if kind in _CELLS:
             self._check_cell(path, source, kind)
             return single(_cell(path, _own_parameters(path, source)), direction)
+        if kind in ("RNN", "Bidirectional"):
+            self._check_time_axis(path, bool(source.time_major))
         if kind == "RNN":
             if source.reverse and direction == "forward":
                 raise ValueError(f"{path} has reverse=True, so it is no forward direction")
@@ -54,7 +61,7 @@ class _FlaxReader(Reader):
                         "reverse order. To get them in the input's order, pass {'reverse': rnn}"
                     )
                 direction = "reverse"
-            return self.walk(f"{path}.cell", source.cell, direction)
+            return self.walk(*_cell_of(path, source), direction)
         if kind == "Bidirectional":
             if (merge := function_name(source.merge_fn)) != "_concatenate":
                 raise ValueError(
@@ -84,6 +91,14 @@ class _FlaxReader(Reader):
             "list is a stack, and {'forward': ..., 'reverse': ...} is a bidirectional layer"
         )
 
+    def _check_time_axis(self, path: str, time_major: bool) -> None:
+        if self.time_major not in (None, time_major):
+            raise ValueError(
+                f"{path} has {time_major=}, unlike an earlier layer, so they run along different "
+                "axes: convert and run them one by one"
+            )
+        self.time_major = time_major
+
     def _check_cell(self, path: str, cell: Any, kind: str) -> None:
         label, found = f"{path}.activation_fn", function_name(cell.activation_fn)
         if kind != "SimpleCell":
@@ -98,7 +113,20 @@ class _FlaxReader(Reader):
 def _side(path: str, bidirectional: Any, name: str) -> tuple[str, Any]:
     """A `Bidirectional` sets the direction of each `RNN`, so only the cell counts."""
     path, side = f"{path}.{name}", getattr(bidirectional, name)
-    return (f"{path}.cell", side.cell) if class_name(side, "flax") == "RNN" else (path, side)
+    return _cell_of(path, side) if class_name(side, "flax") == "RNN" else (path, side)
+
+
+def _cell_of(path: str, rnn: Any) -> tuple[str, Any]:
+    """An `RNN` starts from its cell's `carry_init`, and our calls from zeros."""
+    if initializer := getattr(rnn.cell, "carry_init", None):
+        with jax.ensure_compile_time_eval():
+            carry = np.asarray(initializer(jax.random.key(0), (2, 2), np.float32))
+        if carry.any():
+            raise ValueError(
+                f"{path}.cell.carry_init doesn't give zeros. Pass the cell itself, and give its "
+                "initial carry to the call as state"
+            )
+    return f"{path}.cell", rnn.cell
 
 
 def _own_parameters(path: str, cell: Any) -> Mapping[str, Any]:

@@ -1,7 +1,6 @@
 """PyTorch's `state_dict`."""
 
-import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,9 @@ _OWN_KEY = r"(parametrizations\.)?(weight|bias)_[a-z]{2}(\b|_)"
 _QUANTISED_KEY = r"(_all_weight_values|_packed_weight_ih)"
 
 
-def from_torch(state_dict: Mapping[str, Any], prefix: str = "") -> Weights:
+def from_torch(
+    state_dict: Mapping[str, Any], prefix: str = "", *, ignore: Iterable[str] = ()
+) -> Weights:
     """Converts the weights of a `torch.nn.LSTM`, `GRU` or `RNN`, or of one of their cells.
 
     Pruned, weight-normed and weight-dropped tensors give the weights that inference uses.
@@ -24,8 +25,12 @@ def from_torch(state_dict: Mapping[str, Any], prefix: str = "") -> Weights:
     Args:
         state_dict: Tensors or arrays under PyTorch's names. Keys outside the prefix are ignored.
         prefix: What precedes those names, with its dot: `"encoder.lstm."`.
+        ignore: Keys to pass over, with or without the prefix. Any other key under the prefix that
+            isn't understood is an error, since the layer's steps may use it.
     """
     check_mapping("state_dict", state_dict, prefix, "module.state_dict()")
+    ignored = _read_ignore(ignore, prefix)
+    state_dict = {key: state_dict[key] for key in state_dict if key not in ignored}
     own = select(state_dict, prefix, _OWN_KEY)
     is_cell = own and not select(own, prefix, r".*_l\d")
     naming = _cell_key if is_cell else _key
@@ -37,11 +42,10 @@ def from_torch(state_dict: Mapping[str, Any], prefix: str = "") -> Weights:
     tensors = with_effective_weights(own | _raw_in_wrapper(state_dict, prefix), prefix)
     weights = from_named("state_dict", tensors, prefix, naming)
     if others := [key for key in select(state_dict, prefix, "") if key not in own]:
-        warnings.warn(
+        raise ValueError(
             f"state_dict has {others} beside the layer's weights, which PyTorch's own layers "
-            "don't. If its steps use them, the converted layer is another function; if not, "
-            "remove them",
-            stacklevel=2,
+            "don't. If its steps use them, as they would a layer norm, it can't be converted. If "
+            f"not, pass ignore={others}"
         )
     return weights
 
@@ -63,6 +67,13 @@ def to_torch(weights: Any, prefix: str = "") -> dict[str, np.ndarray]:
                 elif has_bias:
                     state_dict[key] = np.zeros(shape, cell["w_hh"].dtype)
     return state_dict
+
+
+def _read_ignore(ignore: Any, prefix: str) -> set[str]:
+    keys = list(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else [None]
+    if not all(isinstance(key, str) for key in keys):
+        raise TypeError(f"ignore must be a list of keys, got {ignore!r}")
+    return {start + key for key in map(str, keys) for start in ("", prefix)}
 
 
 def _raw_in_wrapper(state_dict: Mapping[str, Any], prefix: str) -> dict[str, Any]:

@@ -86,6 +86,7 @@ def test_a_bidirectional_overrides_its_rnns_directions():
 
 def test_other_functions_are_refused():
     rnn = nnx.RNN(nnx_cell("GRUCell"))
+    from_ones = nn.RNN(nn.GRUCell(HIDDEN, carry_init=nn.initializers.ones))
     for source, message in [
         (nnx_cell("GRUCell", gate_fn=nnx.hard_sigmoid), "gate_fn is hard_sigmoid"),
         (nnx_cell("OptimizedLSTMCell", activation_fn=nnx.relu), "activation_fn is relu"),
@@ -94,6 +95,8 @@ def test_other_functions_are_refused():
         (nnx.RNN(rnn.cell, reverse=True), "without keep_order=True"),
         ({"forward": nnx.RNN(rnn.cell, reverse=True, keep_order=True)}, "no forward direction"),
         (nnx.Bidirectional(rnn, rnn, merge_fn=jnp.add), "merge_fn is add"),
+        (nnx.Sequential(rnn, nnx.RNN(rnn.cell, time_major=True)), "run along different axes"),
+        (from_ones.bind(linen_variables(from_ones)), "carry_init doesn't give zeros"),
         (linen_variables(nn.RNN(nn.MGUCell(HIDDEN))), "which no LSTM, GRU or plain RNN has"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -1,7 +1,6 @@
 """What PyTorch's exporters and ONNX Runtime's quantiser really write."""
 
-import warnings
-
+import numpy as np
 import pytest
 
 import jax_cudnn as jc
@@ -101,13 +100,14 @@ class WithOwnState(torch.nn.Module):
 
 @pytest.mark.parametrize("how", ["default", "traced", "not folded"])
 def test_a_learned_initial_state_is_not_dropped_in_silence(export, how):
-    learned, zeros = WithOwnState(0.5), export(WithOwnState(0.0), how)
-    with pytest.warns(UserWarning, match="learned states"):
-        weights = jc.interop.from_onnx(export(learned, how))
-    state = jc.init_state(weights, len(X)) + 0.5
-    assert_close(jc.gru(weights, X, state)[0], output(learned))
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        jc.interop.from_onnx(zeros)
+    learned = WithOwnState(0.5)
+    model = export(learned, how)
+    with pytest.raises(ValueError, match=r"learned states.*with_state=True"):
+        jc.interop.from_onnx(model)
+    weights, state = jc.interop.from_onnx(model, with_state=True)
+    assert state.shape == (1, 1 if how == "not folded" else len(X), 8)
+    assert_close(jc.gru(weights, X, np.broadcast_to(state, (1, len(X), 8)))[0], output(learned))
+    assert jc.interop.from_onnx(export(WithOwnState(0.0), how), with_state=True)[1] is None
 
 
 def test_a_projection_is_refused(export):

@@ -112,17 +112,30 @@ def test_what_is_in_the_way_is_named():
             jc.interop.from_torch(tensors)
 
 
-def test_foreign_keys_under_the_prefix_get_a_warning():
+def test_a_foreign_key_under_the_prefix_is_an_error_unless_ignored():
     module = make_lstm()
     expected = jc.interop.from_torch(module.state_dict())
-    module.norm = torch.nn.LayerNorm(HIDDEN, bias=False)
+    module.norm = torch.nn.LayerNorm(HIDDEN)
     tensors = module.state_dict(prefix="rnn.") | {"head.weight": None}
-    with pytest.warns(UserWarning, match=r"has \['rnn.norm.weight'\] beside"):
-        assert_same(jc.interop.from_torch(tensors, "rnn."), expected)
+    with pytest.raises(ValueError, match=r"pass ignore=\['rnn.norm.weight', 'rnn.norm.bias'\]"):
+        jc.interop.from_torch(tensors, "rnn.")
+    with pytest.raises(ValueError, match=r"has \['rnn.norm.bias'\] beside"):
+        jc.interop.from_torch(tensors, "rnn.", ignore=["rnn.norm.weight"])
+    ignore = ["rnn.norm.weight", "norm.bias"]
+    assert_same(jc.interop.from_torch(tensors, "rnn.", ignore=ignore), expected)
 
 
-@pytest.mark.parametrize("key", ["weight_ho", "bias_fc"])
-def test_a_subclass_may_name_its_output_layer_like_a_weight(key):
-    tensors = make_lstm().state_dict()
-    with pytest.warns(UserWarning, match=f"has ..{key}.. beside"):
-        assert_same(jc.interop.from_torch(tensors | {key: None}), jc.interop.from_torch(tensors))
+@pytest.mark.parametrize("key", ["weight_ho", "bias_fc", "weight_ch_l0"])
+def test_a_key_that_is_named_like_a_weight_can_be_ignored(key):
+    plain = make_lstm().state_dict()
+    with pytest.raises(ValueError, match=key):
+        jc.interop.from_torch(plain | {key: None})
+    assert_same(
+        jc.interop.from_torch(plain | {key: None}, ignore=[key]), jc.interop.from_torch(plain)
+    )
+
+
+@pytest.mark.parametrize("ignore", ["norm.weight", None, [3]])
+def test_ignore_is_a_list_of_keys(ignore):
+    with pytest.raises(TypeError, match="ignore must be a list of keys"):
+        jc.interop.from_torch(make_lstm().state_dict(), ignore=ignore)

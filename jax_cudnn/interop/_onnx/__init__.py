@@ -1,11 +1,10 @@
 """ONNX's LSTM, GRU and RNN nodes. The modules below import `onnx`, so they load on first use."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from jax_cudnn._arguments import as_flag
-from jax_cudnn._rnn.weights import Weights, read_weights
+from jax_cudnn._rnn.weights import read_weights
 from jax_cudnn.interop._arrays import read_array
 from jax_cudnn.interop._assembly import Variant, assemble
 
@@ -16,11 +15,12 @@ def from_onnx(
     *,
     activation: str = "tanh",
     reset_after: bool = True,
-) -> Weights:
+    with_state: bool = False,
+) -> Any:
     """Converts the weights of an ONNX graph's LSTM, GRU or RNN nodes, as one stack.
 
-    A node's `initial_h`, `initial_c` and `sequence_lens` are no weights: pass them to the call.
-    A learned initial state gets a warning.
+    What the model takes as inputs for `initial_h`, `initial_c` and `sequence_lens`, pass to the
+    call.
 
     Args:
         model: A `ModelProto`, as from `onnx.load`, or its graph.
@@ -28,23 +28,29 @@ def from_onnx(
             including those inside `If`, `Loop` and `Scan`.
         activation: That of an RNN node, `"tanh"` or `"relu"`. Pass it to `jax_cudnn.rnn` too.
         reset_after: A GRU node's `linear_before_reset`. Pass it to `jax_cudnn.gru` too.
+        with_state: Whether to return `(weights, state)`, with the learned initial state that the
+            model holds, or None. Its batch is the model's, or 1 if that is dynamic. Without this, a
+            model that has such a state is an error.
     """
-    variant = Variant(activation, reset_after)
+    variant, with_state = Variant(activation, reset_after), as_flag("with_state", with_state)
     if not hasattr(getattr(model, "graph", model), "initializer"):
         raise TypeError(
             f"model must be a model or graph, as from onnx.load, got {type(model).__name__}"
         )
-    from jax_cudnn.interop._onnx import graph, layer, stacking
+    from jax_cudnn.interop._onnx import graph, layer, stacking, state
 
     chosen = layer.choose(graph.read_nodes(model), nodes)
     stack = [layer.read_layer(node, variant) for node in chosen]
     stacking.check_stack(chosen, stack)
     weights = assemble(stack)
-    if learned := [name for node in chosen for name in layer.learned_states(node)]:
-        warnings.warn(
-            f"model starts from the learned states {learned}, which are not among the weights. "
-            "Pass them to the call as state, or it starts from zeros and is another function",
-            stacklevel=2,
+    learned = state.learned_states(chosen)
+    if with_state:
+        return weights, state.as_state(learned, read_weights(weights, convert=read_array)[0])
+    if learned:
+        raise ValueError(
+            f"model starts from the learned states {[name for name, _ in learned.values()]}, so "
+            "its weights alone are another function. Pass with_state=True to get (weights, state), "
+            "and pass that state to the call"
         )
     return weights
 

@@ -10,7 +10,7 @@ from onnx.reference import ReferenceEvaluator
 
 from jax_cudnn.interop._onnx.graph import MEASURING, Dimension, Node, Value, ancestors, subgraphs
 
-_RANDOM = ("Bernoulli", "Multinomial", "Random")  # how such operators' names start
+RANDOM = ("Bernoulli", "Multinomial", "Random")  # how such operators' names start
 
 
 class FoldingError(ValueError):
@@ -53,7 +53,7 @@ class Trial:
 
     def _measurable(self, value: Value) -> np.ndarray:
         """An array of the value's shape."""
-        if value in self.known or value.shape is None or not _depends_on_input(value):
+        if value in self.known or value.shape is None or not depends_on_input(value):
             return self._elements(value)
         return np.broadcast_to(np.float32(0), [self.size(each) for each in value.shape])
 
@@ -79,7 +79,7 @@ def fold(label: str, value: Value) -> np.ndarray:
     return results[0]
 
 
-def _depends_on_input(value: Value) -> bool:
+def depends_on_input(value: Value) -> bool:
     return any(each.stored is None and each.node is None for each in ancestors(value))
 
 
@@ -97,7 +97,7 @@ def _decode(value: Value) -> np.ndarray:
 def _run(node: Node, operands: dict[str, np.ndarray]) -> dict[Value, np.ndarray]:
     if node.is_among(["Dropout"]) and 2 in node.inputs and operands[node.inputs[2].name]:
         raise FoldingError(f"{node} is in training mode, so export the model for inference")
-    if node.proto.op_type.startswith(_RANDOM):
+    if node.proto.op_type.startswith(RANDOM):
         raise FoldingError(f"{node} is random")
     if subgraphs(node.proto):
         raise FoldingError(f"{node} is control flow, which is not folded")

@@ -1,16 +1,15 @@
 """Finds the recurrent nodes, and reads one as a layer."""
 
 import collections
-import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from jax_cudnn._arguments import check_choice
 from jax_cudnn._rnn.weights import DIRECTIONS
 from jax_cudnn.interop._assembly import Cell, Tensor, Variant, check_activation
-from jax_cudnn.interop._onnx.folding import FoldingError, fold, trials
+from jax_cudnn.interop._onnx.folding import fold
 from jax_cudnn.interop._onnx.graph import Node
 
 # Where each of our gates is in ONNX's order: i, o, f, g for an LSTM, and z, r, n for a GRU.
@@ -77,12 +76,8 @@ def read_layer(node: Node, variant: Variant) -> dict[str, Cell]:
     }
 
 
-def learned_states(node: Node) -> Iterator[str]:
-    """The names of its initial states that the model itself holds, and that aren't zeros."""
-    for state in filter(None, map(node.inputs.get, STATES)):
-        with contextlib.suppress(FoldingError):  # it comes from an input, so it is the caller's
-            if next(trials()).evaluate(state).any():
-                yield state.name
+def is_batch_first(node: Node) -> bool:
+    return bool(node.attributes.get("layout"))
 
 
 def _input(node: Node, position: int, role: str, ndim: int) -> Tensor | None:

@@ -12,7 +12,7 @@ import numpy as np
 from jax_cudnn.interop._assembly import Stack
 from jax_cudnn.interop._onnx.folding import FoldingError, Trial, trials
 from jax_cudnn.interop._onnx.graph import Node, ancestors, trace_back
-from jax_cudnn.interop._onnx.layer import LENGTHS, STATES
+from jax_cudnn.interop._onnx.layer import LENGTHS, STATES, is_batch_first
 
 _MOVING = ("Dropout", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _MOST_ELEMENTS = 2**27
@@ -22,7 +22,7 @@ def check_stack(nodes: list[Node], stack: Stack) -> None:
     # Later nodes are shown to have the first one's sizes, which inference often loses.
     axes = (*(nodes[0].inputs[0].shape or ()), None, None)[:2]
     for trial in trials():
-        steps, batch = map(trial.size, axes[::-1] if _is_batch_first(nodes[0]) else axes)
+        steps, batch = map(trial.size, axes[::-1] if is_batch_first(nodes[0]) else axes)
         for (lower, upper), layer in zip(itertools.pairwise(nodes), stack, strict=False):
             hidden = next(iter(layer.values()))["w_hh"].array.shape[1]
             try:
@@ -46,10 +46,10 @@ def _obstacle(trial: Trial, lower: Node, upper: Node, shape: tuple[int, ...]) ->
     if math.prod(shape) > _MOST_ELEMENTS:
         return f"that is only checked for outputs of up to {_MOST_ELEMENTS:,} elements"
     numbered = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
-    trial.known[chain[0]] = numbered.swapaxes(*(0, 1) if _is_batch_first(lower) else (1, 2))
+    trial.known[chain[0]] = numbered.swapaxes(*(0, 1) if is_batch_first(lower) else (1, 2))
     *_, arrived = map(trial.evaluate, chain)
     expected = numbered.reshape(*shape[:2], -1)
-    if not np.array_equal(arrived, expected.swapaxes(0, 1) if _is_batch_first(upper) else expected):
+    if not np.array_equal(arrived, expected.swapaxes(0, 1) if is_batch_first(upper) else expected):
         between = ", ".join(str(value.node) for value in chain[1:])
         return f"steps, sequences or features change places between them ({between})"
     if not _have_same_lengths(trial, (lower, upper), *shape[:2]):
@@ -74,7 +74,3 @@ def _have_same_lengths(trial: Trial, nodes: tuple[Node, Node], steps: int, batch
     except FoldingError:
         return False
     return np.array_equal(lower, upper)
-
-
-def _is_batch_first(node: Node) -> bool:
-    return bool(node.attributes.get("layout"))
