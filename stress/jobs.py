@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 
 Outcome = tuple[str, str]  # a verdict such as "passed" or "failed", and what to print
+EXCUSED = "beyond the dtype"  # the verdict on a miss that rounding explains
 
 PROGRESS_SECONDS, STALL_SECONDS = 10, 150
 # With these a reference compiles three times as fast. The older emitters make a scan quadratic in
@@ -48,7 +49,9 @@ def run_jobs(
     check: Callable[[int], Outcome],
     count: int,
     kind_of: Callable[[int], str] = lambda _: "all",
+    most_excused: int | None = None,
 ) -> None:
+    """Exits with an error if a check fails, or if over `most_excused` of `count` are excused."""
     parser = argparse.ArgumentParser(prog=f"python -m stress.{name}", description=description)
     parser.add_argument("--first", type=int, default=2000, help="the first problem's number")
     parser.add_argument("--count", type=int, default=count)
@@ -65,7 +68,16 @@ def run_jobs(
         by_kind[kind_of(number)].append(each)
     for kind, times in sorted(by_kind.items()):
         print(f"{kind}: {len(times)}, at {sum(times) / len(times):.1f} s each")
-    sys.exit("failed" in verdicts.values() or len(verdicts) < len(numbers))
+    is_lenient = most_excused is not None and excuses_too_many(verdicts, most_excused, count)
+    sys.exit("failed" in verdicts.values() or len(verdicts) < len(numbers) or is_lenient)
+
+
+def excuses_too_many(verdicts: dict[int, str], most: int, count: int) -> bool:
+    """Also prints which were excused. `most` is for each `count` checks, or part of them."""
+    excused = [number for number, verdict in verdicts.items() if verdict == EXCUSED]
+    most *= math.ceil(len(verdicts) / count)
+    print(f"{len(excused)} excused, of at most {most}: {_listed(excused)}")
+    return len(excused) > most
 
 
 def run_all(

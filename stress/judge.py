@@ -2,14 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from stress.jobs import Outcome
+from stress.jobs import EXCUSED, Outcome
 from tests.checks import GATE_ALLOWANCE, TOLERANCES, on_cpu_in_float64
 
 ROUNDING = {"float64": -53, "float32": -24, "tf32": -11, "float16": -11, "bfloat16": -8}  # as 2ⁿ
@@ -38,6 +39,9 @@ class Problem:
     gates: int = 1
     reference_dtype: type = np.float64  # float32 is as exact on whole numbers, and far quicker
     is_heavy: bool = False  # then optimising its reference takes less time than it saves
+    # For an array that is a sum of rounded terms, by its name: a function of the operands and the
+    # cotangents, in float64, that gives the sum of the terms' magnitudes for each element.
+    terms: Mapping[str, Callable[..., np.ndarray]] = dataclasses.field(default_factory=dict)
 
 
 class Gap(NamedTuple):
@@ -61,7 +65,7 @@ def _filled(byte: jax.Array) -> list[jax.Array]:
 
 
 def judge(problem: Problem, implementation: str | None) -> Outcome:
-    """A miss is excused, array by array, only if rounding alone causes one nearly as large."""
+    """A miss is excused, array by array, only if rounding alone can cause one nearly as large."""
     own_dtypes = functools.partial(jax.enable_x64, problem.arithmetic == "float64")
     ours, on_xla = (functools.partial(problem.run, name) for name in (implementation, "xla"))
     options = {"xla_backend_optimization_level": 1} if problem.is_heavy else None
@@ -98,17 +102,38 @@ def judge(problem: Problem, implementation: str | None) -> Outcome:
             vouches = implementation != "xla" and missed <= MOST_EXCUSED * gap.largest
             vouches &= not trial.must_beat_plain_jax
             excuses = 4 * moved * (trial.name != ORDINARY), 2 * missed * vouches
-            excused = min(max(excuses), MOST_EXCUSED * gap.largest)
+            in_terms = _error_in_terms(problem, name, arrays, actual, expected, gap.allowed)
+            excused = min(math.inf if in_terms <= 1 else max(excuses), MOST_EXCUSED * gap.largest)
             if verdict != "failed":
-                verdict = "beyond the dtype" if gap.error <= excused else "failed"
+                verdict = EXCUSED if gap.error <= excused else "failed"
             lines.append(
                 f"  {trial.name}, {name}: {gap.got:.6g} for {gap.wanted:.6g}, of at most "
                 f"{gap.largest:.2g}; off by {gap.error:.2g}, allowed {gap.allowed:.2g}, "
                 f"rounded operands {moved:.2g}, plain JAX {missed:.2g}"
+                + f", {in_terms:.2g} roundings of its terms"
+                * (name in problem.terms)
             )
     if verdict == "failed":
         return verdict, "\n".join([problem.description, *lines])
     return verdict, lines[0].strip() if lines else ""
+
+
+def _error_in_terms(
+    problem: Problem, name: str, arrays: Any, actual: Any, expected: Any, allowed: float
+) -> float:
+    """The worst of the elements that miss, in units of one rounding of each of its own terms."""
+    if name not in problem.terms:
+        return math.inf
+    got, wanted = (
+        next(np.float64(leaf) for path, leaf in leaves if jax.tree_util.keystr(path) == name)
+        for leaves in map(jax.tree.leaves_with_path, (actual, expected))
+    )
+    with on_cpu_in_float64():
+        magnitudes = np.asarray(problem.terms[name](*jax.tree.map(np.float64, arrays)))
+    with np.errstate(all="ignore"):
+        errors = np.abs(got - wanted)
+        roundings = errors / (2.0 ** ROUNDING[problem.arithmetic] * magnitudes)
+    return float(roundings[~(errors <= allowed)].max(initial=0))
 
 
 def _step(function: Callable[..., Any], infers: bool) -> Callable[..., dict[str, Any]]:

@@ -116,7 +116,21 @@ def _problem(case: Case, implementation: str | None, narrow: str | None = None) 
     trials.append(dice.pick(*with_extreme_cotangents(operands, arithmetic)))
     options = {name: "…" if isinstance(v, np.ndarray) else v for name, v in case.options.items()}
     description = repr(dataclasses.replace(case, options=options | {"dtype": narrow}))
-    return Problem(description, run, trials, arithmetic, gates=GATES[case.mode])
+    terms = {"['gradients'][1]": functools.partial(_terms_of_dx, functools.partial(run, "xla"))}
+    return Problem(description, run, trials, arithmetic, gates=GATES[case.mode], terms=terms)
+
+
+def _terms_of_dx(run: Callable[..., Any], operands: Operands, cotangents: Any) -> np.ndarray:
+    """`dx` is the gates' gradients times `w_ih`, and those gradients are stored in the dtype."""
+    weights, x, state = operands
+    first = weights["layer_0"]
+    w_ih = np.concatenate([parameters["w_ih"] for parameters in first.values()])
+    # The same layer, but with the input's products for an input, has them as its gradient.
+    picks = np.split(np.eye(len(w_ih)), len(first))
+    picking = {name: first[name] | {"w_ih": pick} for name, pick in zip(first, picks, strict=True)}
+    from_products = functools.partial(run, weights | {"layer_0": picking}, state=state)
+    (gradients,) = jax.vjp(from_products, x @ w_ih.T)[1](cotangents)
+    return np.abs(gradients) @ np.abs(w_ih)
 
 
 def _extremes(

@@ -16,6 +16,8 @@ from tests import test_ctc
 from tests.conv import depthwise_cases
 
 Check = Callable[[int, str | None], Outcome]  # of a seed and an implementation
+# So many of the default problems may have a miss that rounding explains. More is a loss of digits.
+MOST_EXCUSED_PROBLEMS = 15
 
 
 def judged(draw: Callable[[int, str | None], Problem]) -> Check:
@@ -94,4 +96,6 @@ def check(number: int) -> Outcome:
 
 
 if __name__ == "__main__":
-    run_jobs("sweep", __doc__, check, count=1500, kind_of=kind_of)
+    run_jobs(
+        "sweep", __doc__, check, count=1500, kind_of=kind_of, most_excused=MOST_EXCUSED_PROBLEMS
+    )

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from stress import sweep
+from stress.jobs import EXCUSED, excuses_too_many
 from stress.judge import ORDINARY, Problem, Trial, judge
 from stress.soak import programs
 
@@ -54,3 +55,36 @@ def verdict_on(ours, plain=(0, 0), name="fused", x=(3.0, 1.0), trial="extreme"):
 )
 def test_a_miss_is_excused_only_by_its_own_array_s_rounding(implementation, arguments, verdict):
     assert verdict_on(**arguments) == verdict
+
+
+@pytest.mark.parametrize(
+    ("errors", "verdict"),
+    [
+        ((0.09, 0), EXCUSED),  # one rounding of the first one's terms is 201 / 2048
+        ((0.11, 0), "failed"),
+        ((0, 0.01), "failed"),  # the second has no large terms of its own
+        ((np.nan, 0), "failed"),
+    ],
+)
+def test_one_rounding_of_an_element_s_terms_is_excused(implementation, errors, verdict):
+    def run(name, x):
+        return x[:, 0] - x[:, 1] + (np.float32(errors) if name == "fused" else 0)
+
+    names = "['results']", "['inference']"
+    terms = dict.fromkeys(names, lambda operands, _: np.abs(operands[0]).sum(1))
+    trial = Trial(ORDINARY, (np.float32([[101, 100], [1, 0]]),))
+    assert judge(Problem("made up", run, [trial], "tf32", terms=terms), "fused")[0] == verdict
+
+
+def test_a_gradient_whose_terms_cancel(implementation):
+    verdict, report = sweep.check(2438)
+    assert verdict == EXCUSED and "roundings of its terms" in report
+
+
+@pytest.mark.parametrize(
+    ("count", "most", "is_too_many"), [(4, 2, False), (9, 1, True), (2, 1, False)]
+)
+def test_the_number_of_excuses_is_limited(implementation, capsys, count, most, is_too_many):
+    verdicts = {7: EXCUSED, 3: EXCUSED, 4: "passed", 5: "passed"}
+    assert excuses_too_many(verdicts, most, count) == is_too_many
+    assert capsys.readouterr().out.endswith(": 3 7\n")
