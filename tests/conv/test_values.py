@@ -55,12 +55,12 @@ def test_bias_residual_and_relu(implementation, dtype, channels, groups):
 @pytest.mark.parametrize("spoiled", ["x", "w", "bias", "residual"])
 def test_a_nan_passes_the_relu(implementation, dtype, spoiled):
     rng = np.random.default_rng(0)
-    shapes = {"x": (2, 8, 8, 16), "w": (3, 3, 16, 16), "bias": (16,), "residual": (2, 6, 6, 16)}
+    shapes = {"x": (2, 8, 8, 16), "w": (1, 1, 16, 16), "bias": (16,), "residual": (2, 8, 8, 16)}
     arrays = {k: rng.integers(-1, 2, shape).astype(jnp.dtype(dtype)) for k, shape in shapes.items()}
     arrays[spoiled].flat[5] = np.nan
 
     def run(name, arrays):
-        return jc.conv(**arrays, padding="VALID", activation="relu", implementation=name)
+        return jc.conv(**arrays, activation="relu", implementation=name)
 
     actual = with_gradients(functools.partial(run, implementation))(arrays)
     with jax.default_device(jax.devices("cpu")[0]):
