@@ -4,8 +4,6 @@ They were fitted on an H100, with `python -m benchmarks --suites defaults --seed
 Each operation's `ranking.py` holds the rules that read them.
 """
 
-from typing import ClassVar
-
 
 class Fused:
     # Below this, loading the weights takes longer than XLA's unrolled steps. A plain cell's steps
@@ -38,10 +36,7 @@ class CudnnRnn:
     MOST_GRAPH_STEPS, MOST_GRAPH_BYTES, LEAST_STEP_WORK = 16384, 3 << 29, 2**28
     VALUES_PER_UNIT = 16  # in the arena, at each step
     MOST_PARAMETERS = 2**30
-    # Its persistent algorithms win on small layers, where the fused kernels can't run. Its standard
-    # one wins on wide ones.
-    MOST_PERSISTENT_HIDDEN: ClassVar = {"float32": 256, "float16": 256, "bfloat16": 128}
-    MOST_PERSISTENT_SEQUENCES, FEWEST_PERSISTENT_STEPS = 64, 128
+    # Its standard algorithm wins on wide layers.
     LEAST_HIDDEN = 257
     # In float32 and float64 it trains faster only by overlapping layers or directions.
     LEAST_HIDDEN_TO_OVERLAP, FEWEST_STEPS_TO_OVERLAP, MOST_SEQUENCES_TO_OVERLAP = 512, 32, 256

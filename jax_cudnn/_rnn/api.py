@@ -175,6 +175,7 @@ def _recur(
         clip_nan=clip_nan,
         dropout=arguments.read_dropout(dropout, key, architecture.num_layers),
         has_resets=resets is not None,
+        has_padding=lengths is not None or mask is not None,
         is_free=is_free(implementation, tuning),
     )
     arguments.check_algorithm(problem.tuning.algorithm, implementation)

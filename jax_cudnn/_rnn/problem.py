@@ -32,6 +32,7 @@ class Problem:
     dropout: float
     has_resets: bool
     is_free: bool = False  # whether speed alone may decide what runs it
+    has_padding: bool = False
 
     @property
     def cell(self) -> Cell:

@@ -126,3 +126,10 @@ def test_a_reserve_that_can_t_be_read_is_made_again(implementation, mode, monkey
     lost = jax.tree.map(lambda a: jnp.zeros_like(a) if a.dtype == np.uint32 else a, pullback)
     expected = gradients(pullback_of(case, "xla", *case.operands()))
     assert_close([gradients(pullback), gradients(lost)], [expected] * 2, 1e-4)
+
+
+@needs_extension
+def test_speed_alone_gives_no_padded_steps_to_cudnn(with_a_gpu, monkeypatch):
+    monkeypatch.setattr("jax_cudnn._rnn.ranking.fastest_first", lambda *_: ["cudnn", "xla"])
+    assert calls_of_cudnn(Case())
+    assert not calls_of_cudnn(Case().but(lengths=np.array([6, 3, 4])))

@@ -80,7 +80,7 @@ def total(case, name):
 @pytest.mark.parametrize("axes", [(None, 0), (0, None), (0, 0)], ids=str)
 def test_a_vmap_that_jit_hid_from_the_choice_does_not_loop_over_cudnn(implementation, prefer, axes):
     prefer("cudnn")
-    case = Case(layers=2, proj_size=3).but(lengths=np.array([6, 1, 4]))
+    case = Case(layers=2, proj_size=3)
     operands = [
         jax.tree.map(lambda a, axis=axis: a if axis is None else np.stack([a, -a, a / 2] * 3), each)
         for each, axis in zip(case.operands(), axes, strict=False)
