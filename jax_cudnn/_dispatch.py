@@ -3,7 +3,7 @@
 import functools
 import itertools
 import warnings
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -69,6 +69,16 @@ def is_debugging() -> bool:
 
 def warn_of_fallback(cause: Exception) -> None:
     warnings.warn(f"jax_cudnn is taking a slower way, as {cause}", RuntimeWarning, stacklevel=2)
+
+
+def with_fallback(ours: Callable[[], Any], plain: Callable[[], Any], what: str) -> Any:
+    """No fault of ours, as a new JAX may bring, stops what plain JAX can do."""
+    try:
+        return ours()
+    except Exception as error:
+        results = plain()  # An error of the user's own is raised here.
+        warn_of_fallback(RuntimeError(f"it failed to {what}: {error!r}"))
+        return results
 
 
 def warn_of_fault(equation: JaxprEqn, error: Exception) -> None:

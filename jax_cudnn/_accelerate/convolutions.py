@@ -36,16 +36,19 @@ def replaced(equation: JaxprEqn) -> JaxprEqn:
     if verdict(_AT_ITS_LARGEST).implementation == "xla" or x.size == 0:
         return equation
 
+    def plain(w: jax.Array, x: jax.Array) -> list[jax.Array]:
+        return _jaxprs.evaluate(equation, x, w)
+
     def best(use: Use) -> Callable[..., Any]:
         name = verdict(use).implementation
         if name == "xla":
-            return lambda w, x: _jaxprs.evaluate(equation, x, w)
+            return plain
         return lambda w, x: [
             typed_like(result, run_on(choice.IMPLEMENTATIONS[name], problem, x, w))
         ]
 
     (chosen,) = editing.equations_like(
-        equation, lambda x, w: run_best(best, w, x), equation.invars, equation.outvars
+        equation, lambda x, w: run_best(best, plain, w, x), equation.invars, equation.outvars
     )
     return editing.noted(chosen, Note("conv", verdict))
 

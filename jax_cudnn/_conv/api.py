@@ -206,7 +206,9 @@ def _convolve(
             return _run(*choice.on_xla(problem, is_on_mesh(x, w)), w, x, bias, residual)
         if not problem.is_free:
             return _run(chosen, problem, w, x, bias, residual)
-        return run_best(best, w, x, bias, residual)[0]
+        return run_best(best, lambda *arrays: [_run(xla, problem, *arrays)], w, x, bias, residual)[
+            0
+        ]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -50,10 +50,13 @@ def drop_in(
     shapes = jax.eval_shape(as_convolved, w).shape, result.shape
     choice_for = choice.by_use(problem, implementation, *shapes, is_on_mesh(x, w))
 
+    def plain(w: jax.Array, x: jax.Array) -> list[jax.Array]:
+        return jaxpr_as_fun(program)(x, w)  # as the options and settings were at the call
+
     def run(use: Use, w: jax.Array, x: jax.Array) -> list[jax.Array]:
         chosen, own = choice_for(use)
         if chosen is xla:
-            return jaxpr_as_fun(program)(x, w)  # as the options and settings were at the call
+            return plain(w, x)
         return [typed_like(result, run_on(chosen, own, x, as_convolved(w)))]
 
     with jax.named_scope(Note("conv", choice.verdict_by_use(problem, implementation, *shapes))):
@@ -61,7 +64,7 @@ def drop_in(
             return in_lax(x, w)
         if not problem.is_free:
             return run(Use(), w, x)[0]
-        return run_best(lambda use: functools.partial(run, use), w, x)[0]
+        return run_best(lambda use: functools.partial(run, use), plain, w, x)[0]
 
 
 def problem_of(

@@ -95,9 +95,11 @@ def ctc_loss(
     def cudnn_wins(use: Use) -> bool:
         return not has_ranking or ranking.cudnn_beats_xla(*sizes, problem.max_labels, use)
 
+    def on(module: ModuleType) -> Callable[..., Any]:
+        return lambda _, *operands: [_run(module, problem, blank, *operands)]
+
     def best(use: Use) -> Callable[..., Any]:
-        fastest = cudnn if cudnn_wins(use) else xla
-        return lambda _, *operands: [_run(fastest, problem, blank, *operands)]
+        return on(cudnn if cudnn_wins(use) else xla)
 
     def verdict(use: Use) -> Verdict:
         return verdict_among(IMPLEMENTATIONS, implementation, problem, ["cudnn"] * cudnn_wins(use))
@@ -105,7 +107,7 @@ def ctc_loss(
     with jax.named_scope(Note("ctc_loss", verdict)):
         if chosen is xla or not has_ranking:
             return _run(chosen, problem, blank, impossible, *arrays)
-        return run_best(best, (), impossible, *arrays)[0]
+        return run_best(best, on(xla), (), impossible, *arrays)[0]
 
 
 def _cost_of_impossible(log_epsilon: ArrayLike | None, zero_infinity: bool) -> ArrayLike:

@@ -82,6 +82,7 @@ class _Loss(_CtcKernel, DifferentiableKernel):
 @dataclasses.dataclass(frozen=True)
 class _LossAndGradient(_CtcKernel):
     result_axes = (0, 1)
+    writes_all_results = False  # It skips the padded frames.
 
     def launch(self, *operands: jax.Array) -> Arrays:
         return self._call(*operands)

@@ -204,7 +204,7 @@ def _recur(
             return _run(xla, problem, time_major, *operands)  # there is nothing to launch
         if not has_choice(implementation):
             return _run(chosen, problem, time_major, *operands)
-        return run_best(best, *operands)
+        return run_best(best, functools.partial(_run, xla, problem, time_major), *operands)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

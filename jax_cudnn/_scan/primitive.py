@@ -14,9 +14,10 @@ import jax
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching
 
-from jax_cudnn._dispatch import warn_of_fault
+from jax_cudnn._dispatch import with_fallback
 from jax_cudnn._scan.loop import Flags
 from jax_cudnn._scan.members import Members, Plan
+from jax_cudnn._sources import source_of
 from jax_cudnn._transforms import checking, derivatives, mapping
 from jax_cudnn._transforms.derivatives import hold_others, only, spread
 from jax_cudnn._transforms.kernel import Arrays, Function, define_as
@@ -45,14 +46,10 @@ class _Call:
 
     def attempt(self, task: Callable[[], Any], fallback: Callable[[Function], Any]) -> Any:
         """Does a task with the kernels. If that fails, `fallback` gets the scans as written."""
-        try:
+        if self.members.is_named:
             return task()
-        except Exception as error:
-            if self.members.is_named:
-                raise
-            results = fallback(self.as_written)  # An error of the user's own is raised here.
-            warn_of_fault(self.members.equations[0], error)
-            return results
+        what = f"rewrite the scan at {source_of(self.members.equations[:1])}"
+        return with_fallback(task, lambda: fallback(self.as_written), what)
 
     def _mapped(self, function: Function) -> Function:
         function = functools.reduce(lambda inner, vmap: vmap(inner), self.maps, function)

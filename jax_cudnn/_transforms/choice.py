@@ -15,6 +15,7 @@ from jax.custom_batching import custom_vmap
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching
 
+from jax_cudnn._dispatch import with_fallback
 from jax_cudnn._transforms.checking import check_as
 from jax_cudnn._transforms.derivatives import push_forward, transpose_linear
 from jax_cudnn._transforms.kernel import Arrays, Function, define_as
@@ -37,25 +38,26 @@ class Use(NamedTuple):
         return self._replace(**{field: getattr(self, field) * size})
 
 
-def run_best(best: Callable[[Use], Callable[..., Arrays]], weights: Any, *data: Any) -> Arrays:
+def run_best(best: Callable[[Use], Function], plain: Function, weights: Any, *data: Any) -> Arrays:
     """`best(use)(weights, *data)`, on pytrees of arrays.
 
-    `best` may be called much later, so it must not read JAX's settings or anything mutable.
+    `plain` is the same in `jax.lax`. It serves `checkify`, and wherever our own code fails. Both
+    may be called much later, so they must not read JAX's settings or anything mutable.
     """
     operands, tree = jax.tree.flatten((weights, *data))
-    if not any(isinstance(each, jax.core.Tracer) for each in operands):
-        return best(Use())(weights, *data)
+    has_x64 = jax.enable_x64.value  # They may run after the caller has left its context.
 
-    has_x64 = jax.enable_x64.value  # `best` may run after the caller has left its context
+    def flat(function: Function) -> Function:
+        return jax.enable_x64(has_x64)(
+            lambda *leaves: list(function(*jax.tree.unflatten(tree, leaves)))
+        )
 
-    def flat(use: Use, *operands: jax.Array) -> Arrays:
-        with jax.enable_x64(has_x64):
-            return list(best(use)(*jax.tree.unflatten(tree, operands)))
-
-    return _bind(
-        _Pending(lambda use: functools.partial(flat, use), len(jax.tree.leaves(weights)), Use()),
-        operands,
+    pending = _Pending(
+        lambda use: flat(best(use)), flat(plain), len(jax.tree.leaves(weights)), Use()
     )
+    if any(isinstance(operand, jax.core.Tracer) for operand in operands):
+        return _bind(pending, operands)
+    return best(Use())(weights, *data)
 
 
 def use_of(equation: JaxprEqn) -> Use:
@@ -66,12 +68,16 @@ def use_of(equation: JaxprEqn) -> Use:
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Pending:
     best: Callable[[Use], Function] = dataclasses.field(repr=False)
+    plain: Function = dataclasses.field(repr=False)
     weight_count: int  # the first operands are the weights
     use: Use
 
+    def attempt(self, task: Callable[[Function], Any], use: Use) -> Any:
+        return with_fallback(lambda: task(self.best(use)), lambda: task(self.plain), "run a call")
+
 
 def _bind(pending: _Pending, operands: Arrays) -> Arrays:
-    program = jax.make_jaxpr(pending.best(pending.use))(*operands)
+    program = pending.attempt(lambda function: jax.make_jaxpr(function)(*operands), pending.use)
     return choice_p.bind(*operands, pending=pending, program=program)
 
 
@@ -86,6 +92,7 @@ def _vmap(
     maps_weights = any(dim is not None for dim in dims[: pending.weight_count])
     mapped = _Pending(
         lambda use: jax.vmap(pending.best(use), in_axes=tuple(dims)),
+        jax.vmap(pending.plain, in_axes=tuple(dims)),
         pending.weight_count,
         pending.use.mapped(size, maps_weights),
     )
@@ -112,7 +119,8 @@ def _use_in_training(pending: _Pending, primals: Arrays) -> Use:
 
 
 def _jvp(primals: Arrays, tangents: Sequence[Any], *, pending: _Pending, **_: Any) -> Any:
-    return push_forward(pending.best(_use_in_training(pending, primals)), primals, tangents)
+    task = functools.partial(push_forward, primals=primals, tangents=tangents)
+    return pending.attempt(task, _use_in_training(pending, primals))
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, pending: _Pending, **_: Any) -> list[Any]:
@@ -126,4 +134,4 @@ choice_p.def_abstract_eval(lambda *_, pending, program: program.out_avals)
 ad.primitive_jvps[choice_p] = _jvp
 ad.primitive_transposes[choice_p] = _transpose
 batching.primitive_batchers[choice_p] = _vmap
-check_as(choice_p, lambda pending, program: jaxpr_as_fun(program))
+check_as(choice_p, lambda pending, program: pending.plain)

@@ -23,7 +23,7 @@ def define_as(primitive: Primitive, evaluate: Function) -> None:
     primitive.def_impl(evaluate)
     mlir.register_lowering(primitive, mlir.lower_fun(evaluate, multiple_results=True))
     # JAX asks for this if a parameter holds a "hijax" primitive, as under its upgrade flags.
-    primitive.to_lojax = evaluate  # type: ignore[attr-defined]
+    vars(primitive)["to_lojax"] = evaluate
 
 
 @dataclasses.dataclass(frozen=True)

@@ -392,6 +392,20 @@ def test_a_fault_of_ours_costs_only_speed(target, as_on_a_gpu, monkeypatch):
         assert len(jc.explain(functools.partial(f, lax.scan), R)) == 1
 
 
+@pytest.mark.parametrize("method", ["launch", "forward", "backward"])
+def test_a_fault_of_ours_costs_a_layer_only_speed(method, as_on_a_gpu, monkeypatch):
+    weights = jc.init_weights(jax.random.key(0), "gru", 8, 8)
+
+    def gradient(name):
+        options = {"time_major": True, "implementation": name}
+        return jax.jit(jax.grad(lambda xs: jc.gru(weights, xs, **options)[0].sum()))(XS)
+
+    monkeypatch.setattr(f"jax_cudnn._recurrence.passes._Recurrence.{method}", broken)
+    jax.clear_caches()
+    with pytest.warns(RuntimeWarning, match="slower way.*JAX has changed"):
+        assert_close(gradient(None), gradient("xla"), 1e-4)
+
+
 def test_an_unknown_call_says_that_it_hides_a_loop(as_on_a_gpu):
     call = Primitive("new_kind_of_call")
     call.multiple_results = True
