@@ -3,6 +3,7 @@ VENV ?= .venv
 EXTRAS ?= cuda,test
 JAX ?= jax
 PYTEST_ARGS ?= -n auto --maxprocesses 8 --dist worksteal
+LOOP_TESTS ?= tests/scan tests/rnn/test_default.py $(patsubst %,tests/accelerate/test_%.py,explain meaning walking)
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install
@@ -10,7 +11,7 @@ GPU_PLUGIN := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),'jax[cuda13]
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find cmake ffi -type f) $(shell find jax_cudnn/kernels -name '*.h')
 INSTALLED := $(VENV)/.installed-$(EXTRAS)
 
-.PHONY: example install test lint benchmark
+.PHONY: example install test test-upgrades lint benchmark
 
 example: $(INSTALLED)
 	$(BIN)/python examples/char_lm.py
@@ -19,6 +20,10 @@ install: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# The loop tests, as JAX will run them once its upgrade flags are the default.
+test-upgrades: $(INSTALLED)
+	JAX_CUSTOM_VJP3=1 JAX_CUSTOM_JVP3=1 JAX_REMAT3=1 $(BIN)/python -m pytest $(PYTEST_ARGS) $(LOOP_TESTS)
 
 lint: $(INSTALLED)
 	$(INSTALL) --quiet ruff mypy clang-format

@@ -26,6 +26,8 @@ class Exact:
     XLA_STAGE_MICROSECONDS = 4
     # It also reads the weights, and multiplies and adds, at these many a microsecond.
     XLA_READING_RATE, XLA_RATE, XLA_RATE_AT_HIGHEST = 5e5, 1e8, 1.5e7
+    # Ours may take this many times as long. In training XLA also finds the weights' gradient.
+    ALLOWANCE, TRAINING_ALLOWANCE = 1.15, 1.5
 
 
 class CudnnRnn:

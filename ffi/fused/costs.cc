@@ -38,22 +38,25 @@ float InGrid(const Layer& layer, const Tiling& tiling, int k) {
   return std::hypot(trip, groups * turn);
 }
 
-// With exact products, a step takes one group's round trip or all groups' multiply-adds.
+// With exact products, a step takes one group's round trip or all groups' multiply-adds. These two
+// were fitted on an H200, mostly within 20%.
 float ExactlyInCluster(const Layer& layer, const Tiling& tiling, int k) {
   const WeightTiles tiles = ClusterLayout{layer, tiling}.Weights(k);
-  const int peers = tiling.blocks > 1 ? tiling.blocks : 0, units = tiling.ThreadUnits();
-  const int turns = Ceiling(tiles.BusyWarps(), 4) * tiles.WarpRows();  // on a scheduler
-  const float work = turns * (0.02f + 0.02f * tiles.WarpColumns() * tiling.GroupSequences());
-  const float trip = 0.33f + 0.07f * units + 0.012f * peers;
-  return std::max(trip + work, tiling.Groups() * (work + 0.05f + 0.06f * units));
+  const int peers = tiling.blocks > 1 ? tiling.blocks : 0;
+  const int sums = tiling.ThreadUnits() * layer.products[k].gates;
+  const int turns = Ceiling(tiles.BusyWarps(), 4) * tiles.WarpRows();  // of a scheduler
+  const float work = turns * (0.082f + 0.0245f * tiles.WarpColumns() * tiling.GroupSequences());
+  const float trip = 0.27f + 0.009f * sums + 0.016f * peers;
+  return std::max(trip + work, tiling.Groups() * (work + 0.04f + 0.03f * sums));
 }
 
 float ExactlyInGrid(const Layer& layer, const Tiling& tiling, int k) {
   const GridProduct product = GridLayout{layer, tiling}.Product(k);
-  const int is_split = product.Split() > 1, units = tiling.ThreadUnits();
-  const float work = 0.1f + product.WarpTiles() * (0.03f + 0.021f * tiling.GroupSequences());
-  const float trip = 0.8f + 0.52f * is_split + 0.19f * units + 0.07f * product.WarpChunks();
-  return std::max(trip + work, tiling.Groups() * (work + 0.16f * is_split + 0.08f * units));
+  const int is_split = product.Split() > 1;
+  const float work = 0.25f * product.WarpChunks() +
+                     product.WarpTiles() * (0.01f + 0.029f * tiling.GroupSequences());
+  const float turn = work + 0.15f * is_split + 0.24f * tiling.ThreadUnits();
+  return std::max(0.71f + 0.59f * is_split + work, tiling.Groups() * turn);
 }
 
 }  // namespace

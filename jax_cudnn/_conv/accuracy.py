@@ -13,6 +13,7 @@ from jax_cudnn._shapes import Size, is_symbolic
 # With fewer channels in a group, XLA often finds cuDNN's full float32 engines to be the fastest.
 # Stencils and filters, whose terms cancel, rely on that.
 _FEWEST_TF32_CHANNELS = 16
+_TILE_CHANNELS = 16  # that a tensor core multiplies at once
 
 
 def with_enough_digits(problem: Problem, inputs: Size, outputs: Size) -> Problem:
@@ -23,6 +24,11 @@ def with_enough_digits(problem: Problem, inputs: Size, outputs: Size) -> Problem
     if not is_symbolic(inputs, outputs) and min(inputs, outputs) >= _FEWEST_TF32_CHANNELS:
         return problem
     return dataclasses.replace(problem, precision=jax.lax.Precision.HIGHEST)
+
+
+def keeps_groups_apart(groups: Size, inputs: int, outputs: int) -> bool:
+    """Some engines join narrow groups in one tile, whose zeros carry a NaN from one to another."""
+    return groups == 1 or inputs % _TILE_CHANNELS == outputs % _TILE_CHANNELS == 0
 
 
 def fault_refusals(problem: Problem) -> Iterator[str]:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from types import ModuleType
 
-from jax_cudnn._conv import cudnn, fused, ranking, xla
+from jax_cudnn._conv import accuracy, cudnn, fused, ranking, xla
 from jax_cudnn._conv.problem import Problem
 from jax_cudnn._dispatch import choose, cuda_devices, verdict_among, warn_if_untuned
 from jax_cudnn._notes import Verdict
@@ -57,7 +57,9 @@ def by_use(
             return xla, problem
         if may_fuse and ranking.fused_is_fastest(problem, batch, outputs, use):
             return fused, problem
-        if may_take_cudnn and ranking.cudnn_beats_xla(problem, batch, inputs, outputs, use):
+        groups = problem.groups * use.members * use.examples
+        is_safe = may_take_cudnn and accuracy.keeps_groups_apart(groups, inputs, outputs)
+        if is_safe and ranking.cudnn_beats_xla(problem, batch, inputs, outputs, use):
             return cudnn, problem
         return on_xla(problem, is_on_mesh or (use.training and len(cuda_devices()) > 1))
 

@@ -27,7 +27,7 @@ def kernels_beat_scans(
     hidden, sequences = layer.hidden, networks * batch
     if is_symbolic(steps, sequences):
         return True
-    if layer.has_exact_products and not _keeps_up(layer, precision, networks, batch):
+    if layer.has_exact_products and not _keeps_up(layer, precision, networks, batch, training):
         return False
     if hidden < Fused.LEAST_HIDDEN_WHEN_FULL and sequences > Fused.FULL_SEQUENCES:
         return False
@@ -41,7 +41,9 @@ def kernels_beat_scans(
     return not runs_in_waves or steps * Fused.UNITS_PER_STEP_IN_WAVES >= hidden
 
 
-def _keeps_up(layer: Layer, precision: ResolvedPrecision, networks: int, batch: int) -> bool:
+def _keeps_up(
+    layer: Layer, precision: ResolvedPrecision, networks: int, batch: int, training: bool
+) -> bool:
     """Exact products have no tensor cores, so XLA's catch up as a step's work grows."""
     if _extension.why_unavailable() is not None or not device.tilings(layer):
         return True  # The refusals say why it can't run.
@@ -50,4 +52,5 @@ def _keeps_up(layer: Layer, precision: ResolvedPrecision, networks: int, batch: 
     stages = len(layer.shapes) + layer.reductions.stages
     on_xla = Exact.XLA_STAGE_MICROSECONDS * (1 + stages) + weights / Exact.XLA_READING_RATE
     on_xla += weights * batch / rate
-    return device.exact_step_microseconds(layer, networks, batch) <= on_xla
+    allowance = Exact.TRAINING_ALLOWANCE if training else Exact.ALLOWANCE
+    return device.exact_step_microseconds(layer, networks, batch) <= on_xla * allowance

@@ -62,7 +62,9 @@ def test_each_framework(make, tolerance, small_is_large):
         ("bfloat16", (4, 6, 3, 3), {"preferred_element_type": jnp.float32}),
     ],
 )
-def test_the_primitive_s_arguments(dtype, w_shape, options, tolerance, small_is_large):
+def test_the_primitive_s_arguments(dtype, w_shape, options, tolerance, small_is_large, monkeypatch):
+    monkeypatch.setattr("jax_cudnn._conv.accuracy.keeps_groups_apart", lambda *_: True)
+
     def f(x, w):
         return jax.lax.conv_general_dilated(x, w, (1, 2), [(2, 1), (0, -1)], (2, 3), **options)
 

@@ -56,8 +56,8 @@ def test_few_channels_run_in_full_float32_or_on_xla(with_a_gpu, name, expected):
 
 
 @needs_extension
-@pytest.mark.parametrize(("groups", "expected"), [(1, {"false"}), (4, {"true"})])
-def test_the_channels_of_one_group_count(with_a_gpu, groups, expected):
+@pytest.mark.parametrize(("groups", "expected"), [(1, {"false"}), (2, {"false"}), (4, set())])
+def test_narrow_groups_are_left_to_xla(with_a_gpu, groups, expected):
     def stock(x, w):
         numbers = "NWC", "WIO", "NWC"
         return jax.lax.conv_general_dilated(x, w, (1,), "SAME", None, (2,), numbers, groups)

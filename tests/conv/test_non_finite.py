@@ -46,7 +46,7 @@ DENSE = {
     "transposed": convolution((4, 4), (16, 16), spread=2, padding=(2, 2)),
     "transposed to 3": convolution((3, 3), (16, 3), spread=2, padding=(1, 2)),
     "transposed to 1": convolution((4,), (8, 1), spread=2, padding=(0, 1)),
-    "grouped": convolution((3,), (32, 32), dilation=2, padding=(3, -1), groups=4),
+    "grouped": convolution((3,), (64, 64), dilation=2, padding=(3, -1), groups=4),
 }
 DEPTHWISE = {
     "transposed": convolution((4, 3), (8, 8), spread=2, groups=8),

@@ -36,7 +36,7 @@ def test_highest_precision_on_each_kind_of_tiling(n, tiling, hidden):
     case = on(tiling, with_resets(case).but(lengths=np.arange(23) % 8) if n % 2 else case)
     step, operands = with_gradients(functools.partial(case.run, "fused")), case.operands()
     untuned = case.but(tuning=None)
-    assert_close(step(*operands), reference(functools.partial(untuned.run, "xla"), *operands), 3e-6)
+    assert_close(step(*operands), reference(functools.partial(untuned.run, "xla"), *operands))
     assert_identical(step(*operands), step(*operands))
 
 
