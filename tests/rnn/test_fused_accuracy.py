@@ -126,6 +126,18 @@ def test_a_bias_cancels_the_input_s_mean_before_any_rounding(implementation, mod
 
 
 @on_fused
+def test_a_bias_that_cancels_the_state_s_mean_loses_no_more_than_in_plain_jax(implementation):
+    case = Case("tanh", 3, (8,), 16, 32, dtype="bfloat16", biases=("b_hh",))
+    weights, x, h = case.operands()
+    p, h = weights["layer_0"]["forward"], (np.float32(h) + 30).astype(h.dtype)
+    p["b_hh"] = (-30 * np.float32(p["w_hh"]).sum(axis=1)).astype(x.dtype)
+    expected = reference(lambda *a: case.run("xla", *a)[0], weights, x, h)[0][:, 0]
+    plain = jnp.tanh(jnp.dot(x[:, 0], p["w_ih"].T) + (jnp.dot(h[0], p["w_hh"].T) + p["b_hh"]))
+    ours = case.run(implementation, weights, x, h)[0][:, 0]
+    assert abs(np.float64(ours) - expected).max() <= 2 * abs(np.float64(plain) - expected).max()
+
+
+@on_fused
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_a_gradient_that_cancels_is_within_one_rounding_of_its_terms(implementation, dtype):
     case = Case("lstm", 1, (), 3, 32, dtype=dtype)
