@@ -17,6 +17,10 @@ _INSTALLED = (
 _LIBRARIES = (*_MACHINERY, *(each + os.sep for each in _INSTALLED))
 
 
+def is_library(file: str) -> bool:
+    return file.startswith(_LIBRARIES)
+
+
 def source_of(equations: Iterable[JaxprEqn], or_caller: bool = False) -> str:
     """For a call, an equation of the program that it calls, and so on. A library's line may do.
 
@@ -28,7 +32,7 @@ def source_of(equations: Iterable[JaxprEqn], or_caller: bool = False) -> str:
         frames[:0] = ((each.file_name, each.line_num) for each in getattr(traceback, "frames", ()))
         # A library's function is traced once, so its equations tell of its first caller.
         called = getattr(equation.params.get("jaxpr"), "jaxpr", None)
-        if called and (called.debug_info.func_filename or "").startswith(_LIBRARIES):
+        if called and is_library(called.debug_info.func_filename or ""):
             break
     if or_caller:
         frames += ((frame.f_code.co_filename, line) for frame, line in walk_stack(None))

@@ -1,4 +1,4 @@
-"""Layers for Flax nnx, and `accelerate` for functions of its modules."""
+"""Layers for Flax nnx. Its `accelerate` is `jax_cudnn.accelerate`."""
 
 import dataclasses
 from typing import Any, ClassVar, Self
@@ -11,7 +11,7 @@ from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_cudnn import _layers
-from jax_cudnn._accelerate.nnx import accelerate
+from jax_cudnn._accelerate.api import accelerate
 from jax_cudnn._arguments import as_flag
 from jax_cudnn._rnn.arguments import read_cell_clip
 from jax_cudnn._rnn.initializers import init_state

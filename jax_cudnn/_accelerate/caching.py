@@ -1,137 +1,73 @@
-"""Keeps a function's traces for as long as they are right, and no longer than the function."""
+"""Keeps the rewritten form of each operation that runs eagerly, so that it compiles only once.
+
+The key is the operation that JAX has just traced, so nothing here can answer from an old trace.
+"""
 
 import collections
-import contextlib
-import functools
-import inspect
 import threading
-import types
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import jax
-import numpy as np
+from jax.extend.core import JaxprEqn
 
-from jax_cudnn._accelerate.tracing import Arguments, Traced, is_array
+from jax_cudnn._accelerate import signatures
 
-MOST_TRACES = 256
+Rewritten = Callable[..., list[Any]] | None  # None where the operation stays as it is
 
-_SCALARS = bool, int, float, complex, str, bytes, np.generic, types.NoneType
+MOST_ENTRIES = 256
 
-
-class _Entry(NamedTuple):
-    traced: Traced | None
-    contents: list[Hashable]
-    watched: list[Any]  # keeps each id in the key and the contents from being used again
-
-
-_entries = collections.OrderedDict[Hashable, _Entry]()
+# A jitted function's entries hold its constants, so they last only as long as JAX keeps its jaxpr.
+_by_jaxpr = weakref.WeakKeyDictionary[Any, dict[Hashable, Rewritten]]()
+_by_structure = collections.OrderedDict[Any, Rewritten]()
 _lock = threading.RLock()
 
 
-def cached(
-    make: Callable[[Any, Arguments], Traced | None], f: Callable[..., Any], arguments: Arguments
-) -> Traced | None:
-    """`make(f, arguments)`, unless it is at hand for such arrays and the same other arguments."""
-    # A method is a new object each time that it is looked up.
-    parts = [f.__func__, f.__self__] if inspect.ismethod(f) else [f]
-    statics = [*parts, *arguments.skeleton.leaves]
-    context = jax.eval_shape(_context_of, *arguments.arrays)
-    key = context, arguments.skeleton.tree, *map(_identify, statics)
-    entry = _entries.get(key)
-    if entry is None or entry.contents != list(map(_identify, _contents(statics))):
-        traced = make(f, arguments)
-        contents = list(_contents(statics))  # which `f` may just have changed
-        constants = traced.program.consts if traced else ()
-        if any(isinstance(each, jax.core.Tracer) for each in (*constants, *contents)):
-            return traced
-        watched = [_watch(each, key) for each in (*statics, *contents) if not _is_value(each)]
-        entry = _Entry(traced, list(map(_identify, contents)), watched)
+def cached(make: Callable[[], Rewritten], equation: JaxprEqn, operands: Sequence[Any]) -> Rewritten:
+    """`make()`, unless an equal operation has been rewritten for such operands."""
+    if jax.check_tracer_leaks.value:  # JAX then keeps nothing either.
+        return make()
+    if equation.primitive.name != "jit":
+        return _by_its_structure(make, equation, operands)
+    # A rewriting reads the rules, which JAX does only once it differentiates the function.
+    jaxpr = equation.params["jaxpr"]
+    others = (value for value in equation.params.values() if value is not jaxpr)
+    key = equation.ctx, *others, *map(type, operands)
+    entries = _by_jaxpr.setdefault(jaxpr, {})
+    if key not in entries:
+        entries[key] = make()
+    return entries[key]
+
+
+def _by_its_structure(
+    make: Callable[[], Rewritten], equation: JaxprEqn, operands: Sequence[Any]
+) -> Rewritten:
+    # No derivative can reach an operation on concrete arrays, so its rules don't matter.
+    is_concrete = not any(isinstance(operand, jax.core.Tracer) for operand in operands)
+    depth = 0 if is_concrete else signatures.RULE_DEPTH
+    signature = signatures.of_operation(equation, depth)
+    types = tuple((type(operand), jax.typeof(operand)) for operand in operands)
+    key = signature, types, _settings.eval_shape()
     with _lock:
-        _entries[key] = entry
-        _entries.move_to_end(key)
-        if len(_entries) > MOST_TRACES:
-            _entries.popitem(last=False)
-    return entry.traced
+        if key in _by_structure:
+            _by_structure.move_to_end(key)
+            return _by_structure[key]
+    if signature != signatures.of_operation(equation, depth):
+        return None  # It would never be found again, and so would compile at every call.
+    rewritten = make()
+    with _lock:
+        _by_structure[key] = rewritten
+        if len(_by_structure) > MOST_ENTRIES:
+            _by_structure.popitem(last=False)
+    return rewritten
 
 
 @jax.tree_util.register_static
-class _Context:
-    """Stands for the arrays' types and all of JAX's settings, which only `jit` knows in full."""
+class _Settings:
+    """Stands for all of JAX's settings, which only `jit` knows in full."""
 
 
 @jax.jit
-def _context_of(*_: Any) -> _Context:
-    return _Context()
-
-
-def _is_value(value: Any) -> bool:
-    """Whether an equal object will do in its place."""
-    if type(value).__hash__ is object.__hash__ or is_array(value):
-        return False
-    try:
-        hash(value)
-    except TypeError:
-        return False
-    return True
-
-
-def _identify(value: Any) -> Any:
-    if isinstance(value, float | np.floating):  # which tells -0.0 from 0.0, but no NaN from another
-        return type(value), repr(value)
-    return (type(value), value) if _is_value(value) else id(value)
-
-
-def _watch(value: Any, key: Hashable) -> Any:
-    def forget(_: Any, entries: Any = _entries, lock: Any = _lock) -> None:
-        with lock:
-            entries.pop(key, None)
-
-    try:
-        return weakref.ref(value, forget)
-    except TypeError:
-        return value
-
-
-def _contents(statics: Iterable[Any]) -> Iterator[Any]:
-    """All that the objects hold now. Of what a function closes over, only the arrays."""
-    seen, closed_over = dict[int, Any](), list[Any]()
-    for waiting, wants_all in ((list(statics), True), (closed_over, False)):
-        while waiting:
-            value = waiting.pop()
-            if is_array(value) or (wants_all and isinstance(value, _SCALARS)):
-                yield value
-            elif not isinstance(value, _SCALARS) and id(value) not in seen:
-                seen[id(value)] = value
-                if isinstance(value, types.FunctionType):
-                    closed_over += _closure(value)
-                parts = _parts(value)
-                waiting += parts or ()
-                if wants_all:
-                    yield value if parts is None else f"{type(value)} of {len(parts)}"
-
-
-def _closure(function: types.FunctionType) -> Iterator[Any]:
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # it is not yet set
-            yield cell.cell_contents
-
-
-def _parts(value: Any) -> list[Any] | None:
-    """None for an object that is only itself."""
-    if isinstance(value, dict):
-        return [*value, *value.values()]
-    if isinstance(value, list | tuple | set | frozenset | collections.deque):
-        return list(value)
-    if inspect.ismethod(value):
-        return [value.__func__, value.__self__]
-    if isinstance(value, functools.partial):
-        return [value.func, value.args, value.keywords]
-    if isinstance(value, type | types.ModuleType | types.FunctionType):
-        return None
-    try:
-        state = object.__getstate__(value)
-    except TypeError:
-        return None
-    return None if state is None else [state]
+def _settings() -> _Settings:
+    return _Settings()

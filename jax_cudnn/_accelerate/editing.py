@@ -8,7 +8,7 @@ from jax.extend.core import JaxprEqn
 
 from jax_cudnn import _jaxprs
 from jax_cudnn._errors import UnsupportedError
-from jax_cudnn._notes import Note, notes_on
+from jax_cudnn._notes import Note
 
 
 def equations_like(
@@ -39,22 +39,6 @@ def equations_like(
 def noted(equation: JaxprEqn, note: Note) -> JaxprEqn:
     source = equation.source_info
     return equation.replace(source_info=source.replace(name_stack=source.name_stack.extend(note)))
-
-
-def with_new_notes(jaxpr: Any) -> Any:
-    """For another call of it: `explain` tells calls apart by the identity of their notes."""
-    notes = {id(note): note for each in jaxpr.eqns for note in notes_on(each)}
-    new = {key: Note(old.operation, old.verdict, old.replaced) for key, old in notes.items()}
-
-    def renewed(equation: JaxprEqn) -> JaxprEqn:
-        source, scopes = equation.source_info, equation.source_info.name_stack
-        stack = tuple(
-            each._replace(name=new.get(id(each.name), each.name)) for each in scopes.stack
-        )
-        return equation.replace(source_info=source.replace(name_stack=type(scopes)(stack)))
-
-    equations = [renewed(each) if notes_on(each) else each for each in jaxpr.eqns]
-    return jaxpr.replace(eqns=equations) if new else jaxpr
 
 
 def downstream(equations: Sequence[JaxprEqn], variables: Collection[Any]) -> list[JaxprEqn]:

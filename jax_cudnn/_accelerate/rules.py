@@ -1,32 +1,92 @@
 """Looks into the rules of custom derivatives, which JAX traces only when it needs them."""
 
+import functools
+import types
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn
 
 from jax_cudnn import _jaxprs
+from jax_cudnn._accelerate.state import State
 from jax_cudnn._errors import UnsupportedError
 from jax_cudnn._scan.rules import trace_rule
 
-
-def whole_rule(equation: JaxprEqn) -> Any:
-    """With a derivative for every operand that can have one."""
-    types = list(enumerate(_jaxprs.operand_types(equation)))[_jaxprs.closed_over_count(equation) :]
-    return trace_rule(equation, [n for n, each in types if _jaxprs.is_float(each)])
+_PLAIN_PACKAGES = "jax", "jaxlib", "builtins", "enum", "functools"
 
 
-def find_dangling(jaxpr: Any) -> str | None:
-    """A function whose rule closes over a tracer, which may not last until JAX needs the rule."""
-    functions = {}  # one call of each will do
-    for outer in jaxpr.eqns:
-        for each in filter(_jaxprs.has_own_rule, (outer, *_jaxprs.inner_equations(outer))):
-            functions[_jaxprs.called_program(each).jaxpr.debug_info.func_src_info] = each
-    for name, equation in functions.items():
+class RuleError(Exception):
+    """A custom derivative would not be the same in the jaxpr of the function that calls it."""
+
+    def __init__(self, equation: JaxprEqn, fault: str) -> None:
+        function = _jaxprs.called_program(equation).jaxpr.debug_info.func_src_info
+        super().__init__(f"the derivative of {function} {fault}.")
+
+
+def forward_rule(equation: JaxprEqn) -> Any:
+    """The part that JAX runs at the function's call."""
+    if not _jaxprs.is_reverse_only(equation):
+        return trace_rule(equation, _moving(equation))
+
+    def values(*operands: Any) -> Any:
+        count = _jaxprs.closed_over_count(equation)
+        function = functools.partial(_jaxprs.evaluate, equation, *operands[:count])
+        return jax.vjp(function, *operands[count:])[0]
+
+    return jax.make_jaxpr(values)(*_jaxprs.operand_types(equation))
+
+
+def whole_rule(equation: JaxprEqn) -> list[Any]:
+    """Its programs. Plain JAX wouldn't run it now, so we take back what it does."""
+    before = State(equation.params)
+    try:
+        # A `custom_vjp`'s gradients don't tell which value its forward rule returns.
+        rule = trace_rule(equation, _moving(equation))
+        return [rule, forward_rule(equation)] if _jaxprs.is_reverse_only(equation) else [rule]
+    finally:
+        before.restore()
+
+
+def are_jax_s_own(functions: Any) -> bool:
+    """Whether they reach no code of the user's and no tracer, as `relu` and its rule don't."""
+
+    def is_own(value: Any) -> bool:
+        is_function = isinstance(value, types.FunctionType)
+        module = value.__globals__.get("__name__", "") if is_function else type(value).__module__
+        is_safe = not callable(value) or module.split(".")[0] in _PLAIN_PACKAGES
+        return is_safe and not isinstance(value, jax.core.Tracer)
+
+    return all(map(is_own, State(functions).objects))
+
+
+def _moving(equation: JaxprEqn) -> list[int]:
+    """Every operand that can have a derivative."""
+    fixed, avals = _jaxprs.closed_over_count(equation), _jaxprs.operand_types(equation)
+    return [n for n in range(fixed, len(avals)) if _jaxprs.is_float(avals[n])]
+
+
+def find_dangling(jaxpr: Any, is_dead: Callable[[Any], bool]) -> RuleError | None:
+    """For a rule that closes over a tracer that won't last until JAX needs the rule."""
+    for equation in with_rules(jaxpr, set()):
+        if are_jax_s_own(equation.params):
+            continue
         try:
-            if any(isinstance(each, jax.core.Tracer) for each in whole_rule(equation).consts):
-                return name
+            dangles = any(is_dead(value) for rule in whole_rule(equation) for value in rule.consts)
         except UnsupportedError as error:
-            if isinstance(error.__context__, jax.errors.UnexpectedTracerError):
-                return name
+            dangles = isinstance(error.__context__, jax.errors.UnexpectedTracerError)
+        if dangles:
+            fault = "closes over an array that is traced. Pass it that array as an argument"
+            return RuleError(equation, fault)
     return None
+
+
+def with_rules(jaxpr: Any, seen: set[Any]) -> Iterator[JaxprEqn]:
+    """Its calls of functions with rules, at any depth, but none in a jaxpr that was `seen`."""
+    if jaxpr not in seen:
+        seen.add(jaxpr)
+        for equation in jaxpr.eqns:
+            if _jaxprs.has_own_rule(equation):
+                yield equation
+            for inner in _jaxprs.inner_programs(equation):
+                yield from with_rules(inner, seen)

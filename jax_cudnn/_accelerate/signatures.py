@@ -1,72 +1,117 @@
-"""Tells whether two programs compute the same, by their structure."""
+"""Tells whether two programs compute the same, by their structure.
 
+A signature is hashable. One of a program that we can't see through equals no other.
+"""
+
+import weakref
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params
 
 from jax_cudnn import _jaxprs
 from jax_cudnn._accelerate.rules import whole_rule
 from jax_cudnn._errors import UnsupportedError
+from jax_cudnn._notes import notes_on
 
 # A rule mostly calls its own function, so following rules would never end.
-_RULE_DEPTH = 3
+RULE_DEPTH = 3
+
+# JAX differentiates what a `jit` calls only once, so its rules can't change either.
+_of_jits = weakref.WeakKeyDictionary[Any, dict[int, Hashable]]()
 
 
-def of_program(program: Any, rule_depth: int = _RULE_DEPTH) -> Any:
+def of_program(program: Any, rule_depth: int = RULE_DEPTH) -> Hashable:
     jaxpr = getattr(program, "jaxpr", program)
     numbers: dict[Any, int] = {}
 
-    def of_atom(atom: Any) -> Any:
+    def of_atom(atom: Any) -> Hashable:
         if isinstance(atom, Literal):
             return of_type(atom.aval), of_constant(atom.val)
         return of_type(atom.aval), numbers.setdefault(atom, len(numbers))
 
+    def of_equation(equation: JaxprEqn) -> Hashable:
+        atoms = *equation.invars, *equation.outvars
+        return of_operation(equation, rule_depth), len(equation.invars), *map(of_atom, atoms)
+
     return (
-        list(map(of_constant, getattr(program, "consts", ()))),
-        list(map(of_atom, (*jaxpr.constvars, *jaxpr.invars))),
-        [
-            (of_operation(each, rule_depth), *map(of_atom, (*each.invars, *each.outvars)))
-            for each in jaxpr.eqns
-        ],
-        list(map(of_atom, jaxpr.outvars)),
+        tuple(map(of_constant, getattr(program, "consts", ()))),
+        tuple(map(of_atom, (*jaxpr.constvars, *jaxpr.invars))),
+        tuple(map(of_equation, jaxpr.eqns)),
+        tuple(map(of_atom, jaxpr.outvars)),
     )
 
 
-def of_operation(equation: JaxprEqn, rule_depth: int = _RULE_DEPTH) -> Any:
-    """All but its operands and results."""
-
-    def of_parameter(value: Any) -> Any:
-        if isinstance(value, Jaxpr | ClosedJaxpr):
-            return of_program(value, rule_depth)
-        if type(value) in (tuple, list):
-            return list(map(of_parameter, value))
-        return of_constant(value) if isinstance(value, np.ndarray | jax.Array) else value
-
-    if not _jaxprs.has_own_rule(equation):
-        parameters = {name: of_parameter(each) for name, each in equation.params.items()}
-        return equation.primitive, equation.ctx, parameters
-    primal = of_parameter(_jaxprs.called_program(equation))
-    return equation.primitive, equation.ctx, primal, rule_depth and _of_rule(equation, rule_depth)
+def of_operation(equation: JaxprEqn, rule_depth: int = RULE_DEPTH) -> Hashable:
+    """All but its operands and results. Of its scopes, those count that the rewriting reads."""
+    notes = tuple((note.operation, bool(note.replaced)) for note in notes_on(equation))
+    scopes = notes, frozenset(_jaxprs.transformations_of(equation))
+    return equation.primitive, equation.ctx, scopes, _of_parameters(equation, rule_depth)
 
 
-def of_type(aval: Any) -> Any:
+def of_type(aval: Any) -> Hashable:
     """Types also differ in whether they know of a mesh that shards nothing of them."""
     return str(aval), getattr(aval, "weak_type", None)
 
 
-def of_constant(value: Any) -> Any:
-    if isinstance(value, jax.Array):
-        return id(value)
+def of_constant(value: Any) -> Hashable:
+    if isinstance(value, jax.core.Tracer):
+        return object()
+    if isinstance(value, jax.Array | jax.Ref):
+        return _Identity(value)
     array = np.asarray(value)
     return array.dtype, array.shape, array.tobytes()
 
 
-def _of_rule(equation: JaxprEqn, depth: int) -> Any:
+def is_opaque(primitive: Primitive, types: Sequence[Any], parameters: Mapping[str, Any]) -> bool:
+    """Whether it is a hijax primitive, whose parameters hold its rules as Python functions."""
+    return primitive.is_high(*types, **parameters) and not any(jaxprs_in_params(parameters))
+
+
+def _of_parameters(equation: JaxprEqn, depth: int) -> Hashable:
+    parameters, called = equation.params, _jaxprs.called_program(equation)
+    if _jaxprs.has_own_rule(equation):
+        return of_program(called, depth), depth and _of_rule(equation, depth - 1)
+    if equation.primitive.name == "jit":
+        known = _of_jits.setdefault(called, {})
+        if depth not in known:
+            known[depth] = of_program(called, depth)
+        others = {name: value for name, value in parameters.items() if value is not called}
+        return known[depth], _of_value(others, depth)
+    if is_opaque(equation.primitive, _jaxprs.operand_types(equation), parameters):
+        return _of_value((parameters, called), depth) if called else object()
+    return _of_value(parameters, depth)
+
+
+def _of_value(value: Any, depth: int) -> Hashable:
+    if isinstance(value, Jaxpr | ClosedJaxpr):
+        return of_program(value, depth)
+    if isinstance(value, tuple | list | dict):
+        items = value.items() if isinstance(value, dict) else value
+        return type(value), *(_of_value(item, depth) for item in items)
+    if isinstance(value, float | complex | np.generic | np.ndarray | jax.Array):
+        return of_constant(value)
+    return (type(value), value) if isinstance(value, Hashable) else object()
+
+
+def _of_rule(equation: JaxprEqn, depth: int) -> Hashable:
     try:
-        rule = whole_rule(equation)
+        return _of_value(whole_rule(equation), depth)
     except UnsupportedError:
         return object()
-    # An array's id would stand for nothing once this program is gone.
-    return object() if rule.consts else of_program(rule, depth - 1)
+
+
+class _Identity:
+    """Stands for an array while it lives, without keeping it alive."""
+
+    def __init__(self, array: Any) -> None:
+        self._array, self._id = weakref.ref(array), id(array)
+
+    def __hash__(self) -> int:
+        return self._id
+
+    def __eq__(self, other: object) -> bool:
+        array = self._array()
+        return isinstance(other, _Identity) and array is not None and array is other._array()

@@ -1,7 +1,6 @@
 """Traces a function whose arguments and results need not be arrays."""
 
 import dataclasses
-import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
@@ -10,9 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
-
-from jax_cudnn import _jaxprs
-from jax_cudnn._accelerate.editing import with_new_notes
 
 Test = Callable[[Any], bool]
 
@@ -24,10 +20,8 @@ class Skeleton(NamedTuple):
     leaves: list[Any]
 
     @classmethod
-    def split(
-        cls, value: Any, is_taken: Test, is_leaf: Test | None = None
-    ) -> tuple[Self, list[Any]]:
-        leaves, tree = jax.tree.flatten(value, is_leaf)
+    def split(cls, value: Any, is_taken: Test) -> tuple[Self, list[Any]]:
+        leaves, tree = jax.tree.flatten(value)
         others = [None if is_taken(each) else each for each in leaves]
         return cls(tree, others), list(filter(is_taken, leaves))
 
@@ -52,23 +46,12 @@ class Traced:
     results: Skeleton
 
     def __call__(self, *arrays: Any) -> Any:
-        # JAX compiles a loop's derivative anew at each call, unless it is under a `jit`. In all
-        # other cases one would only undo the donation and placement of those inside.
-        if any(map(_is_eager_tracer, arrays)):
-            run = self._compiled
-        else:
-            run = jaxpr_as_fun(_jaxprs.with_jaxpr(self.program, with_new_notes))
-        return self.results.filled(
-            [each if isinstance(each, jax.Array) else jnp.asarray(each) for each in run(*arrays)]
-        )
-
-    @functools.cached_property
-    def _compiled(self) -> Callable[..., Any]:
-        return jax.jit(jaxpr_as_fun(self.program))
+        return self.results.filled(list(map(as_array, jaxpr_as_fun(self.program)(*arrays))))
 
 
-def _is_eager_tracer(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer) and value.to_concrete_value() is not None
+def as_array(result: Any) -> Any:
+    """A jaxpr gives its constant results as NumPy's arrays or Python's numbers."""
+    return result if isinstance(result, jax.Array | jax.core.Tracer) else jnp.asarray(result)
 
 
 def is_array(value: Any) -> bool:
@@ -77,11 +60,10 @@ def is_array(value: Any) -> bool:
     return isinstance(value, jax.Array | jax.Ref | jax.core.Tracer)
 
 
-def unbound(f: Any, is_model: Test) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+def unbound(f: Any, is_model: Test | None = None) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     """The function and its first arguments. A model that is a pytree becomes one of those."""
     function, owner = (f.__func__, f.__self__) if inspect.ismethod(f) else (type(f).__call__, f)
-    is_pytree = not jax.tree_util.all_leaves([owner])
-    return (function, (owner,)) if is_pytree and is_model(owner) else (f, ())
+    return (f, ()) if jax.tree_util.all_leaves([owner]) else (function, (owner,))
 
 
 def trace(f: Callable[..., Any], arguments: Arguments) -> Traced:

@@ -78,3 +78,50 @@ def test_a_new_model_of_the_same_shapes_is_not_compiled_anew(as_on_a_gpu, caplog
         found = gradients(second, jc.accelerate)
     assert not [each for each in caplog.messages if "Compiling" in each]
     assert_close(found, gradients(second, lambda model: model), 1e-4)
+
+
+@pytest.mark.parametrize("part", [lambda model: model, lambda model: model.__call__])
+def test_an_accelerated_field_is_still_part_of_its_model(part, as_on_a_gpu):
+    def make(wrap, part=part):
+        return eqx.nn.inference_mode([wrap(part(model_of("GRUCell"))), wrap(eqx.nn.Dropout(0.5))])
+
+    @eqx.filter_jit
+    @eqx.filter_grad
+    def gradients(layers):
+        return layers[1](layers[0](X[0])).sum()
+
+    ours, plain = make(jc.accelerate), make(lambda layer: layer, lambda model: model)
+    assert jax.tree.structure(ours) == jax.tree.structure(make(jc.accelerate))
+    assert kernels_of(lambda: gradients(ours))
+    assert_close(*(jax.tree.leaves(gradients(layers)) for layers in (ours, plain)), 1e-4)
+
+
+def test_decorated_methods(as_on_a_gpu):
+    class Decorated(Model):
+        @jc.accelerate
+        @eqx.filter_jit
+        def __call__(self, xs):
+            return super().__call__(xs)
+
+    plain = model_of("GRUCell")
+    assert len(kernels_of(Decorated(plain.cell).__call__, X[0])) == 1
+    assert_close(Decorated(plain.cell)(X[0]), plain(X[0]), 1e-4)
+
+
+@pytest.mark.parametrize("around", [lambda f: f, eqx.filter_jit], ids=["eager", "jit"])
+def test_stateful_layers(around, as_on_a_gpu):
+    def loss(layers, state, x):
+        def example(xs, state):
+            return layers[1](layers[0](xs).T, state)
+
+        ys, state = jax.vmap(example, (0, None), (0, None), axis_name="batch")(x, state)
+        return (ys**3).mean(), state
+
+    def history(loss):
+        norm, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(UNITS, "batch", mode="batch")
+        step = around(eqx.filter_value_and_grad(loss, has_aux=True))
+        for _ in range(2):
+            (value, state), gradients = step((model_of("GRUCell"), norm), state, X)
+        return jax.tree.leaves((value, state, gradients[0]))
+
+    assert_close(history(jc.accelerate(loss)), history(loss), 1e-3)

@@ -1,7 +1,9 @@
 """Stock Flax models, in linen and nnx."""
 
 import functools
+import importlib
 
+import flax
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -21,10 +23,9 @@ from tests.accelerate.support import (
     drawn_like,
     kernels_of,
 )
-from tests.checks import assert_close, normal
+from tests.checks import assert_close, assert_identical, normal
 
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
-jc_nnx = pytest.importorskip("jax_cudnn.nnx")
 
 CELLS = ["LSTMCell", "OptimizedLSTMCell", "GRUCell", "SimpleCell", "MGUCell"]
 OPTIONS = [
@@ -55,7 +56,7 @@ def nnx_function(make, x, **options):
 
 
 def through_nnx(f):
-    return functools.partial(f, transform=jc_nnx.accelerate)
+    return functools.partial(f, transform=jc.accelerate)
 
 
 def nnx_rnn(name, rngs, **options):
@@ -179,29 +180,73 @@ class Stateful(nnx.Module):
         return y
 
 
-def test_nnx_keeps_updates_to_state_and_random_streams(tolerance):
+def state_of(model):
+    return nnx.to_pure_dict(nnx.state(model, nnx.Not(nnx.RngKey)))
+
+
+def _under_jax_jit(step):
+    @jax.jit
+    def pure(graph, state, x):
+        model = nnx.merge(graph, state)
+        return step(model, x), nnx.split(model)
+
+    def call(model, x):
+        result, (graph, state) = pure(*nnx.split(model), x)
+        vars(model).update(vars(nnx.merge(graph, state)))
+        return result
+
+    return call
+
+
+NNX_STEPS = {
+    "nnx.jit": lambda loss: nnx.jit(nnx.value_and_grad(loss)),
+    "jax.jit": _under_jax_jit,
+    "eager": lambda loss: loss,
+    "eager grad": nnx.value_and_grad,
+}
+
+
+@pytest.mark.parametrize("step", NNX_STEPS.values(), ids=NNX_STEPS)
+def test_nnx_keeps_updates_to_state_and_random_streams(step, tolerance):
     def loss(model, x):
         return (model(x) ** 2).mean()
 
     def history(loss):
-        model, step = Stateful(nnx.Rngs(0)), nnx.jit(nnx.value_and_grad(loss))
-        found = [step(model, X)[0] for _ in range(2)]
-        return found, nnx.to_pure_dict(nnx.state(model, nnx.Not(nnx.RngKey)))
+        model, call = Stateful(nnx.Rngs(0)), step(loss)
+        return [jax.tree.leaves(call(model, X))[0] for _ in range(2)], state_of(model)
 
-    assert_close(history(jc_nnx.accelerate(loss)), history(loss), 10 * tolerance)
-
-
-@pytest.mark.parametrize("part", [lambda model: model, lambda model: model.__call__])
-def test_nnx_modules_and_methods(part, as_on_a_gpu):
-    plain, model = Stateful(nnx.Rngs(0)), Stateful(nnx.Rngs(0))
-    ours = jc_nnx.accelerate(part(model))
-    assert_close(ours(X, name="z"), plain(X, name="z"), 1e-4)
-    model.eval(), plain.eval()
-    assert_close(ours(X), plain(X), 1e-4)
+    assert_close(history(jc.accelerate(loss)), history(loss), 10 * tolerance)
 
 
-def test_nnx_keeps_changes_to_attributes(as_on_a_gpu):
-    @jc_nnx.accelerate
+NNX_PARTS = {
+    "module": lambda model: model,
+    "method": lambda model: model.__call__,
+    "closure": lambda model: lambda *args, **kwargs: model(*args, **kwargs),
+    "jitted": lambda model: functools.partial(
+        nnx.jit(Stateful.__call__, static_argnames="name"), model
+    ),
+}
+
+
+@pytest.mark.parametrize("part", NNX_PARTS.values(), ids=NNX_PARTS)
+@pytest.mark.parametrize("around", [lambda f: f, nnx.jit], ids=["eager", "jit"])
+def test_nnx_modules_methods_and_closures(part, around, as_on_a_gpu):
+    def history(wrap):
+        def run(model):
+            f = wrap(part(model))
+            first = f(X, name="z")
+            model.eval()
+            return first, f(X)
+
+        model = Stateful(nnx.Rngs(0))
+        return around(run)(model), state_of(model)
+
+    assert_close(history(jc.accelerate), history(lambda f: f), 1e-4)
+
+
+@pytest.mark.parametrize("around", [lambda f, x: f(x), jax.eval_shape], ids=["eager", "jit"])
+def test_nnx_keeps_changes_to_attributes(around, as_on_a_gpu):
+    @jc.accelerate
     def f(model, frozen, x):
         y = model(x) + frozen(x)
         model.eval()
@@ -214,19 +259,50 @@ def test_nnx_keeps_changes_to_attributes(as_on_a_gpu):
         total, returned, popped = f(model, frozen, x)
         assert returned is norm is model.norm and set(popped) == {"old", "y"}
         assert model.dropout.deterministic and not hasattr(model, "old")
+        model.head.bias[...] += 1
         return total + model.head(norm.mean[...]).sum()
 
     frozen = nnx.Linear(INPUTS, UNITS, rngs=nnx.Rngs(0))
     with jax.checking_leaks():
-        jax.eval_shape(jax.grad(loss), X), jax.eval_shape(jax.grad(loss), X)
+        around(jax.grad(loss), X)
     frozen.bias[...] += 1
 
 
-@pytest.mark.parametrize("part", [lambda model: model, lambda model: model.__call__])
+def test_nnx_still_refuses_a_change_from_another_trace(as_on_a_gpu):
+    model = Stateful(nnx.Rngs(0))
+    before = state_of(model)
+    with pytest.raises(flax.errors.TraceContextError):
+        jax.jit(jc.accelerate(lambda x: model(x)))(X)
+    assert_identical(state_of(model), before)
+
+
+def test_an_nnx_module_that_is_out_of_sight_runs_as_it_is(as_on_a_gpu):
+    def history(wrap):
+        class Registry:
+            model = Stateful(nnx.Rngs(0))
+
+        first, f = nnx.Dropout(0.5, rngs=nnx.Rngs(1)), wrap(lambda x: Registry.model(first(x)))
+        return [f(X), f(X)], state_of(Registry.model)
+
+    with pytest.warns(RuntimeWarning, match="TraceContextError") as warned:
+        found = history(jc.accelerate)
+    assert len(warned) == 1
+    assert_close(found, history(lambda f: f), 1e-4)
+
+
+@pytest.mark.parametrize("part", NNX_PARTS.values(), ids=NNX_PARTS)
 def test_nnx_modules_are_explained_and_accelerated_twice(part, as_on_a_gpu):
     plain, model = Stateful(nnx.Rngs(0)), Stateful(nnx.Rngs(0))
-    once = jc_nnx.accelerate(part(model))
+    once = jc.accelerate(part(model))
     for f in (part(model), once):
-        assert [each.implementation for each in jc.explain(f, X)] == ["fused"]
-    twice = jc_nnx.accelerate(once)
+        assert [entry.implementation for entry in jc.explain(f, X)] == ["fused"]
+    twice = importlib.import_module("jax_cudnn.nnx").accelerate(once)
     assert_close([twice(X), twice(X)], [plain(X), plain(X)], 1e-4)
+
+
+def test_an_accelerated_nnx_module_in_a_model_has_gradients(as_on_a_gpu):
+    def gradients(wrap):
+        model = nnx.Dict(rnn=nnx.data(wrap(nnx_rnn("GRUCell", nnx.Rngs(0)))))
+        return jax.tree.leaves(nnx.jit(nnx.grad(lambda model: model.rnn(X).sum()))(model))
+
+    assert_close(gradients(jc.accelerate), gradients(lambda model: model), 1e-4)

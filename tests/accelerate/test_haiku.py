@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+import jax_cudnn as jc
 from tests.accelerate.support import BATCH, DONE, UNITS, XS, check, drawn_like
 
 hk = pytest.importorskip("haiku")
@@ -30,3 +31,10 @@ def test_dynamic_unroll(name, tolerance):
 
     params = drawn_like(jax.eval_shape(model.init, jax.random.key(0), XS))
     check(model.apply, params, XS, tolerance=tolerance, launches=launches)
+
+
+@pytest.mark.parametrize("implementation", ["default", "xla"], indirect=True)
+def test_inside_transform_is_an_error(implementation):
+    model = hk.transform(jc.accelerate(lambda xs: hk.Linear(UNITS)(xs)))
+    with pytest.raises(jc.UnsupportedError, match=r"inside hk.transform.*model.apply"):
+        model.init(jax.random.key(0), XS)

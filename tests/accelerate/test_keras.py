@@ -69,6 +69,13 @@ def test_the_lstm_that_keras_takes_on_a_gpu(is_bidirectional, tolerance, monkeyp
     assert_close(with_gradients(ours)(params, X), with_gradients(plain)(params, X), tolerance)
 
 
+def masked_model():
+    """Some releases' recurrent layers drop the mask, so the second `Masking` finds it again."""
+    recurrent = layers.GRU(UNITS, return_sequences=True, zero_output_for_mask=True, **DROPPING)
+    rest = layers.Masking(), layers.BatchNormalization(), layers.Dense(1)
+    return keras.Sequential([keras.Input(X.shape[1:]), layers.Masking(), recurrent, *rest])
+
+
 def test_the_recipe_keeps_fit_evaluate_and_predict(tolerance):
     page = (Path(__file__).parents[2] / "docs/accelerate.md").read_text()
     recipe = {"jc": jc}
@@ -77,9 +84,7 @@ def test_the_recipe_keeps_fit_evaluate_and_predict(tolerance):
 
     def history(prepare):
         keras.utils.set_random_seed(0)
-        recurrent = layers.GRU(UNITS, return_sequences=True, **DROPPING)
-        model = keras.Sequential([keras.Input(X.shape[1:]), layers.Masking(), recurrent])
-        model.add(layers.Dense(1))
+        model = masked_model()
         prepare(model)
         model.compile("sgd", "mse", metrics=["mae"])
         fitted = model.fit(PADDED, targets, epochs=2, shuffle=False, verbose=0).history
@@ -90,3 +95,23 @@ def test_the_recipe_keeps_fit_evaluate_and_predict(tolerance):
         actual = history(recipe["accelerate_keras"])
     assert fused.call_count == 3  # for each of the three steps
     assert_close(actual, history(lambda _: None), tolerance)
+
+
+@pytest.mark.parametrize("is_inside", [False, True], ids=["around the call", "inside the call"])
+@pytest.mark.parametrize("around", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_masks_seeds_and_statistics_come_out(is_inside, around, as_on_a_gpu):
+    def results(wrap):
+        keras.utils.set_random_seed(0)
+        model = masked_model()
+        for layer in model.layers if is_inside else ():
+            layer.call = wrap(layer.call)
+
+        def step(params, rest):
+            call = model.stateless_call if is_inside else wrap(model.stateless_call)
+            y, rest = call(params, rest, PADDED, training=True)
+            return keras.losses.MeanSquaredError()(X[..., :1], y), rest
+
+        groups = model.trainable_variables, model.non_trainable_variables
+        return around(step)(*([variable.value for variable in group] for group in groups))
+
+    assert_close(results(jc.accelerate), results(lambda f: f), 1e-4)

@@ -1,0 +1,60 @@
+"""A trace that only watches, and what can be told of the traces around it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax.extend.core import find_top_trace
+
+
+class Forwarding(jax.core.Trace):
+    """Hands every operation to the trace that was current when it was made.
+
+    It has no tracers, so the function under it sees the very values that it would see without it.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.parent_trace = find_top_trace(())
+        self.requires_low = self.parent_trace.requires_low
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.parent_trace, name)
+
+    def stage_value(self, value: Any) -> Any:
+        return self.parent_trace.stage_value(value)
+
+    def process_primitive(self, primitive: Any, operands: Any, parameters: Any, /) -> Any:
+        return self.parent_trace.process_primitive(primitive, operands, parameters)
+
+    def process_call(self, *args: Any) -> Any:
+        return self.parent_trace.process_call(*args)
+
+    def process_custom_jvp_call(self, *args: Any, **parameters: Any) -> Any:
+        return self.parent_trace.process_custom_jvp_call(*args, **parameters)
+
+    def process_custom_vjp_call(self, *args: Any, **parameters: Any) -> Any:
+        return self.parent_trace.process_custom_vjp_call(*args, **parameters)
+
+
+def is_top_level() -> bool:
+    return next(_trace_names()) == "EvalTrace"
+
+
+def is_staging() -> bool:
+    """Whether operations go into a jaxpr, as under `jit`, instead of running at once."""
+    return "DynamicJaxprTrace" in _trace_names()
+
+
+def is_differentiating() -> bool:
+    """Whether a derivative is being taken, inside the nearest `jit` or loop."""
+    known = "DynamicJaxprTrace", "JVPTrace", "LinearizeTrace", "Pinning"
+    return next((name for name in _trace_names() if name in known), None) in known[1:]
+
+
+def _trace_names() -> Iterator[str]:
+    """The innermost comes first."""
+    trace = find_top_trace(())
+    while trace is not None:
+        yield type(trace).__name__
+        trace = getattr(trace, "parent_trace", None)

@@ -1,0 +1,142 @@
+"""The Python objects that a function can reach, and what they hold."""
+
+import collections
+import contextlib
+import functools
+import gc
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
+
+from jax_cudnn._sources import is_library
+
+Contents = dict[Any, Any]  # by key, by index, or by the name of a slot or a global
+
+# A longer list or dict is a data set, which would take long to go through.
+_MOST_ITEMS = 10_000
+_SCALARS = {bool, int, float, complex, str, bytes, types.NoneType}
+_OPAQUE = (
+    *(jax.Array, np.ndarray, np.generic, type, types.ModuleType),
+    *(jax.core.Tracer, jax.core.Trace, jax.core.AbstractValue, Jaxpr, ClosedJaxpr, Primitive),
+)
+# Other threads change these packages' objects, so we must never put back what they held.
+_SHARED = "asyncio", "concurrent", "logging", "multiprocessing", "queue", "threading", "weakref"
+_READ_ONLY = (
+    *(tuple, set, frozenset, functools.partial),
+    *(types.MethodType, types.GeneratorType, types.MappingProxyType),
+)
+
+
+class State:
+    """All that can be reached from some objects, as it is at one moment."""
+
+    def __init__(self, *roots: Any) -> None:
+        self.objects: list[Any] = []
+        self._holders: list[tuple[Any, Contents]] = []
+        seen, waiting = set(), list(roots)
+        while waiting:
+            value = waiting.pop()
+            if type(value) in _SCALARS or id(value) in seen:
+                continue
+            seen.add(id(value))
+            self.objects.append(value)
+            if _may_enter(value):
+                self._holders.append((value, contents := _contents(value)))
+                waiting += (*contents.values(), *_fixed_parts(value))
+
+    def instances(self, kind: type) -> list[Any]:
+        return [value for value in self.objects if issubclass(type(value), kind)]
+
+    def restore(self) -> None:
+        for holder, contents in self._holders:
+            _fill(holder, contents)
+
+    def replace(self, new: Mapping[int, Any]) -> None:
+        """Exchanges the objects that have these ids, wherever they can be written."""
+        for holder, contents in self._holders:
+            replaced = {key: _replaced(value, new) for key, value in contents.items()}
+            if not _are_same(replaced, contents):
+                _fill(holder, replaced)
+
+
+def _may_enter(value: Any) -> bool:
+    kind = type(value)
+    if issubclass(kind, dict | list | tuple | set | collections.deque):
+        return len(value) <= _MOST_ITEMS
+    return not issubclass(kind, _OPAQUE) and str(kind.__module__).split(".")[0] not in _SHARED
+
+
+def _contents(holder: Any) -> Contents:
+    kind = type(holder)
+    if issubclass(kind, dict):
+        return dict(dict.items(holder))
+    if issubclass(kind, list | collections.deque):
+        return dict(enumerate(holder))
+    if kind is types.FunctionType and not is_library(holder.__code__.co_filename):
+        names = filter(holder.__globals__.__contains__, _names(holder.__code__))
+        return {name: holder.__globals__[name] for name in names}
+    with contextlib.suppress(ValueError, TypeError):  # The cell is empty, or the type is from C.
+        if kind is types.CellType:
+            return {"cell_contents": holder.cell_contents}
+        if hasattr(kind, "__slots__") and isinstance(state := object.__getstate__(holder), tuple):
+            return state[1]
+    return {}
+
+
+def _fixed_parts(value: Any) -> Iterator[Any]:
+    if type(value).__dictoffset__:
+        yield vars(value)
+    if issubclass(type(value), _READ_ONLY):
+        yield from gc.get_referents(value)
+    elif type(value) is types.FunctionType:
+        yield from (value.__closure__, value.__defaults__)
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)
+
+
+def _replaced(value: Any, new: Mapping[int, Any]) -> Any:
+    """Tuples and partial functions can't be written, so they are made anew."""
+    kind = type(value)
+    if issubclass(kind, tuple):
+        items = [_replaced(item, new) for item in value]
+        is_same = _are_same(dict(enumerate(items)), dict(enumerate(value)))
+        return value if is_same else tuple.__new__(kind, items)
+    if issubclass(kind, functools.partial):
+        args = _replaced(value.args, new)
+        keywords = {name: _replaced(item, new) for name, item in value.keywords.items()}
+        return value if args is value.args else kind(value.func, *args, **keywords)
+    return new.get(id(value), value)
+
+
+def _are_same(a: Contents, b: Contents) -> bool:
+    return a.keys() == b.keys() and all(a[key] is b[key] for key in a)
+
+
+def _fill(holder: Any, contents: Contents) -> None:
+    """Goes around the holder's own setters, which may refuse or have effects."""
+    if _are_same(present := _contents(holder), contents):
+        return
+    if isinstance(holder, types.FunctionType):
+        holder = holder.__globals__
+    if isinstance(holder, dict):
+        base: Any = collections.OrderedDict if isinstance(holder, collections.OrderedDict) else dict
+        for key in present.keys() - contents.keys():
+            base.__delitem__(holder, key)
+        for key, value in contents.items():
+            base.__setitem__(holder, key, value)
+    elif isinstance(holder, list | collections.deque):
+        base = list if isinstance(holder, list) else collections.deque
+        base.clear(holder)
+        base.extend(holder, contents.values())
+    else:
+        for name, value in contents.items():
+            object.__setattr__(holder, name, value)
