@@ -10,6 +10,7 @@ from jax.extend.core import JaxprEqn
 
 from jax_cudnn import _extension, _jaxprs
 from jax_cudnn._accelerate import convolutions, differentiated, experimental_lstm
+from jax_cudnn._accelerate.calls import without_effects
 from jax_cudnn._accelerate.tracing import Arguments, trace, unbound
 from jax_cudnn._dispatch import cuda_devices
 from jax_cudnn._notes import Note, Verdict, notes_on
@@ -55,7 +56,8 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
 
     Arguments may be `jax.ShapeDtypeStruct`s. Those that aren't arrays are passed as they are.
     """
-    f, bound = unbound(f, is_model=lambda _: True)  # so that a module changes only its copy
+    f, bound = unbound(f)
+    f = without_effects(f)
     with jax.disable_jit(False):
         traced = trace(f, Arguments.of((*bound, *args), kwargs, also=(jax.ShapeDtypeStruct,)))
     entries = _entries(traced.program.jaxpr, (), 1)

@@ -60,7 +60,7 @@ def is_array(value: Any) -> bool:
     return isinstance(value, jax.Array | jax.Ref | jax.core.Tracer)
 
 
-def unbound(f: Any, is_model: Test | None = None) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+def unbound(f: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     """The function and its first arguments. A model that is a pytree becomes one of those."""
     function, owner = (f.__func__, f.__self__) if inspect.ismethod(f) else (type(f).__call__, f)
     return (f, ()) if jax.tree_util.all_leaves([owner]) else (function, (owner,))
