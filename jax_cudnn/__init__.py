@@ -6,6 +6,7 @@ from jax_cudnn import (
     lax,
 )
 from jax_cudnn._accelerate.api import accelerate
+from jax_cudnn._accelerate.compare import compare
 from jax_cudnn._accelerate.explain import explain
 from jax_cudnn._conv.api import conv, conv_transpose
 from jax_cudnn._ctc.api import ctc_loss
@@ -23,6 +24,7 @@ __all__ = [
     "Tuning",
     "UnsupportedError",
     "accelerate",
+    "compare",
     "conv",
     "conv_transpose",
     "ctc_loss",
