@@ -14,7 +14,7 @@ from jax_cudnn._accelerate import eager, frameworks, staged
 from jax_cudnn._accelerate.calls import Call
 from jax_cudnn._accelerate.forwarding import is_staging
 from jax_cudnn._accelerate.tracing import unbound
-from jax_cudnn._dispatch import has_choice
+from jax_cudnn._dispatch import has_choice, is_debugging
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -66,7 +66,7 @@ class _Accelerator:
 
     def __call__(self, f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with frameworks.refusing_modules(f, args):
-            is_off = switch.value is False or eager.is_debugging() or not has_choice(None)
+            is_off = switch.value is False or is_debugging() or not has_choice(None)
             if is_off or eager.is_running():
                 return f(*args, **kwargs)
             kind = None if is_staging() else _kind_of((f, args, kwargs))

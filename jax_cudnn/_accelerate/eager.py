@@ -28,6 +28,7 @@ from jax_cudnn._accelerate import caching, convolutions
 from jax_cudnn._accelerate.calls import Call
 from jax_cudnn._accelerate.forwarding import Forwarding, is_top_level
 from jax_cudnn._accelerate.pinning import Rules
+from jax_cudnn._dispatch import is_debugging
 from jax_cudnn._notes import notes_on
 
 # An operation that we only hand on takes some 80 µs more, and a fused step saves some 20 µs.
@@ -51,11 +52,6 @@ def run(call: Call) -> None:
 def is_running() -> bool:
     """Whether the next operation will reach us anyway, as this call is directly inside another."""
     return isinstance(find_top_trace(()), _Intercepting)
-
-
-def is_debugging() -> bool:
-    config: Any = jax.config
-    return config.jax_disable_jit or config.jax_debug_nans or config.jax_debug_infs
 
 
 class _Rewriter:
