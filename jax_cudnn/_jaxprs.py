@@ -120,16 +120,11 @@ def has_own_rule(equation: JaxprEqn) -> bool:
     return name_of(equation) in _WITH_RULES
 
 
-def is_from_jax(equation: JaxprEqn) -> bool:
-    """Whether the function that it calls is JAX's own."""
-    file = called_program(equation).jaxpr.debug_info.func_filename or ""
-    return file.startswith(os.path.dirname(jax.__file__) + os.sep)
-
-
 def only_restates_derivative(equation: JaxprEqn) -> bool:
     """Whether its rule is one that JAX has only to keep less, and so can be dropped."""
-    name = called_program(equation).jaxpr.debug_info.func_name
-    return is_from_jax(equation) and name in ("_softmax", "_logsumexp_impl")
+    function = called_program(equation).jaxpr.debug_info
+    is_from_jax = (function.func_filename or "").startswith(os.path.dirname(jax.__file__) + os.sep)
+    return is_from_jax and function.func_name in ("_softmax", "_logsumexp_impl")
 
 
 def is_reverse_only(equation: JaxprEqn) -> bool:
@@ -233,6 +228,11 @@ def with_rules(
 def pruned(jaxpr: Any) -> Any:
     """Without what no result needs, at any depth."""
     return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+
+
+def operands_for(jaxpr: Any, result: int) -> list[bool]:
+    """Which of its operands one result needs, at any depth."""
+    return partial_eval.dce_jaxpr(jaxpr, [n == result for n in range(len(jaxpr.outvars))])[1]
 
 
 def with_results(equation: JaxprEqn, is_used: Sequence[bool]) -> JaxprEqn:

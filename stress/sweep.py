@@ -17,7 +17,7 @@ from tests.conv import depthwise_cases
 
 Check = Callable[[int, str | None], Outcome]  # of a seed and an implementation
 # So many of the default problems may have a miss that rounding explains. More is a loss of digits.
-MOST_EXCUSED_PROBLEMS = 15
+MOST_EXCUSED_PROBLEMS = 2
 
 
 def judged(draw: Callable[[int, str | None], Problem]) -> Check:

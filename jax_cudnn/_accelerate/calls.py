@@ -1,7 +1,6 @@
 """One call of the user's function, under a trace of ours that it must not notice."""
 
 import contextlib
-import dis
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,6 +11,11 @@ from jax_cudnn._accelerate import differentiated, frameworks
 from jax_cudnn._accelerate.rewriting import rewrite
 from jax_cudnn._accelerate.state import State
 from jax_cudnn._errors import UnsupportedError
+
+# The errors that our trace can cause in the user's function. Others must not run it a second time.
+_OF_TRACERS = jax.errors.JAXTypeError, jax.errors.JAXIndexError, jax.errors.UnexpectedTracerError
+_OF_INTERNALS = AssertionError, AttributeError, NotImplementedError
+_SIGNS_OF_A_TRACE = "TraceContextError", "JaxTransformError", "only be used outside", ".process_"
 
 
 class Call:
@@ -84,13 +88,12 @@ class Call:
         """Whether the function might run without us. What the user's own code raises stands."""
         if not self.is_repeatable or isinstance(error, UnsupportedError | Warning):
             return False
-        if not self._has_raised:
+        if not self._has_raised or isinstance(error, _OF_TRACERS):
             return True
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
         package = frame.f_globals.get("__name__", "").split(".")[0]
-        # JAX may have removed its own frames, which leaves the user's call of it as the last.
-        is_raise = dis.opname[frame.f_code.co_code[frame.f_lasti]] == "RAISE_VARARGS"
-        return package in ("jax", "flax", "jax_cudnn") or not is_raise
+        is_internal = package in ("jax", "jax_cudnn") and isinstance(error, _OF_INTERNALS)
+        return is_internal or any(sign in repr(error) for sign in _SIGNS_OF_A_TRACE)
 
 
 def without_effects(f: Callable[..., Any]) -> Callable[..., Any]:

@@ -16,6 +16,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from jax_cudnn._accelerate.api import accelerate, switch
 from jax_cudnn._accelerate.calls import without_effects
 from jax_cudnn._accelerate.tracing import Arguments, Skeleton, is_array, unbound
+from jax_cudnn._arguments import as_flag
 from jax_cudnn._dispatch import cuda_devices, has_choice
 
 _MOST_ROUNDS, _MOST_SECONDS = 100, 2.0
@@ -85,6 +86,7 @@ def compare(f: Callable[..., Any], /, *args: Any, grad: bool = True, **kwargs: A
     """
     if not callable(f):
         raise TypeError(f"compare takes a function, got {type(f).__name__}")
+    grad = as_flag("grad", grad)
     if not has_choice(None):
         return Comparison()
     function, model = unbound(f)
@@ -150,6 +152,8 @@ def _values_and_gradients(
         given = [rest.filled(weights) if n == first else arg for n, arg in enumerate(args)]
         results = without_effects(f)(*given, **kwargs)
         arrays = [leaf for leaf in jax.tree.leaves(results) if _is_value(leaf)]
+        if not arrays:
+            raise TypeError(f"compare found no array in the pytree that f returns: {results!r:.80}")
         return _loss_of(results), [jax.random.key_data(a) if _is_key(a) else a for a in arrays]
 
     if not weights:

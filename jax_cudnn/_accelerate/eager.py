@@ -34,7 +34,7 @@ from jax_cudnn._notes import notes_on
 # An operation that we only hand on takes some 80 µs more, and a fused step saves some 20 µs.
 _FREE_OPERATIONS = 32
 _STEPS_PER_OPERATION = 4
-_MOST_OBJECTS = 20_000  # Each that the function can reach takes 2 µs.
+_MOST_REFERENCES = 100_000  # Each that the function can reach takes up to 1 µs.
 
 _steps = weakref.WeakKeyDictionary[Any, int]()  # of the loops in each jaxpr that we have rewritten
 _of_thread = threading.local()
@@ -43,7 +43,7 @@ _of_thread = threading.local()
 def run(call: Call) -> None:
     rewriter = _Rewriter(call)
     with _intercepting(rewriter):
-        is_small = len(call.run().objects) <= _MOST_OBJECTS
+        is_small = call.run().size <= _MOST_REFERENCES
     rewriter.rules.check()
     is_cheap = is_small and rewriter.cost <= _FREE_OPERATIONS + rewriter.gain
     call.is_worthwhile = is_cheap and rewriter.gain > 0

@@ -1,10 +1,11 @@
 """A trace that only watches, and what can be told of the traces around it."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax.extend.core import find_top_trace
+from jax.extend.core import find_top_trace, get_opaque_trace_state, set_current_trace
 
 
 class Forwarding(jax.core.Trace):
@@ -17,6 +18,19 @@ class Forwarding(jax.core.Trace):
         super().__init__()
         self.parent_trace = find_top_trace(())
         self.requires_low = self.parent_trace.requires_low
+
+    @property
+    def _weakref(self) -> Any:
+        """`jit` must tell us from the parent, or it would pass us by. Flax and Haiku must not."""
+        is_framework = sys._getframe(1).f_code is get_opaque_trace_state.__code__
+        if not is_framework:
+            return self._own_weakref
+        with set_current_trace(self.parent_trace):
+            return get_opaque_trace_state()._trace_ref
+
+    @_weakref.setter
+    def _weakref(self, reference: Any) -> None:
+        self._own_weakref = reference
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.parent_trace, name)

@@ -25,7 +25,8 @@ from jax_cudnn._transforms.kernel import Function
 _LEFT_CLOSED = {
     *("custom_linear_solve", "linear_call", "custom_vmap_call", "custom_partitioning", "composite"),
     *("pallas_call", "compute_on", "run_state", "remat_opt", "custom_lin", "xla_metadata_call"),
-    *("jax_cudnn", "jax_cudnn_choice", "jax_cudnn_loop", "jax_cudnn_tangent"),
+    *("jax_cudnn", "jax_cudnn_choice", "jax_cudnn_loop", "jax_cudnn_shortcut"),
+    *("jax_cudnn_tangent",),
 }
 
 

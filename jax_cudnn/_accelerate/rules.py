@@ -69,7 +69,8 @@ def _moving(equation: JaxprEqn) -> list[int]:
 def find_dangling(jaxpr: Any, is_dead: Callable[[Any], bool]) -> RuleError | None:
     """For a rule that closes over a tracer that won't last until JAX needs the rule."""
     for equation in with_rules(jaxpr, set()):
-        if are_jax_s_own(equation.params):
+        # To run a rule that JAX wouldn't could shift the random numbers that it draws.
+        if not any(map(is_dead, State(equation.params).objects)):
             continue
         try:
             dangles = any(is_dead(value) for rule in whole_rule(equation) for value in rule.consts)

@@ -4,13 +4,15 @@ import collections
 import contextlib
 import functools
 import gc
+import inspect
+import threading
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MappingView
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
+from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive, get_opaque_trace_state
 
 from jax_cudnn._sources import is_library
 
@@ -25,21 +27,26 @@ _OPAQUE = (
 )
 # Other threads change these packages' objects, so we must never put back what they held.
 _SHARED = "asyncio", "concurrent", "logging", "multiprocessing", "queue", "threading", "weakref"
-_READ_ONLY = (
-    *(tuple, set, frozenset, functools.partial),
-    *(types.MethodType, types.GeneratorType, types.MappingProxyType),
-)
+_READ_ONLY = tuple, set, frozenset, functools.partial, types.MethodType, types.MappingProxyType
+_ITERATORS = Iterator, MappingView
+_MEMO = type(functools.cache(id))  # One with no bound keeps its results in a plain dict.
 
 
 class State:
-    """All that can be reached from some objects, as it is at one moment."""
+    """All that can be reached from some objects, as it is at one moment.
+
+    Attributes:
+        objects: Those that aren't numbers or text.
+        size: How many references it has followed.
+    """
 
     def __init__(self, *roots: Any) -> None:
         self.objects: list[Any] = []
+        self.size = 0
         self._holders: list[tuple[Any, Contents]] = []
-        seen, waiting = set(), list(roots)
+        seen, classes, waiting = set(), set(), list(roots)
         while waiting:
-            value = waiting.pop()
+            value, self.size = waiting.pop(), self.size + 1
             if type(value) in _SCALARS or id(value) in seen:
                 continue
             seen.add(id(value))
@@ -47,13 +54,23 @@ class State:
             if _may_enter(value):
                 self._holders.append((value, contents := _contents(value)))
                 waiting += (*contents.values(), *_fixed_parts(value))
+                if type(value) not in classes:
+                    classes.add(type(value))
+                    waiting += _own_methods(type(value))
 
-    def instances(self, kind: type) -> list[Any]:
+    def instances(self, kind: Any) -> list[Any]:
         return [value for value in self.objects if issubclass(type(value), kind)]
 
     def restore(self) -> None:
-        for holder, contents in self._holders:
-            _fill(holder, contents)
+        """Where another thread may have made a change, only one that a trace has left is undone."""
+        changed = [pair for pair in self._holders if not _are_same(_contents(pair[0]), pair[1])]
+        shared = set(map(id, _state_of_other_threads().objects)) if changed else set()
+        traced = jax.core.Tracer, type(get_opaque_trace_state())
+        for holder, contents in changed:
+            now = _contents(holder).items()
+            new = (value for key, value in now if value is not contents.get(key))
+            if id(holder) not in shared or State(*new).instances(traced):
+                _fill(holder, contents)
 
     def replace(self, new: Mapping[int, Any]) -> None:
         """Exchanges the objects that have these ids, wherever they can be written."""
@@ -61,6 +78,13 @@ class State:
             replaced = {key: _replaced(value, new) for key, value in contents.items()}
             if not _are_same(replaced, contents):
                 _fill(holder, replaced)
+            if type(holder) is types.FunctionType:
+                holder.__defaults__ = _replaced(holder.__defaults__, new)
+
+
+def _state_of_other_threads() -> State:
+    others = set(threading.enumerate()) - {threading.current_thread()}
+    return State(*map(vars, others))
 
 
 def _may_enter(value: Any) -> bool:
@@ -88,12 +112,22 @@ def _contents(holder: Any) -> Contents:
 
 
 def _fixed_parts(value: Any) -> Iterator[Any]:
-    if type(value).__dictoffset__:
+    kind = type(value)
+    if kind.__dictoffset__:
         yield vars(value)
-    if issubclass(type(value), _READ_ONLY):
+    is_iterator = kind.__module__ in ("builtins", "itertools") and issubclass(kind, _ITERATORS)
+    is_memo = kind is _MEMO and value.cache_info().maxsize is None
+    if issubclass(kind, _READ_ONLY) or is_iterator or is_memo:
         yield from gc.get_referents(value)
-    elif type(value) is types.FunctionType:
-        yield from (value.__closure__, value.__defaults__)
+    elif kind is types.FunctionType:
+        yield from (value.__closure__, value.__defaults__, value.__kwdefaults__)
+
+
+def _own_methods(kind: type) -> list[Any]:
+    """Those that the user wrote. They may name globals."""
+    members = (member for base in kind.__mro__ for member in vars(base).values())
+    methods = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
+    return [f for f in methods if inspect.isfunction(f) and not is_library(f.__code__.co_filename)]
 
 
 def _names(code: types.CodeType) -> Iterator[str]:
@@ -123,8 +157,7 @@ def _are_same(a: Contents, b: Contents) -> bool:
 
 def _fill(holder: Any, contents: Contents) -> None:
     """Goes around the holder's own setters, which may refuse or have effects."""
-    if _are_same(present := _contents(holder), contents):
-        return
+    present = _contents(holder)
     if isinstance(holder, types.FunctionType):
         holder = holder.__globals__
     if isinstance(holder, dict):

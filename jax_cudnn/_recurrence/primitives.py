@@ -140,6 +140,8 @@ def operation_of(equation: JaxprEqn, rounds: bool = True) -> Operation:
         found = Operation(name, "rintf({0})" if is_even else "roundf({0})", (method,))
     elif name == "select_n" and (kinds[0] != "bool" or len(kinds) != 3):
         raise UnsupportedError("a selection by an integer")
+    elif name in ("is_finite", "eq") and operand_types(equation)[0].dtype == np.float16:
+        raise UnsupportedError("a test that float16's overflow may decide")  # A cell has none.
     elif name in _FORMS[kind] or name == "pow":
         found = Operation(name, _FORMS["float" if name == "pow" else kind][name])
     if found is None:

@@ -62,7 +62,7 @@ def may_be_quick(cell: Cell) -> bool:
     layout = cell.layouts()[0]
     unknown = _Value(_UNBOUNDED)
     sums = [unknown] * len(layout.sums)
-    old = [_Value({None: (0, 0), n: (1, 1)}) for n in layout.old]
+    old = [_Value({None: (0, 0), n: (1, 1)}, _Error.SQUASHED) for n in layout.old]
     # A value that all units share, such as a mask, can't set them apart.
     scalars = [_Value({None: (0, 1)})] * cell.scalar_count
     tree = jax.tree.structure(cell.layouts()[1])
@@ -83,18 +83,21 @@ def may_be_quick(cell: Cell) -> bool:
         if stage.kind == Kind.PRODUCT
     ]
     return all(_stays_bounded(value, bounded) for value in multiplied) and all(
-        value.error == _Error.SQUASHED for value in (*multiplied, *state, *outputs)
+        value.error <= _Error.SQUASHED for value in (*multiplied, *state, *outputs)
     )
 
 
 class _Error(enum.IntEnum):
     """What has become of the products' errors in a value."""
 
-    SQUASHED = enum.auto()  # or it has none
+    NONE = enum.auto()
+    SQUASHED = enum.auto()
     POOLED = enum.auto()  # over the units, as in a norm's statistics
     ABSOLUTE = enum.auto()
     MAGNIFIED = enum.auto()
 
+
+_OF_EACH_UNIT = _Error.SQUASHED, _Error.ABSOLUTE
 
 Interval = tuple[float, float]
 Bounds = dict[int | None, Interval]  # on each old state's coefficient, and under None on the rest
@@ -102,7 +105,7 @@ Bounds = dict[int | None, Interval]  # on each old state's coefficient, and unde
 
 class _Value(NamedTuple):
     bounds: Bounds
-    error: _Error = _Error.SQUASHED
+    error: _Error = _Error.NONE
 
 
 _UNBOUNDED: Bounds = {None: (-math.inf, math.inf)}
@@ -115,15 +118,20 @@ _STEADY = _COPIES | {"add", "sub", "neg", "mul", "square", "abs", "max", "min", 
 def _error_after(kind: Kind, error: _Error) -> _Error:
     if kind == Kind.PRODUCT:
         return _Error.ABSOLUTE
-    return _Error.POOLED if error == _Error.ABSOLUTE and kind != Kind.KEEP else error
+    return _Error.POOLED if error in _OF_EACH_UNIT and kind != Kind.KEEP else error
 
 
 def _stays_bounded(value: _Value, bounded: set[int | None], state: int | None = None) -> bool:
     """A state may also keep up to all of its old value, as an LSTM's memory does."""
     return all(
-        math.isfinite(high - low) if key in bounded else key == state and -1 <= low <= high <= 1
+        _is_moderate(low, high) if key in bounded else key == state and -1 <= low <= high <= 1
         for key, (low, high) in value.bounds.items()
     )
+
+
+def _is_moderate(low: float, high: float) -> bool:
+    """Whether values up to these bounds neither flush, nor make their neighbours flush."""
+    return low == high == 0 or 2**-10 <= max(-low, high) <= 2**6
 
 
 def _of(constant: Any, _: Any) -> _Value:
@@ -138,16 +146,12 @@ def _apply(equation: JaxprEqn, operands: list[_Value]) -> Sequence[_Value]:
     error = max(value.error for value in operands)
     if name == "integer_pow" and equation.params["y"] > 0:
         name = "square"
-    is_steady = name in _STEADY or (name == "div" and operands[1].error < _Error.ABSOLUTE)
-    if error != _Error.MAGNIFIED and (name in _RANGES or _clips(name, bounds)):
+    is_steady = name in _STEADY or (name == "div" and operands[1].error not in _OF_EACH_UNIT)
+    if name in _RANGES and error not in (_Error.NONE, _Error.MAGNIFIED):
         error = _Error.SQUASHED
-    elif error == _Error.ABSOLUTE and not is_steady:
+    elif not is_steady and any(value.error in _OF_EACH_UNIT for value in operands):
         error = _Error.MAGNIFIED
     return [_Value({None: (0, 1)} if result.dtype == np.bool_ else bounds, error)]
-
-
-def _clips(name: str, bounds: Bounds) -> bool:
-    return name in ("max", "min", "clamp") and _stays_bounded(_Value(bounds), {None})
 
 
 def _bounds(name: str, operands: list[Bounds]) -> Bounds:

@@ -1,14 +1,18 @@
 """Follows a derivative through a body. A symbolic zero is not 0.0: it meets no slope and no NaN."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import jax
 
 from jax_cudnn import _jaxprs
 from jax_cudnn._recurrence.primitives import FLAT
 from jax_cudnn._scan import axes
 from jax_cudnn._scan.body import Body, Node, Value
 from jax_cudnn._scan.cut import Cycle
+from jax_cudnn._transforms.derivatives import hold_others, only
 
 # Their slopes are finite whatever their operands hold, so they turn a 0 into a 0.
 _HARMLESS = axes.MOVEMENTS | {"add", "sub", "neg", "max", "min", "select_n", "convert_element_type"}
@@ -45,14 +49,15 @@ def flow_through(body: Body, cycle: Cycle, moving: set[Value], reached: set[Valu
     return Flow(rules, frozenset(sinks - reached if may_give_nan else ()))
 
 
-def meets_zero_tangents(cycle: Cycle, moving: set[Value]) -> bool:
-    """Whether forward mode would multiply a 0.0 by a slope that is infinite at finite values."""
-    return any(
-        node.name not in _HARMLESS | {"mul", "dot_general"} and source not in moving
-        for node in cycle.nodes
-        for source, _ in _edges([node])
-        if source.constant is None
-    )
+def has_plain_slopes(cycle: Cycle, moving: set[Value]) -> bool:
+    """Whether it has no custom rule, and no slope that could turn a tangent of 0.0 into NaN."""
+
+    def is_plain(node: Node) -> bool:
+        if node.name == "mul":
+            return all(v in moving or v.constant is not None for v, _ in _edges([node]))
+        return node.name in _HARMLESS | FLAT | {"dot_general", "tanh", "logistic"}
+
+    return all(map(is_plain, cycle.nodes))
 
 
 def _is_harmless(node: Node) -> bool:
@@ -64,11 +69,33 @@ def _edges(nodes: Iterable[Node]) -> Iterator[tuple[Value, Value]]:
     """From each operand to each result that has a slope in it."""
     for node in nodes:
         if node.name not in FLAT:
-            floats = (
-                [v for v in side if _jaxprs.is_float(v.aval)]
-                for side in (node.invars, node.outvars)
-            )
-            yield from itertools.product(*floats)
+            operands, results = _floats(node.invars), _floats(node.outvars)
+            edges = itertools.product(operands, results)
+            is_tangled = len(results) > 1 and node.name not in axes.MOVEMENTS
+            yield from itertools.compress(edges, _slopes(node)) if is_tangled else edges
+
+
+@functools.lru_cache(maxsize=256)
+def _slopes(node: Node) -> Iterable[bool]:
+    """For each float operand, whether each float result has a slope in it, as JAX finds."""
+    moves = tuple(_jaxprs.is_float(value.aval) for value in node.invars)
+
+    def push_forward(tangents: Any, operands: Any) -> Any:
+        function = hold_others(functools.partial(_jaxprs.evaluate, node.equation), moves, operands)
+        found = jax.jvp(function, only(moves, operands), tangents)[1]
+        return only(tuple(_jaxprs.is_float(value.aval) for value in node.outvars), found)
+
+    types = [value.aval for value in node.invars]
+    try:
+        jaxpr = jax.make_jaxpr(push_forward)(only(moves, types), types).jaxpr
+    except Exception:  # It has no derivative, which JAX reports if it needs one.
+        return itertools.repeat(True)
+    needs = [_jaxprs.operands_for(jaxpr, n) for n in range(len(jaxpr.outvars))]
+    return [flags[n] for n in range(sum(moves)) for flags in needs]
+
+
+def _floats(values: Iterable[Value]) -> list[Value]:
+    return [value for value in values if _jaxprs.is_float(value.aval)]
 
 
 def _closure(seeds: Iterable[Value], edges: Sequence[tuple[Value, Value]]) -> set[Value]:

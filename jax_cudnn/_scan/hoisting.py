@@ -34,7 +34,7 @@ _KNOWN = """
     sharding_constraint shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi
     slice sort split sqrt square squeeze stack stage stop_gradient sub svd tan tanh tanpi
     threefry2x32 tile top_k transpose triangular_solve tridiagonal_solve unstack xor zeros_like zeta
-    jax_cudnn jax_cudnn_choice jax_cudnn_loop
+    jax_cudnn jax_cudnn_choice jax_cudnn_loop jax_cudnn_shortcut
 """
 _NAMES = frozenset(_KNOWN.split())
 
@@ -70,12 +70,11 @@ def _names_in(equation: JaxprEqn) -> set[str]:
 
 
 def _held_equations(equation: JaxprEqn) -> Iterator[JaxprEqn]:
-    """Those of the programs that it holds, and of the derivatives that the user gave them."""
+    """Those of the programs that it holds, and of their custom derivatives."""
     inner = list(_jaxprs.inner_equations(equation))
     yield from inner
     for call in filter(_jaxprs.has_own_rule, (equation, *inner)):
-        if not _jaxprs.is_from_jax(call):
-            yield from _rule_equations(call)
+        yield from _rule_equations(call)
 
 
 def _rule_equations(call: JaxprEqn) -> Iterator[JaxprEqn]:

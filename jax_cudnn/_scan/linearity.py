@@ -68,7 +68,15 @@ def _apply(equation: JaxprEqn, operands: list[_Form]) -> list[_Form]:
     if _Form.OFFSET in forms or ({_Form.SCALED, _Form.FIXED} <= forms and name not in _SCALINGS):
         form = _Form.OFFSET
     elif _Form.SCALED in forms:
-        form = _Form.SCALED
+        form = _Form.OFFSET if _rounds(equation) else _Form.SCALED
     else:
         form = operands[0] if name in _COPIES else _Form.FIXED
     return [form] * len(equation.outvars)
+
+
+def _rounds(equation: JaxprEqn) -> bool:
+    """JAX takes rounding to be linear, but a rounded sum is not the sum of rounded terms."""
+    if equation.primitive.name == "convert_element_type":
+        (old,), (new,) = _jaxprs.operand_types(equation), _jaxprs.result_types(equation)
+        return new.dtype.itemsize < old.dtype.itemsize
+    return equation.primitive.name == "reduce_precision"

@@ -76,11 +76,11 @@ class Loop:
         return *constants, *self._packed(old), *inputs
 
     def needs_operands(self, moves: Flags) -> bool:
-        """Whether forward mode, or the gradient of some result alone, needs another run."""
+        """Whether forward mode, a second derivative or one result's gradient needs another run."""
         moving, cycles = self._moving(moves), [r.cycle for r in self.recurrences.values()]
         results = {*self.body.new, *self.body.outputs}
         alone = (flow.with_gradients(self.body, [value]) for value in results)
-        return any(flow.meets_zero_tangents(cycle, moving) for cycle in cycles) or any(
+        return not all(flow.has_plain_slopes(cycle, moving) for cycle in cycles) or any(
             flow.flow_through(self.body, cycle, moving, reached).unreached
             for reached, cycle in itertools.product(alone, cycles)
         )

@@ -1,7 +1,7 @@
 """The primitive that stands for fused scans until JAX has shown what it wants of them.
 
 It keeps the scans as they were written. Those serve whatever the kernels can't do in the same way:
-transposing, checking, and any transformation in which our own code fails.
+transposing, checking, second derivatives, and any transformation in which our own code fails.
 """
 
 import dataclasses
@@ -15,12 +15,14 @@ from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching
 
 from jax_cudnn._dispatch import with_fallback
+from jax_cudnn._jaxprs import is_float
 from jax_cudnn._scan.loop import Flags
 from jax_cudnn._scan.members import Members, Plan
 from jax_cudnn._sources import source_of
 from jax_cudnn._transforms import checking, derivatives, mapping
 from jax_cudnn._transforms.derivatives import hold_others, only, spread
 from jax_cudnn._transforms.kernel import Arrays, Function, define_as
+from jax_cudnn._transforms.shortcut import shortcut
 
 
 def run_fused(members: Members, operands: Sequence[Any]) -> Arrays:
@@ -75,14 +77,7 @@ def _vmap(operands: Arrays, dims: Sequence[int | None], *, call: _Call, **_: Any
     result_dims = [0 if flag else None for flag in is_mapped]
     if size == 0:
         return jax.vmap(call.as_written, tuple(dims), result_dims)(*operands), result_dims
-
-    def vmap(function: Function) -> Function:
-        def mapped(*operands: jax.Array) -> Arrays:
-            results = jax.vmap(function, tuple(dims))(*operands)
-            return [a if flag else a[0] for a, flag in zip(results, is_mapped, strict=True)]
-
-        return mapped
-
+    vmap = functools.partial(mapping.vmap_only, dims=dims, is_mapped=is_mapped)
     members = call.members.mapped(size, tuple(dim is not None for dim in dims))
     return _bind(_Call(members, call.has_x64, (*call.maps, vmap)), operands), result_dims
 
@@ -98,20 +93,41 @@ def _differentiate(call: _Call, program: Any, primals: Arrays, tangents: Sequenc
     members, moves = call.members, tuple(map(derivatives.moves, tangents))
     has_tangent, function = members.with_tangents(moves), call.fused(members.plan(moves))
 
+    needs_operands = members.needs_operands(moves)
+    # A second derivative must then not reach the kernels.
+    fixed = list(map(_without_tangent, primals)) if needs_operands else primals
+
     def moving_results(*moving: jax.Array) -> Any:
-        results = hold_others(function, moves, primals)(*moving)
+        results = hold_others(function, moves, fixed)(*moving)
         return only(has_tangent, results), results
 
     try:
-        _, linear, results = jax.linearize(moving_results, *only(moves, primals), has_aux=True)
+        _, linear, results = jax.linearize(moving_results, *only(moves, fixed), has_aux=True)
     except NotImplementedError:  # Before JAX 0.12, some "hijax" primitives have only a `vjp`.
-        linear, results = None, function(*primals)
-    needs_operands = linear is None or members.needs_operands(moves)
+        linear, results, needs_operands = None, function(*primals), True
+    if needs_operands:
+        results = _with_slopes_as_written(call, moves, primals, results)
     types = [jax.typeof(result).to_tangent_aval() for result in results]
     kept, tree = jax.tree.flatten((linear, primals if needs_operands else None))
     derivative = _Derivative(tree, tuple(only(has_tangent, types)), call, moves)
     found = derivative.bind(kept, only(moves, tangents), program) if any(has_tangent) else ()
     return results, spread(has_tangent, found, list(map(ad.Zero, types)))
+
+
+def _without_tangent(array: jax.Array) -> jax.Array:
+    return jax.lax.stop_gradient(array) if is_float(jax.typeof(array)) else array
+
+
+def _with_slopes_as_written(call: _Call, moves: Flags, primals: Arrays, results: Arrays) -> Arrays:
+    """For a second derivative, which meets the bodies of the rules that the first has applied."""
+
+    def differentiated(*operands: jax.Array) -> Arrays:
+        function = hold_others(call.as_written, moves, primals := operands[len(results) :])
+        return jax.vjp(
+            lambda *moving: ((), function(*moving)), *only(moves, primals), has_aux=True
+        )[2]
+
+    return shortcut(lambda *a: list(a[: len(results)]), differentiated, [*results, *primals])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -130,20 +146,32 @@ class _Derivative(derivatives.Derivative):
         return jax.jvp(function, only(self.moves, primals), list(tangents))[1]
 
     def pull_back(self, kept: Any, cotangents: Sequence[Any], types: Sequence[Any]) -> list[Any]:
-        (linear, primals), members = kept, self.call.members
+        members = self.call.members
         is_given = tuple(not isinstance(cotangent, ad.Zero) for cotangent in cotangents)
         is_used = tuple(map(bool, spread(members.with_tangents(self.moves), is_given)))
-        given, plan = only(is_given, cotangents), members.plan(self.moves, is_used)
-        if primals is None or (linear and plan == members.plan(self.moves)):
-            like = map(derivatives.zeros, types)
-            gradients = jax.linear_transpose(lambda *t: only(is_given, linear(*t)), *like)(given)
+        plan = members.plan(self.moves, is_used)
+        operands, tree = jax.tree.flatten((*kept, only(is_given, cotangents)))
+
+        def start_over(function: Function, *operands: jax.Array) -> Arrays:
+            _, primals, given = jax.tree.unflatten(tree, operands)
+            restricted = self._restricted(function, primals, is_used)
+            return list(jax.vjp(restricted, *only(self.moves, primals))[1](given))
+
+        def on_kernels(*operands: jax.Array) -> Arrays:
+            linear, primals, given = jax.tree.unflatten(tree, operands)
+            if primals is None or (linear and plan == members.plan(self.moves)):
+                like = map(derivatives.zeros, types)
+                return jax.linear_transpose(lambda *t: only(is_given, linear(*t)), *like)(given)
+            return self.call.attempt(
+                lambda: start_over(self.call.fused(plan), *operands),
+                lambda function: start_over(function, *operands),
+            )
+
+        if kept[1] is None:
+            gradients = on_kernels(*operands)
         else:
-
-            def start_over(function: Function) -> Any:
-                restricted = self._restricted(function, primals, is_used)
-                return jax.vjp(restricted, *only(self.moves, primals))[1](given)
-
-            gradients = self.call.attempt(lambda: start_over(self.call.fused(plan)), start_over)
+            as_written = functools.partial(start_over, self.call.as_written)
+            gradients = shortcut(on_kernels, as_written, operands)
         is_reached = only(self.moves, members.with_gradients(is_used))
         return spread(tuple(is_reached), list(itertools.compress(gradients, is_reached)))
 

@@ -37,6 +37,18 @@ def loop(function: Function, operands: Arrays, dims: Sequence[int | None]) -> Ar
     return jax.lax.map(step, mapped)
 
 
+def vmap_only(
+    function: Function, dims: Sequence[int | None], is_mapped: Sequence[bool]
+) -> Function:
+    """`jax.vmap`, where the results that aren't mapped are known to be the same for all."""
+
+    def mapped(*operands: jax.Array) -> Arrays:
+        results = jax.vmap(function, tuple(dims))(*operands)
+        return [a if flag else a[0] for a, flag in zip(results, is_mapped, strict=True)]
+
+    return mapped
+
+
 def mapped_results(function: Function, operands: Arrays, dims: Sequence[int | None]) -> list[bool]:
     """Which of its results `vmap` would map."""
     flags: list[bool] = []

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import gc
 import itertools
+import threading
 import traceback
 import types
 import warnings
@@ -405,6 +406,71 @@ def test_errors_keep_their_tracebacks(around):
         around(jc.accelerate(lambda xs: layer(R, xs, faulty)))(XS)
     assert {"layer", "step", "faulty"} <= {frame.name for frame in traceback.extract_tb(raised.tb)}
     assert next(calls) == 1
+
+
+def test_an_error_in_jax_s_functions_runs_nothing_twice(around):
+    batches = iter([XS[..., 1:], XS])
+    with pytest.raises(TypeError):
+        around(jc.accelerate(lambda r: layer(r, jnp.dot(next(batches), r))))(R)
+    assert next(batches) is XS
+
+
+def test_a_rule_that_jax_would_not_run_draws_nothing():
+    draws = itertools.count()
+    noisy = jax.custom_vjp(lambda x: x)
+    noisy.defvjp(lambda x: (x, None), lambda _, dy: (dy + next(draws),))
+    found = jax.jit(jax.grad(jc.accelerate(lambda r: loss(noisy(r)))))(R)
+    assert next(draws) == 1
+    assert_close(found, jax.grad(loss)(R), 1e-4)
+
+
+class Logging:
+    def __call__(self, r):
+        LOG.append(loss(r))
+
+
+def test_a_method_may_store_an_array_in_a_global():
+    assert_close(jax.jit(lambda r: jc.accelerate(Logging())(r) or LOG.pop())(R), loss(R), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("hold", "take"),
+    [
+        (lambda y: lambda y=y: y, lambda f: f()),
+        (lambda y: lambda *, y=y: y, lambda f: f()),
+        (lambda y: {0: y}.values(), sum),
+        (lambda y: map(abs, [y * y]), next),
+    ],
+)
+def test_an_array_comes_out_of_a_function_or_an_iterator(hold, take):
+    found = jax.jit(lambda r: take(jc.accelerate(lambda r: hold(loss(r)))(r)))(R)
+    assert_close(found, take(hold(loss(R))), 1e-4)
+
+
+def test_an_array_comes_out_of_a_memo():
+    table = functools.cache(lambda: jnp.cos(R))
+    f = jc.accelerate(lambda r: loss(r * table()))
+    assert_close(jax.jit(lambda r: f(r) + f(r))(R), 2 * loss(R * np.cos(R)), 1e-4)
+
+
+def test_another_thread_s_work_is_not_taken_back():
+    loaded, starts, has_loaded, ends = [], *(threading.Event() for _ in range(3))
+
+    def load():
+        starts.wait(60)
+        loaded.append(XS)
+        has_loaded.set()
+        ends.wait(60)
+
+    def f(r):
+        starts.set()
+        has_loaded.wait(60)
+        return layer(r, loaded[0])
+
+    threading.Thread(target=load).start()
+    jc.explain(f, R)
+    ends.set()
+    assert len(loaded) == 1
 
 
 def test_other_errors():

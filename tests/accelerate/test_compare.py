@@ -129,6 +129,7 @@ def test_a_slow_step_is_not_run_often(as_on_a_gpu, monkeypatch):
 def test_the_persistent_cache_is_passed_over(as_on_a_gpu):
     def f():
         assert not jax.config.jax_enable_compilation_cache
+        return jnp.zeros(())
 
     assert jc.compare(f).plain and jax.config.jax_enable_compilation_cache
 
@@ -172,3 +173,10 @@ def test_an_equinox_model(as_on_a_gpu):
     models = pytest.importorskip("tests.accelerate.test_equinox")
     found = jc.compare(lambda model, x: jax.vmap(model)(x).sum(), models.model_of("GRUCell"), X)
     assert 0 < found.gradient_difference < 1e-4
+
+
+def test_bad_input(as_on_a_gpu):
+    with pytest.raises(TypeError, match="no array"):
+        jc.compare(lambda x: None, jnp.ones(3))
+    with pytest.raises(TypeError, match="grad must be"):
+        jc.compare(jnp.sin, jnp.ones(3), grad=(0, 1))

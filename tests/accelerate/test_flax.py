@@ -1,5 +1,6 @@
 """Stock Flax models, in linen and nnx."""
 
+import concurrent.futures
 import functools
 import importlib
 
@@ -285,9 +286,9 @@ def test_an_nnx_module_that_is_out_of_sight_runs_as_it_is(as_on_a_gpu):
         return [f(X), f(X)], state_of(Registry.model)
 
     with pytest.warns(RuntimeWarning, match="TraceContextError") as warned:
-        found = history(jc.accelerate)
+        found = jax.jit(lambda: history(jc.accelerate))()
     assert len(warned) == 1
-    assert_close(found, history(lambda f: f), 1e-4)
+    assert_close([found, history(jc.accelerate)], [history(lambda f: f)] * 2, 1e-4)
 
 
 @pytest.mark.parametrize("part", NNX_PARTS.values(), ids=NNX_PARTS)
@@ -306,3 +307,16 @@ def test_an_accelerated_nnx_module_in_a_model_has_gradients(as_on_a_gpu):
         return jax.tree.leaves(nnx.jit(nnx.grad(lambda model: model.rnn(X).sum()))(model))
 
     assert_close(gradients(jc.accelerate), gradients(lambda model: model), 1e-4)
+
+
+def test_an_eager_call_leaves_nnx_modules_to_their_trace(as_on_a_gpu):
+    """Another thread may use one meanwhile, and one that the call makes outlives it."""
+    given, made = nnx.BatchNorm(INPUTS, rngs=nnx.Rngs(0)), []
+
+    def f(x):
+        made.append(nnx.BatchNorm(INPUTS, rngs=nnx.Rngs(0)))
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            return pool.submit(given, x).result()
+
+    assert_close(jc.accelerate(f)(X), made[0](X), 1e-6)
+    assert_identical(given.mean[...], made[0].mean[...])

@@ -155,6 +155,98 @@ def test_a_rule_whose_value_is_not_its_function_s(make, is_perturbed, around, to
     agree(around, f, R, XS, tolerance=tolerance)
 
 
+def with_clipped_gradient():
+    function = jax.custom_vjp(lambda v: v)
+    function.defvjp(lambda v: (v, None), lambda _, g: (jnp.clip(g, -0.05, 0.05),))
+    return function
+
+
+def over_reverse(f):
+    return lambda r, xs: jax.jvp(lambda r: jax.grad(f)(r, xs), (r,), (r,))[1]
+
+
+def twice_reverse(f):
+    return jax.grad(lambda r, xs: (jax.grad(f)(r, xs) ** 2).sum())
+
+
+def for_each_example(f):
+    return lambda r, xs: over_reverse(lambda r, xs: jax.vmap(f, (None, 1))(r, xs).sum())(
+        r, xs[:, :, None]
+    )
+
+
+@pytest.mark.parametrize("around", [over_reverse, twice_reverse, for_each_example])
+@pytest.mark.parametrize("make", [with_clipped_gradient, with_soft_jvp])
+def test_a_second_derivative_meets_a_rule_s_body(make, around, tolerance):
+    function = make()
+
+    def f(r, xs):
+        ys = lax.scan(lambda h, x: both(0.5 * h + function(h) @ r + x), 0 * xs[0], xs)[1]
+        return (ys**2).mean()
+
+    agree(around, f, R, XS, tolerance=tolerance)
+
+
+def test_a_second_derivative_passes_over_what_has_no_tangent(tolerance):
+    def f(r, xs):
+        return lax.scan(lambda h, x: both(x ** (0.5 + 0.1 * jnp.tanh(h @ r))), H, xs)[1].sum()
+
+    agree(over_reverse, f, R, np.maximum(XS, 0), tolerance=tolerance)
+
+
+def test_forward_mode_passes_over_a_factor_of_infinity(tolerance):
+    def f(r, xs):
+        return lax.scan(lambda h, x: both(jnp.maximum(h * r[0] ** 2, x)), H - np.inf, xs)[1]
+
+    def around(f):
+        return lambda r, xs: jax.jvp(functools.partial(f, r), (xs,), (xs,))[1]
+
+    agree(around, f, R, XS, tolerance=tolerance)
+
+
+def test_a_gradient_reaches_only_its_own_operand_of_a_sort(tolerance):
+    def f(r, xs):
+        def step(h, x):
+            h = jnp.tanh(h @ r + x[0])
+            return h, lax.sort_key_val(x[1], h)[1] * x[0]
+
+        return lax.scan(step, H, (xs, jnp.sqrt(jax.nn.relu(xs) * r[0] ** 2)))[1].sum()
+
+    agree(jax.grad, f, R, XS, tolerance=tolerance)
+
+
+def test_a_weight_s_gradient_is_rounded_at_each_step(tolerance):
+    quantised = jax.custom_vjp(lambda r: r)
+    quantised.defvjp(lambda r: (r, None), lambda _, g: (g.astype("float8_e5m2").astype(g.dtype),))
+
+    def f(r, xs):
+        return lax.scan(lambda h, x: both(jnp.tanh(h @ quantised(r) + x)), H, xs)[1].sum()
+
+    agree(jax.grad, f, R, XS, tolerance=tolerance, launches=0)
+
+
+def test_a_rule_with_an_effect_runs_at_each_step(as_on_a_gpu):
+    calls = []
+
+    @jax.custom_gradient
+    def tap(r):
+        return r, lambda g: (jax.debug.callback(calls.append, g), g)[1:]
+
+    def f(r):
+        return lax.scan(lambda h, x: both(jnp.tanh(h @ tap(r) + x)), H, XS)[1].sum()
+
+    jax.jit(jax.grad(jc.accelerate(f)))(R)
+    jax.effects_barrier()
+    assert len(calls) == len(XS)
+
+
+def test_a_guard_against_float16_s_overflow_still_acts(tolerance):
+    def f(xs):
+        return lax.scan(lambda h, x: both(jnp.nan_to_num(h * 0.5 + x)), xs[0], xs)[1]
+
+    agree(lambda f: f, f, np.full(XS.shape, 4e4, np.float16), tolerance=tolerance, launches=0)
+
+
 def test_a_backward_rule_is_read_anew_for_each_program(tolerance):
     settings = {}
     scaled = jax.custom_vjp(lambda v: v)
