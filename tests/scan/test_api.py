@@ -136,7 +136,8 @@ def test_training_keeps_no_state_that_is_its_own_sum(transformed_tolerance):
     p, state, xs = loop.operands()
     _, pullback = jax.vjp(lambda r: loop.run(fused, p | {"r": r}, state, xs), p["r"])
     per_step = [each for each in jax.tree.leaves(pullback) if np.size(each) >= xs.size]
-    assert len(per_step) == 2  # the potentials, and the spikes for the matrix's gradient
+    made = [each for each in per_step if not np.array_equal(each, xs)]
+    assert len(made) == 2  # the potentials, and the spikes for the matrix's gradient
 
 
 def test_a_second_derivative_follows_the_forward_rule(transformed_tolerance):
