@@ -69,7 +69,9 @@ def lstm(tiling: str, dtype: str, batch: int, hidden: int, proj_size: int | None
 
 
 def exact(tiling: str, batch: int, hidden: int, proj_size: int | None = None) -> None:
-    cell = dataclasses.replace(cells.lstm(is_projected=bool(proj_size)), is_exact=True)
+    """An LSTM with a projection, or a GRU, whose three gates have a layout of their own."""
+    cell = cells.lstm(is_projected=True) if proj_size else cells.WITH_ONE_STATE["gru"]
+    cell = dataclasses.replace(cell, is_exact=True)
     sizes = STEPS, batch, hidden
     run, from_input = bare_recurrence(cell, "float32", tiling, *sizes, True, proj_size)
     check_finite(f"{tiling} exact, hidden {hidden}", with_gradients(run)(from_input))

@@ -45,7 +45,8 @@ float ExactlyInCluster(const Layer& layer, const Tiling& tiling, int k) {
   const int peers = tiling.blocks > 1 ? tiling.blocks : 0;
   const int sums = tiling.ThreadUnits() * layer.products[k].gates;
   const int turns = Ceiling(tiles.BusyWarps(), 4) * tiles.WarpRows();  // of a scheduler
-  const float work = turns * (0.082f + 0.0245f * tiles.WarpColumns() * tiling.GroupSequences());
+  const int runs = tiles.lane_rows * tiles.WarpColumns() * tiling.GroupSequences();  // of 8 each
+  const float work = turns * (0.082f + 0.006125f * runs);
   const float trip = 0.27f + 0.009f * sums + 0.016f * peers;
   return std::max(trip + work, tiling.Groups() * (work + 0.04f + 0.03f * sums));
 }

@@ -40,6 +40,19 @@ def test_highest_precision_on_each_kind_of_tiling(n, tiling, hidden):
     assert_identical(step(*operands), step(*operands))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("tiling", "hidden"), [("cluster_1x32x1", 30), ("cluster_3x32x8", 90), ("cluster_8x32x20", 256)]
+)
+def test_three_gates_on_clusters_of_odd_and_even_size(tiling, hidden):
+    case = Case("gru", 7, (23,), 8, hidden).but(precision="highest")
+    step, operands = (
+        with_gradients(functools.partial(on(tiling, case).run, "fused")),
+        case.operands(),
+    )
+    assert_close(step(*operands), reference(functools.partial(case.run, "xla"), *operands))
+
+
 @on_fused
 @pytest.mark.parametrize(
     "case",

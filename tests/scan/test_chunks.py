@@ -133,11 +133,14 @@ def test_a_reset_stops_a_nan_and_an_infinity():
 
 
 @pytest.mark.gpu
-def test_a_long_memory_of_a_large_mean_keeps_its_digits():
+@pytest.mark.parametrize(("rate", "mean", "noise"), [(1e-4, 300, 30), (1e-3, 1e6, 1)])
+def test_a_long_memory_of_a_large_mean_keeps_its_digits(rate, mean, noise):
     def average(scan, xs):
-        return scan(lambda h, x: both(h + 1e-4 * (x - h)), jnp.full(4, 300, xs.dtype), xs)[1] - 300
+        return (
+            scan(lambda h, x: both(h + rate * (x - h)), jnp.full(4, mean, xs.dtype), xs)[1] - mean
+        )
 
-    xs = 300 + normal(0, (40_000, 4), scale=30)
+    xs = mean + normal(0, (40_000, 4), scale=noise)
     ours, plain = (average(scan, xs) for scan in (fused, jax.lax.scan))
     with on_cpu_in_float64():
         exact = np.asarray(average(jax.lax.scan, np.float64(xs)))

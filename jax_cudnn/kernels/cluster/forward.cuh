@@ -124,7 +124,7 @@ struct Products {
             const int skip = W::Column(column) / kBlockTiles * OperandTile::kBlockScaleBytes;
             return scales_.template Read<float, kLaneSequences>(group, 0, skip)[n];
           },
-          [&](int row, int n, Pack<float, 4> value) {
+          [&](int row, int n, auto value) {
             sums_.Send(group, value, row, 0, n * sizeof(SumTile::lanes[0]));
           });
       sums_.Finish(group);
@@ -136,8 +136,7 @@ struct Products {
     Channels<k>::Operands::Port operands_{SharedOf<Channels, k>().operands, W::OperandOffset()};
     Channels<k>::Operands::Port scales_{SharedOf<Channels, k>().operands,
                                         OperandTile::ScaleOffset(W::kColumns, W::FirstSequence())};
-    Channels<k>::Sums::Port sums_{SharedOf<Channels, k>().sums,
-                                  W::SumOffset(W::Part() * W::kRows + W::Row(0))};
+    Channels<k>::Sums::Port sums_{SharedOf<Channels, k>().sums, W::ForwardSumOffset()};
   };
 
   // Returns whether this thread met an operand that the fixed scale doesn't serve.

@@ -9,6 +9,7 @@ namespace jax_cudnn::fused {
 struct WeightTiles {
   int rows, columns;
   bool is_exact;
+  int lane_rows;  // With 3, a warp takes 8 units of all three gates, so that no warp is idle.
 
   // Warps share out the rows. With few rows, or more columns than a warp can hold, they also halve
   // the columns, and each sum has two parts. Exact products are worth every warp that they can use.
@@ -20,7 +21,7 @@ struct WeightTiles {
   }
   constexpr int WarpRows() const { return Ceiling(rows * Parts(), kProductWarps); }
   constexpr int WarpColumns() const { return columns / Parts(); }
-  constexpr int BusyWarps() const { return rows / WarpRows() * Parts(); }
+  constexpr int BusyWarps() const { return rows / WarpRows() * Parts() * 4 / lane_rows; }
 };
 
 struct ClusterLayout {
@@ -31,7 +32,9 @@ struct ClusterLayout {
   // the same matrix, transposed.
   constexpr WeightTiles Weights(int k) const {
     const int own = layer.products[k].gates * tiling.block_units / 32, all = tiling.Units() / 32;
-    return {layer.is_backward ? all : own, layer.is_backward ? own : all, layer.is_exact};
+    if (layer.is_backward) return {all, own, layer.is_exact, 4};
+    const bool is_by_gate = layer.is_exact && layer.products[k].gates == 3 && own <= 6;
+    return {own, all, layer.is_exact, is_by_gate ? 3 : 4};
   }
 
   // A reduction's channel: two steps' parts from up to 16 blocks, each with its barrier.

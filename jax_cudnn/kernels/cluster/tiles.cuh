@@ -44,7 +44,7 @@ class WarpTiles {
  public:
   static constexpr int kRows = kTiles.rows, kColumns = kTiles.columns, kParts = kTiles.Parts();
   static constexpr int kWarpRows = kTiles.WarpRows(), kWarpColumns = kTiles.WarpColumns();
-  static constexpr int kBusyThreads = 32 * kTiles.BusyWarps();
+  static constexpr int kBusyThreads = 32 * kTiles.BusyWarps(), kLaneRows = kTiles.lane_rows;
 
   static bool IsIdle() { return threadIdx.x >= kCellThreads + kBusyThreads; }
   static unsigned Part() { return Warp() % kParts; }
@@ -61,6 +61,7 @@ class WarpTiles {
   static unsigned SumOffset(unsigned tile) {
     return SumTile::Offset(FirstSequence(), 32 * tile + RowLane() * 4);
   }
+  static unsigned ForwardSumOffset() { return SumOffset(Part() * kRows + Row(0)); }
 
  protected:
   static unsigned FirstColumn(int k) { return 32 * Column(k) + ColumnLane() * 8; }

@@ -154,5 +154,54 @@ class ExactWeights : public WarpTiles<kProduct> {
   float weights_[kWarpRows][4][8 * kWarpColumns];
 };
 
+// The same, where a lane has the three gates of one unit.
+template <int kProduct>
+class ExactGateWeights : public WarpTiles<kProduct> {
+  using Tiles = WarpTiles<kProduct>;
+  static constexpr int kPacks = 2 * Tiles::kWarpColumns;
+
+ public:
+  static unsigned OperandOffset() { return OperandTile::Offset(0, Tiles::FirstColumn(0)); }
+  static unsigned ForwardSumOffset() {
+    return SumTile::Offset(Tiles::FirstSequence(), 32 * Tiles::Part() * Tiles::kRows + Unit());
+  }
+
+  explicit ExactGateWeights(const Arguments& arguments) {
+    if (kProducts > 1 && Tiles::IsIdle()) return;
+    const Matrix<kProduct> matrix(arguments);
+#pragma unroll
+    for (int i = 0; i < 3 * kPacks; ++i) {
+      const int gate = i / kPacks, n = i % kPacks;
+      weights_[gate][n] = matrix.template Load<4>(gate, BlockInTeam() * kBlockUnits + Unit(),
+                                                  Tiles::FirstColumn(n / 2) + n % 2 * 4);
+    }
+  }
+
+  bool IsStreamed() const { return false; }
+
+  template <bool, int = 0, typename Port, typename Scales, typename Deliver>
+  void Multiply(const Port& operands, int group, Scales, Deliver deliver) const {
+    ExactSums<3> sums;
+#pragma unroll
+    for (int n = 0; n < kPacks; ++n) {
+      const auto operand = [&](unsigned sequence) {
+        return operands.template Read<float, 4>(group, n / 2,
+                                                OperandTile::Offset(sequence, n % 2 * 4));
+      };
+      sums.Add([&](int gate) { return weights_[gate][n]; }, operand);
+    }
+    sums.AddOverLanes();
+#pragma unroll
+    for (int gate = 0; gate < 3; ++gate)
+      deliver(gate * kBlockTiles, 0, Pack<float, 1>::Of([&](int) { return sums.Total(0, gate); }));
+  }
+
+ private:
+  static unsigned Unit() { return 8 * Tiles::Row(0) + RowLane(); }
+
+  Pack<float, 4> weights_[3][kPacks];
+};
+
 template <int k>
-using Weights = Conditional<kHasExactProducts, ExactWeights<k>, QuickWeights<k>>;
+using Weights = Conditional<WarpTiles<k>::kLaneRows == 3, ExactGateWeights<k>,
+                            Conditional<kHasExactProducts, ExactWeights<k>, QuickWeights<k>>>;

@@ -74,9 +74,11 @@ class Chunk {
     for (int i = 0; i < kRun; ++i) {
       if (i < count_) slope *= SlopeOf(rows_, run_[i], own);
     }
-    own[0][0][0] = 0;
-    Compose<0>(first, slope, own[0][0][0], last);
-    return __syncthreads_and(Compose<1>(first, slope, own[0][0][0], last));
+    float& guess = own[0][0][0] = 0;
+    Compose<0>(first, slope, guess, last);
+    // Steps too small to move a large state can't correct a guess either, so it stays where it is.
+    if (fabsf(guess - first) <= 0x1p-13f * fabsf(first)) guess = first;
+    return __syncthreads_and(Compose<1>(first, slope, guess, last));
   }
 
   // Steps from `start`, and corrects it. Fails if errors would grow, or near float32's range, where
