@@ -18,7 +18,7 @@ import pytest
 
 import jax_cudnn as jc
 from tests import stand_in
-from tests.accelerate.support import equations_of, kernels_of
+from tests.accelerate.support import equations_of, is_upgraded, kernels_of
 from tests.accelerate.test_walking import XS, R, layer
 from tests.checks import assert_close, run_python
 
@@ -415,6 +415,7 @@ def test_an_error_in_jax_s_functions_runs_nothing_twice(around):
     assert next(batches) is XS
 
 
+@pytest.mark.skipif(is_upgraded("custom_vjp"), reason="such a rule is traced to see if it changes")
 def test_a_rule_that_jax_would_not_run_draws_nothing():
     draws = itertools.count()
     noisy = jax.custom_vjp(lambda x: x)

@@ -178,6 +178,8 @@ def for_each_example(f):
 @pytest.mark.parametrize("around", [over_reverse, twice_reverse, for_each_example])
 @pytest.mark.parametrize("make", [with_clipped_gradient, with_soft_jvp])
 def test_a_second_derivative_meets_a_rule_s_body(make, around, tolerance):
+    if make is with_soft_jvp and is_upgraded("custom_jvp") and jax.__version_info__ < (0, 12):
+        pytest.skip("plain JAX's two modes then disagree")
     function = make()
 
     def f(r, xs):
