@@ -13,7 +13,7 @@ from jax_cudnn._shapes import Size, is_symbolic
 # With fewer channels in a group, XLA often finds cuDNN's full float32 engines to be the fastest.
 # Stencils and filters, whose terms cancel, rely on that.
 _FEWEST_TF32_CHANNELS = 16
-_TILE_CHANNELS = 16  # that a tensor core multiplies at once
+_TILE_CHANNELS = 64  # of the engines that join groups
 
 
 def with_enough_digits(problem: Problem, inputs: Size, outputs: Size) -> Problem:

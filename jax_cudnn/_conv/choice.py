@@ -57,7 +57,7 @@ def by_use(
             return xla, problem
         if may_fuse and ranking.fused_is_fastest(problem, batch, outputs, use):
             return fused, problem
-        groups = problem.groups * use.members * use.examples
+        groups = problem.groups * use.members  # Examples are groups only of the weight gradient.
         is_safe = may_take_cudnn and accuracy.keeps_groups_apart(groups, inputs, outputs)
         if is_safe and ranking.cudnn_beats_xla(problem, batch, inputs, outputs, use):
             return cudnn, problem

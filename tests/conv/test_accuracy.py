@@ -62,7 +62,7 @@ def test_narrow_groups_are_left_to_xla(with_a_gpu, groups, expected):
         numbers = "NWC", "WIO", "NWC"
         return jax.lax.conv_general_dilated(x, w, (1,), "SAME", None, (2,), numbers, groups)
 
-    x, w = normal(0, (8, 4096, 32)), normal(1, (3, 32 // groups, 32))
+    x, w = normal(0, (8, 4096, 128)), normal(1, (3, 128 // groups, 128))
     assert precisions(jc.accelerate(stock), x, w) == expected
 
 

@@ -46,7 +46,7 @@ DENSE = {
     "transposed": convolution((4, 4), (16, 16), spread=2, padding=(2, 2)),
     "transposed to 3": convolution((3, 3), (16, 3), spread=2, padding=(1, 2)),
     "transposed to 1": convolution((4,), (8, 1), spread=2, padding=(0, 1)),
-    "grouped": convolution((3,), (64, 64), dilation=2, padding=(3, -1), groups=4),
+    "grouped": convolution((3,), (256, 256), dilation=2, padding=(3, -1), groups=4),
 }
 DEPTHWISE = {
     "transposed": convolution((4, 3), (8, 8), spread=2, groups=8),
@@ -105,6 +105,18 @@ def check(run, shapes, implementation, dtype):
 @pytest.mark.parametrize("name", DENSE)
 def test_on_cudnn(implementation, name, dtype):
     check(*DENSE[name], implementation, dtype)
+
+
+@pytest.mark.gpu  # The stand-in's weight gradient is XLA's, which mixes groups on a CPU.
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("channels", [4, 16, 32])
+def test_an_example_s_gradients_are_its_own(channels, dtype):
+    run, (x_shape, w_shape) = convolution((3,), (channels,) * 2, dilation=2, padding=(3, -1))
+    xs, w = np.ones((8, *x_shape), jnp.dtype(dtype)), np.ones(w_shape, jnp.dtype(dtype))
+    xs[2, 0, 3, 0] = np.nan
+    gradients = jax.grad(lambda x, w: (run(None, x, w) ** 2).sum(), (0, 1))
+    for gradient in jax.jit(jax.vmap(gradients, (0, None)))(xs, w):
+        assert [n for n, own in enumerate(gradient) if np.isnan(own).any()] == [2]
 
 
 @pytest.mark.parametrize("name", DEPTHWISE)
