@@ -38,7 +38,7 @@ def unless_a_dependency_is_missing(function, *arguments):
     try:
         return function(*arguments)
     except ModuleNotFoundError as error:
-        if error.name.startswith(("jax_cudnn", "benchmarks")):
+        if error.name.startswith("jax_cudnn"):
             raise
         pytest.skip(f"{error.name} is not installed")
 

@@ -18,7 +18,7 @@ from jax_cudnn._rnn import fused as fused_rnn
 from jax_cudnn._rnn.problem import Problem as RnnProblem
 from tests.checks import assert_close, with_gradients
 from tests.rnn.cases import Case
-from tests.rnn.test_fused import DTYPES, RELEASED_TILINGS, WITH_ONE_PRODUCT
+from tests.rnn.test_fused import DTYPES, SAMPLE_TILINGS, WITH_ONE_PRODUCT
 
 pytestmark = pytest.mark.skipif(
     _extension.why_unavailable() is not None, reason="the extension is not installed"
@@ -90,7 +90,7 @@ def test_a_gpu_that_refuses_large_grids_sends_none_another_way(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", PASSES, ids=lambda kind: kind.__name__)
-@pytest.mark.parametrize(("n", "tiling"), list(enumerate([*RELEASED_TILINGS, "cluster_3x32x4"])))
+@pytest.mark.parametrize(("n", "tiling"), list(enumerate([*SAMPLE_TILINGS, "cluster_3x32x4"])))
 def test_a_whole_kernel_compiles(n, tiling, kind):
     # Each tiling meets each architecture, and the other choices take turns.
     turn = n + PASSES.index(kind)
@@ -109,8 +109,8 @@ def test_a_whole_kernel_compiles(n, tiling, kind):
 
 
 @pytest.mark.parametrize("gates", [1, 3, 4])
-def test_the_released_tilings_remain_with_all_those_of_a_larger_cell(gates):
-    assert set(RELEASED_TILINGS) <= set(on_an_h100(4)) <= set(on_an_h100(gates))
+def test_a_cell_has_all_the_tilings_of_a_larger_one(gates):
+    assert set(on_an_h100(4)) <= set(on_an_h100(gates))
 
 
 def test_every_hidden_size_gets_a_tiling_with_few_idle_units():

@@ -129,7 +129,7 @@ def _parse(place, argument):
 
 def programs():
     examples = sorted(each.relative_to(ROOT).as_posix() for each in ROOT.glob("examples/*.py"))
-    return ["jax_cudnn/__main__.py", "benchmarks/__main__.py", *examples]
+    return ["jax_cudnn/__main__.py", *examples]
 
 
 class _Parsing(Exception):

@@ -25,7 +25,7 @@ from tests.checks import (
 from tests.rnn.cases import BOTH, MODES, Case, on_fused, random_case
 
 DTYPES = ("float32", "bfloat16", "float16")
-RELEASED_TILINGS = [
+SAMPLE_TILINGS = [
     f"cluster_{sizes}"
     for sizes in (
         *("1x32x8", "1x64x4", "1x64x8", "4x32x4", "1x128x4", "2x64x16", "8x32x4"),
@@ -78,10 +78,10 @@ def random_fused_case(seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tiling", RELEASED_TILINGS)
+@pytest.mark.parametrize("tiling", SAMPLE_TILINGS)
 @pytest.mark.parametrize("mode", MODES[:3])
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_every_released_tiling(dtype, mode, tiling):
+def test_each_kind_of_cluster(dtype, mode, tiling):
     check_tiling(dtype, mode, tiling, has_flags=True)
 
 
@@ -101,8 +101,8 @@ def check_tiling(dtype, mode, tiling, has_flags):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("n", "tiling"), list(enumerate(RELEASED_TILINGS)))
-def test_every_released_tiling_clips(n, tiling):
+@pytest.mark.parametrize(("n", "tiling"), list(enumerate(SAMPLE_TILINGS)))
+def test_each_kind_of_cluster_clips(n, tiling):
     hidden = units_of(tiling)
     # Every c is far inside or outside the bounds, so that rounding moves none across.
     options = {"tuning": jc.Tuning(algorithm=tiling), "cell_clip": (-9.0, 0.5)}

@@ -11,7 +11,7 @@ import pytest
 import jax_cudnn as jc
 from tests.checks import assert_close, reference, with_gradients
 from tests.rnn.cases import MODES, Case, on_fused
-from tests.rnn.test_fused import DTYPES, RELEASED_TILINGS, units_of
+from tests.rnn.test_fused import DTYPES, SAMPLE_TILINGS, units_of
 
 
 def errors(case, implementation, operands, expected, scale=1.0):
@@ -167,7 +167,7 @@ def test_an_infinite_bias_shuts_a_gate(implementation, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("n", "tiling"), list(enumerate([*RELEASED_TILINGS, "cluster_3x32x4"])))
+@pytest.mark.parametrize(("n", "tiling"), list(enumerate([*SAMPLE_TILINGS, "cluster_3x32x4"])))
 def test_float32_keeps_its_digits_when_all_is_tiny(n, tiling):
     case = Case(MODES[n % 3], 9, (5,), 8, units_of(tiling) - n % 2 * 4, biases=(), has_state=False)
     weights, x, _ = case.operands()
