@@ -20,6 +20,9 @@ from jax_cudnn._notes import ASKED_FOR_XLA, Verdict
 from jax_cudnn._shapes import Size, is_symbolic
 from jax_cudnn._sources import source_of
 
+# Under it, a program is traced as it would be on a GPU. `jit` keys its caches on it.
+assuming_gpu = jax.make_user_context(False)
+
 
 def choose(implementations: Mapping[str, ModuleType], name: str | None, problem: Any) -> ModuleType:
     """The implementation named, or the first that can take the problem.
@@ -58,7 +61,7 @@ def verdict_among(
 
 
 def has_choice(implementation: str | None) -> bool:
-    return implementation is None and _can_use_gpu()
+    return implementation is None and (assuming_gpu.value or _can_use_gpu())
 
 
 def is_debugging() -> bool:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import operator
-import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +11,8 @@ import jax
 from jax.extend import linear_util, source_info_util
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
 from jax.interpreters import partial_eval
+
+from jax_cudnn._sources import is_from_jax
 
 # Those that only wrap a program, and the names that its parameter has had.
 _CALLS = dict.fromkeys(("jit", "remat2", "closed_call", "eval_jaxpr"), ("jaxpr", "call_jaxpr"))
@@ -120,11 +121,16 @@ def has_own_rule(equation: JaxprEqn) -> bool:
     return name_of(equation) in _WITH_RULES
 
 
+def file_of(program: Any) -> str:
+    """That of the function that was traced."""
+    return program.jaxpr.debug_info.func_filename or ""
+
+
 def only_restates_derivative(equation: JaxprEqn) -> bool:
     """Whether its rule is one that JAX has only to keep less, and so can be dropped."""
-    function = called_program(equation).jaxpr.debug_info
-    is_from_jax = (function.func_filename or "").startswith(os.path.dirname(jax.__file__) + os.sep)
-    return is_from_jax and function.func_name in ("_softmax", "_logsumexp_impl")
+    program = called_program(equation)
+    name = program.jaxpr.debug_info.func_name
+    return is_from_jax(file_of(program)) and name in ("_softmax", "_logsumexp_impl")
 
 
 def is_reverse_only(equation: JaxprEqn) -> bool:

@@ -17,6 +17,10 @@ _INSTALLED = (
 _LIBRARIES = (*_MACHINERY, *(each + os.sep for each in _INSTALLED))
 
 
+def is_from_jax(file: str) -> bool:
+    return file.startswith(_MACHINERY[0])
+
+
 def is_library(file: str) -> bool:
     return file.startswith(_LIBRARIES)
 

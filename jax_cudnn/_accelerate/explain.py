@@ -9,10 +9,10 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from jax_cudnn import _extension, _jaxprs
-from jax_cudnn._accelerate import convolutions, differentiated, experimental_lstm
+from jax_cudnn._accelerate import convolutions, differentiated, experimental_lstm, other_loops
 from jax_cudnn._accelerate.calls import without_effects
 from jax_cudnn._accelerate.tracing import Arguments, trace, unbound
-from jax_cudnn._dispatch import cuda_devices
+from jax_cudnn._dispatch import assuming_gpu, cuda_devices
 from jax_cudnn._notes import Note, Verdict, notes_on
 from jax_cudnn._scan import choice
 from jax_cudnn._shapes import Size
@@ -27,7 +27,8 @@ class Entry:
     """One loop, convolution or operation of ours.
 
     Attributes:
-        operation: `"scan"`, `"conv"`, or the name of one of our functions.
+        operation: `"scan"`, `"associative_scan"`, `"while"`, `"conv"`, or the name of one of our
+            functions.
         implementation: `"fused"`, `"cudnn"` or `"xla"`.
         reason: Why it doesn't take a faster one; else empty.
         source: The user's file and line.
@@ -58,13 +59,25 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """
     f, bound = unbound(f)
     f = without_effects(f)
-    with jax.disable_jit(False):
+    cause = _extension.why_unavailable()
+    with jax.disable_jit(False), assuming_gpu(not cuda_devices() and cause is None):
         traced = trace(f, Arguments.of((*bound, *args), kwargs, also=(jax.ShapeDtypeStruct,)))
     entries = _entries(traced.program.jaxpr, (), 1)
-    if cause := cuda_devices() and _extension.why_unavailable():
+    if cause and cuda_devices():
         unloaded = {"implementation": "xla", "reason": f"the extension can't load: {cause}"}
         entries = (dataclasses.replace(each, **unloaded) for each in entries)
+    elif cause:
+        entries = map(_unconfirmed, entries)
     return Explanation(entries)
+
+
+def _unconfirmed(entry: Entry) -> Entry:
+    """Only the extension knows how much a chip holds."""
+    if entry.implementation != "fused" or entry.operation == "conv":
+        return entry
+    return dataclasses.replace(
+        entry, reason="whether its weights fit is unknown without the extension"
+    )
 
 
 def _entries(
@@ -78,11 +91,14 @@ def _entries(
     scans = (each for each in jaxpr.eqns if each.primitive.name == "scan")
     inner = itertools.chain.from_iterable(map(_jaxprs.inner_equations, scans))
     seen = {id(note) for each in inner for note in notes_on(each)}
+    associative = set(map(id, other_loops.associative_scans(jaxpr.eqns)))
     for equation in jaxpr.eqns:
         path, note = (*calls, equation), next(iter(notes_on(equation)), None)
         if differentiated.is_backward(equation):
             continue
-        if note is None:
+        if note is None and id(equation) in associative:
+            yield _entry("associative_scan", Verdict("xla", other_loops.ASSOCIATIVE), path)
+        elif note is None:
             yield from _of_equation(path, copies, [id(each) in used for each in equation.outvars])
         elif id(note) not in seen:
             seen.add(id(note))
@@ -103,6 +119,8 @@ def _of_equation(path: Calls, copies: Size, is_used: list[bool]) -> Iterator[Ent
         yield _entry("scan", verdict, path)
         if verdict.implementation == "fused":
             copies *= _jaxprs.scan_of(equation).length
+    elif other_loops.is_users_while(equation):
+        yield _entry("while", Verdict("xla", other_loops.WHILE), path)
     is_plain_call = _jaxprs.called_program(equation) and not _jaxprs.has_own_rule(equation)
     yield from _inside(path, copies, is_used if is_plain_call else ())
 
@@ -141,6 +159,8 @@ def _out_of_reach(path: Calls) -> Verdict | None:
 
 
 def _scan_verdict(path: Calls, is_used: list[bool]) -> Verdict:
+    if other_loops.is_optax_ctc(path[-1]):
+        return Verdict("xla", other_loops.CTC)
     if differentiated.is_differentiated(*path):
         return Verdict("xla", differentiated.reason_for(path[-1]))
     scan = _jaxprs.with_results(path[-1], is_used)

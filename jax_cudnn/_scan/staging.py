@@ -202,8 +202,9 @@ def _check(cycle: Cycle, cell: Cell, hidden: int) -> None:
     }
     for name, count in counts.items():
         if count > _MOST[name]:
-            raise cycle.nodes[-1].refusal(
-                f"{count:,} {name}, where a cell has up to {_MOST[name]:,}"
+            # No one line is to blame for a count.
+            raise NotACell(
+                f"the recurrence holds {count:,} {name}, where a cell has up to {_MOST[name]:,}"
             )
     with cycle.nodes[-1].blamed():
         emit_cell(cell)

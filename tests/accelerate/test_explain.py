@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import jax_cudnn as jc
+from jax_cudnn import _extension
 from jax_cudnn._dispatch import cuda_devices
 from tests.accelerate.support import kernels_of
 from tests.accelerate.test_walking import XS, R, layer, no_cell
@@ -105,3 +106,51 @@ def test_it_runs_nothing():
 def test_what_is_out_of_reach_is_named():
     (entry,) = jc.explain(jax.custom_batching.sequential_vmap(lambda *a: layer(*a)), R, XS)
     assert entry.implementation == "xla" and "custom_vmap" in entry.reason
+
+
+@pytest.mark.skipif(_extension.why_unavailable() is not None, reason="needs the extension")
+def test_a_derivative_is_explained_alike_without_a_gpu():
+    step = jax.jit(jax.grad(jc.accelerate(lambda r: layer(r, XS).sum())))
+    assert [entry.implementation for entry in jc.explain(step, R)] == ["fused"]
+    assert bool(kernels_of(step, R)) == bool(cuda_devices())
+
+
+@pytest.mark.skipif(bool(cuda_devices()), reason="a GPU would take XLA's loop")
+def test_what_only_the_extension_knows_is_said_to_be_unknown(monkeypatch):
+    monkeypatch.setattr(_extension, "why_unavailable", lambda: "it is not built")
+    r, xs = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((8192, 8192), (9, 16, 8192)))
+    assert "unknown without the extension" in jc.explain(layer, r, xs)[0].reason
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit, jax.grad])
+def test_every_loop_over_time_has_an_entry(transform):
+    def combine(a, b):
+        return a[0] * b[0], a[1] * b[0] + b[1][:, :1]
+
+    def f(xs):
+        for reverse in (False, False, True):
+            xs = jax.lax.associative_scan(combine, (xs, xs), reverse)[1]
+        count = jax.lax.while_loop(lambda n: n < 100, lambda n: 2 * n, 1)
+        return xs.sum() * count * jax.random.gamma(jax.random.key(0), 2.0)
+
+    entries = jc.explain(transform(f), XS)
+    assert [entry.operation for entry in entries] == [*["associative_scan"] * 3, "while"]
+    assert all(entry.implementation == "xla" and "scan" in entry.reason for entry in entries)
+    assert all(entry.source.startswith(__file__) for entry in entries)
+
+
+def test_optax_s_ctc_loss_is_pointed_to_ours():
+    loss = pytest.importorskip("optax").ctc_loss
+    logits, labels = jnp.ones((2, 9, 5)), jnp.ones((2, 3), int)
+    (entry,) = jc.explain(loss, logits, logits[..., 0] * 0, labels, labels * 0.0)
+    assert "jax_cudnn.ctc_loss" in entry.reason
+
+
+def test_too_many_products_are_blamed_on_no_other_operation():
+    def step(h, x):
+        for n in range(5):
+            h = jnp.tanh(h @ (R + n) + x)
+        return h, h
+
+    (entry,) = jc.explain(lambda xs: jax.lax.scan(step, xs[0], xs), XS)
+    assert "5 products" in entry.reason and "tanh" not in entry.reason

@@ -1,0 +1,44 @@
+"""Finds the loops that no kernel of ours takes, so that `explain` can say so."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from jax.extend.core import JaxprEqn
+
+from jax_cudnn import _jaxprs
+from jax_cudnn._sources import is_from_jax
+
+WHILE = "its number of steps is not known; write a scan, or a fori_loop with fixed bounds"
+ASSOCIATIVE = "an associative scan is left to XLA; a jax.lax.scan of the same steps may be fused"
+CTC = "it is optax's CTC loss; call jax_cudnn.ctc_loss in its place"
+
+Frames = tuple[tuple[str, str, int], ...]  # the file, function and line of each, innermost first
+
+
+def is_users_while(equation: JaxprEqn) -> bool:
+    """JAX's own, as in a sampler, are no loops over time."""
+    is_while = equation.primitive.name == "while"
+    return is_while and not is_from_jax(_jaxprs.file_of(equation.params["body_jaxpr"]))
+
+
+def is_optax_ctc(equation: JaxprEqn) -> bool:
+    return any(
+        "optax" in file and name.startswith("ctc_loss") for file, name, _ in _frames(equation)
+    )
+
+
+def associative_scans(equations: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:
+    """The first slice of each. JAX unrolls them, so only their tracebacks tell of them."""
+    starts: dict[Frames, Frames] = {}
+    slices = (equation for equation in equations if equation.primitive.name == "slice")
+    for frames, run in itertools.groupby(slices, _frames):
+        own = [name for _, name, _ in itertools.takewhile(lambda f: is_from_jax(f[0]), frames)]
+        if "associative_scan" in own:
+            call = frames[own.index("associative_scan") + 1 :]
+            if starts.setdefault(call, frames) == frames:
+                yield next(run)
+
+
+def _frames(equation: JaxprEqn) -> Frames:
+    frames = getattr(equation.source_info.traceback, "frames", ())
+    return tuple((frame.file_name, frame.function_name, frame.line_num) for frame in frames)
