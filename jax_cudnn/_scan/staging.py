@@ -202,10 +202,11 @@ def _check(cycle: Cycle, cell: Cell, hidden: int) -> None:
     }
     for name, count in counts.items():
         if count > _MOST[name]:
-            # No one line is to blame for a count.
-            raise NotACell(
-                f"the recurrence holds {count:,} {name}, where a cell has up to {_MOST[name]:,}"
-            )
+            what = f"{count:,} {name}, where a cell has up to {_MOST[name]:,}"
+            counted = {"products": {"dot_general"}, "reductions": axes.REDUCTIONS}.get(name, ())
+            if nodes := [node for node in cycle.nodes if node.name in counted]:
+                raise nodes[-1].refusal(what)
+            raise NotACell(f"the recurrence holds {what}")
     with cycle.nodes[-1].blamed():
         emit_cell(cell)
 
