@@ -15,7 +15,7 @@ import jax_cudnn as jc
 from benchmarks import data, report
 from benchmarks.default_problems import Problem, drawn, once_slow
 from benchmarks.timing import Entry, JaxStep, measure, with_gradients
-from jax_cudnn._rnn import ranking
+from jax_cudnn._select import rnns
 
 MOST_RATIO, ALLOWANCE_MS = 1.15, 0.02
 ROUNDS = 5
@@ -77,6 +77,6 @@ def entries(problem: Problem, with_candidates: bool) -> Iterator[Entry]:
         with contextlib.suppress(jc.UnsupportedError):
             yield Entry(problem.name, name, step(name))
     if problem.operation == "rnn":
-        with mock.patch.object(ranking, "fastest_first", return_value=["loop"]):
+        with mock.patch.object(rnns, "fastest_first", return_value=["loop"]):
             loop = step(None)
         yield Entry(problem.name, "loop", loop)

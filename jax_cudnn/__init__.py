@@ -1,7 +1,7 @@
 """Fast recurrent networks, convolutions and CTC for JAX on NVIDIA GPUs."""
 
 from jax_cudnn import (
-    _jax_version,  # noqa: F401  # isort: split
+    _jax,  # noqa: F401  # isort: split
     interop,
     lax,
 )

@@ -15,10 +15,10 @@ from jax.extend.core import JaxprEqn
 from jax_cudnn import _extension
 from jax_cudnn._arguments import check_choice
 from jax_cudnn._errors import UnsupportedError
-from jax_cudnn._jaxprs import name_of
+from jax_cudnn._jax.jaxprs import name_of
+from jax_cudnn._jax.sources import source_of
 from jax_cudnn._notes import ASKED_FOR_XLA, Verdict
 from jax_cudnn._shapes import Size, is_symbolic
-from jax_cudnn._sources import source_of
 
 # Under it, a program is traced as it would be on a GPU. `jit` keys its caches on it.
 assuming_gpu = jax.make_user_context(False)

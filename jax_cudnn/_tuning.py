@@ -57,7 +57,7 @@ def resolve_tuning(tuning: Tuning | None) -> Tuning:
     return tuning
 
 
-def is_free(implementation: str | None, tuning: Tuning) -> bool:
+def auto_select(implementation: str | None, tuning: Tuning) -> bool:
     """Whether speed alone may decide what runs a call.
 
     Only cuDNN has algorithms. The others leave products to XLA, which chooses them by timing unless

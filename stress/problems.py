@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_cudnn as jc
-from jax_cudnn._thresholds import Conv, Depthwise
+from jax_cudnn._select.thresholds import Conv, Depthwise
 from stress.dice import Dice, huge_scale, scaled, with_extreme_cotangents
 from stress.judge import ORDINARY, Problem, Trial
 from tests.checks import DTYPES, TOLERANCES, normal

@@ -68,11 +68,11 @@ def implementation(request):
 def always_ours(monkeypatch):
     """Makes None pass over "xla" at the tests' tiny sizes too."""
     monkeypatch.setattr(
-        "jax_cudnn._rnn.ranking.fastest_first", lambda *_: ["fused", "cudnn", "loop"]
+        "jax_cudnn._select.rnns.fastest_first", lambda *_: ["fused", "cudnn", "loop"]
     )
-    monkeypatch.setattr("jax_cudnn._conv.ranking.fused_is_fastest", lambda *_: True)
-    for operation in ("conv", "ctc"):
-        monkeypatch.setattr(f"jax_cudnn._{operation}.ranking.cudnn_beats_xla", lambda *_: True)
+    monkeypatch.setattr("jax_cudnn._select.convolutions.fused_is_fastest", lambda *_: True)
+    for operation in ("convolutions", "ctc"):
+        monkeypatch.setattr(f"jax_cudnn._select.{operation}.cudnn_beats_xla", lambda *_: True)
 
 
 @pytest.fixture

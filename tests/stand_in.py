@@ -20,7 +20,7 @@ from jax_cudnn import _extension, _recurrence
 from jax_cudnn._ctc import xla as ctc_xla
 from jax_cudnn._lrn import xla as lrn_xla
 from jax_cudnn._recurrence import ProductShape, passes
-from jax_cudnn._recurrence.emit import emit_cell
+from jax_cudnn._recurrence.codegen.emit import emit_cell
 from jax_cudnn._rnn import xla
 from jax_cudnn._rnn.problem import Inputs, Problem
 from jax_cudnn._rnn.weights import DIRECTIONS, Architecture, unflatten

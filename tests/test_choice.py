@@ -238,7 +238,7 @@ def test_a_late_choice_keeps_the_options_and_settings_of_the_call(later):
 )
 @pytest.mark.filterwarnings("error")
 def test_a_late_rule_keeps_a_local_float64(monkeypatch, problem):
-    monkeypatch.setattr("jax_cudnn._conv.ranking.cudnn_beats_xla", lambda *_: True)
+    monkeypatch.setattr("jax_cudnn._select.convolutions.cudnn_beats_xla", lambda *_: True)
 
     @jax.jit
     def loss(*operands):

@@ -78,7 +78,7 @@ def test_the_default_leaves_cudnn_when_a_symbolic_length_is_too_long(
 
     real_call, operation = _extension.call, OPERATIONS["lstm"]
     monkeypatch.setattr("jax_cudnn._rnn.cudnn.MAX_STEPS", 4)
-    monkeypatch.setattr("jax_cudnn._rnn.ranking.fastest_first", lambda *_: ["cudnn", "xla"])
+    monkeypatch.setattr("jax_cudnn._select.rnns.fastest_first", lambda *_: ["cudnn", "xla"])
     monkeypatch.setattr(_extension, "call", spoiled)
     function, x = jax.jit(operation.loss(None)), other_sizes(operation.x)[:, :steps]
     loss = exported(function, operation, "b, t, _", platforms=["cpu"]).call(operation.weights, x)

@@ -12,9 +12,9 @@ from jax.tree_util import Partial
 
 from jax_cudnn._accelerate import eager, frameworks, staged
 from jax_cudnn._accelerate.calls import Call
-from jax_cudnn._accelerate.forwarding import is_staging
 from jax_cudnn._accelerate.tracing import unbound
 from jax_cudnn._dispatch import has_choice, is_debugging
+from jax_cudnn._jax.forwarding import is_staging
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")

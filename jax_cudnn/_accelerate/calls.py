@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from jax_cudnn._accelerate import differentiated, frameworks
-from jax_cudnn._accelerate.rewriting import rewrite
+from jax_cudnn._accelerate.rewrite import rewrite
 from jax_cudnn._accelerate.state import State
 from jax_cudnn._errors import UnsupportedError
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
-from jax_cudnn import _jaxprs
+from jax_cudnn._jax import jaxprs
+from jax_cudnn._jax.sources import source_of
 from jax_cudnn._notes import notes_on
 from jax_cudnn._scan import choice
-from jax_cudnn._sources import source_of
 
 REASON = (
     "it is already differentiated; move jax_cudnn.accelerate inside the derivative, as in "
@@ -17,18 +17,18 @@ REASON = (
 
 
 def is_differentiated(*calls: JaxprEqn) -> bool:
-    return any("jvp" in _jaxprs.transformations_of(each) for each in calls) or is_backward(*calls)
+    return any("jvp" in jaxprs.transformations_of(each) for each in calls) or is_backward(*calls)
 
 
 def is_backward(*calls: JaxprEqn) -> bool:
-    return any("transpose" in _jaxprs.transformations_of(each) for each in calls)
+    return any("transpose" in jaxprs.transformations_of(each) for each in calls)
 
 
 def reason_for(equation: JaxprEqn) -> str:
     """Why such a scan is not fused. It may not have been a cell to begin with."""
-    carries = _jaxprs.scan_of(equation).carry_count
+    carries = jaxprs.scan_of(equation).carry_count
     without_residuals = [n < carries for n in range(len(equation.outvars))]
-    loop = choice.loop_or_reason(_jaxprs.with_results(equation, without_residuals), is_named=False)
+    loop = choice.loop_or_reason(jaxprs.with_results(equation, without_residuals), is_named=False)
     return loop if isinstance(loop, str) else REASON
 
 
@@ -39,10 +39,10 @@ def advice(jaxpr: Any) -> str | None:
 
 def _missed(jaxpr: Any, calls: tuple[JaxprEqn, ...]) -> Iterator[str]:
     for equation in jaxpr.eqns:
-        if not _jaxprs.holds_programs(equation) or notes_on(equation) or is_backward(equation):
+        if not jaxprs.holds_programs(equation) or notes_on(equation) or is_backward(equation):
             continue
         path, is_scan = (*calls, equation), equation.primitive.name == "scan"
         if is_scan and is_differentiated(*path) and reason_for(equation) == REASON:
             yield source_of(path, or_caller=True)
-        for inner in _jaxprs.inner_programs(equation):
+        for inner in jaxprs.inner_programs(equation):
             yield from _missed(inner, path)

@@ -23,12 +23,13 @@ from jax.extend.core import (
     set_current_trace,
 )
 
-from jax_cudnn import _jaxprs
-from jax_cudnn._accelerate import caching, convolutions
+from jax_cudnn._accelerate import caching
 from jax_cudnn._accelerate.calls import Call
-from jax_cudnn._accelerate.forwarding import Forwarding, is_top_level
 from jax_cudnn._accelerate.pinning import Rules
+from jax_cudnn._accelerate.rules import convolutions
 from jax_cudnn._dispatch import is_debugging
+from jax_cudnn._jax import jaxprs
+from jax_cudnn._jax.forwarding import Forwarding, is_top_level
 from jax_cudnn._notes import notes_on
 
 # An operation that we only hand on takes some 80 µs more, and a fused step saves some 20 µs.
@@ -69,7 +70,7 @@ class _Rewriter:
         self._call.is_repeatable &= not _has_effects(equation, operands)
         is_transformed = any(isinstance(operand, jax.core.Tracer) for operand in operands)
         self.cost += not is_transformed  # Under `grad` or `vmap`, JAX's own cost hides ours.
-        may_gain = _jaxprs.holds_programs(equation) or convolutions.is_convolution(equation)
+        may_gain = jaxprs.holds_programs(equation) or convolutions.is_convolution(equation)
         if may_gain and not notes_on(equation) and not is_debugging():
             with self._call.or_going_on():
                 make = functools.partial(self._rewrite, equation, operands)
@@ -83,7 +84,7 @@ class _Rewriter:
         self.gain += gain
         # JAX reads a jitted function's rules only when it is new.
         if is_transformed and (equation.primitive.name != "jit" or gain == math.inf):
-            for jaxpr in _jaxprs.inner_programs(equation):
+            for jaxpr in jaxprs.inner_programs(equation):
                 self.rules.watch(jaxpr)
 
     def _rewrite(self, equation: JaxprEqn, operands: Sequence[Any]) -> caching.Rewritten:
@@ -142,18 +143,18 @@ def _intercepted(function: Callable[..., Any], rewriter: _Rewriter, *args: Any) 
 
 def _has_effects(equation: JaxprEqn, operands: Sequence[Any]) -> bool:
     return (
-        _jaxprs.must_keep_its_place(equation)
+        jaxprs.must_keep_its_place(equation)
         or any(isinstance(operand, jax.Ref) for operand in operands)
-        or any(jaxpr.effects for jaxpr in _jaxprs.inner_programs(equation))
+        or any(jaxpr.effects for jaxpr in jaxprs.inner_programs(equation))
     )
 
 
 def _gain_of(equation: JaxprEqn) -> float:
-    jaxpr = next(_jaxprs.inner_programs(equation), None)
+    jaxpr = next(jaxprs.inner_programs(equation), None)
     if jaxpr is None:
         return 1
     if jaxpr in _steps:
         return 1 + _steps[jaxpr] / _STEPS_PER_OPERATION
-    equations = equation, *_jaxprs.inner_equations(equation)
-    _steps[jaxpr] = sum(_jaxprs.scan_of(e).length for e in equations if e.primitive.name == "scan")
+    equations = equation, *jaxprs.inner_equations(equation)
+    _steps[jaxpr] = sum(jaxprs.scan_of(e).length for e in equations if e.primitive.name == "scan")
     return math.inf  # Plain JAX would compile a program that is new, which takes far longer.

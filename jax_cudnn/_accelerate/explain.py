@@ -8,15 +8,17 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
-from jax_cudnn import _extension, _jaxprs
-from jax_cudnn._accelerate import convolutions, differentiated, experimental_lstm, other_loops
+from jax_cudnn import _extension
+from jax_cudnn._accelerate import differentiated
 from jax_cudnn._accelerate.calls import without_effects
+from jax_cudnn._accelerate.rules import convolutions, experimental_lstm, other_loops
 from jax_cudnn._accelerate.tracing import Arguments, trace, unbound
 from jax_cudnn._dispatch import assuming_gpu, cuda_devices
+from jax_cudnn._jax import jaxprs
+from jax_cudnn._jax.sources import source_of
 from jax_cudnn._notes import Note, Verdict, notes_on
 from jax_cudnn._scan import choice
 from jax_cudnn._shapes import Size
-from jax_cudnn._sources import source_of
 from jax_cudnn._transforms import Use, use_of
 
 Calls = tuple[JaxprEqn, ...]  # those that lead to an equation, and then itself
@@ -85,11 +87,11 @@ def _entries(
 ) -> Iterator[Entry]:
     """`copies` counts the steps of the fused loops around it, which run it on all at once."""
     results = list(itertools.compress(jaxpr.outvars, is_used)) or jaxpr.outvars
-    live = _jaxprs.live_equations(jaxpr.eqns, results)
+    live = jaxprs.live_equations(jaxpr.eqns, results)
     used = {id(v) for each in live for v in each.invars} | set(map(id, results))
     # A derivative moves parts of a call out of the loop that it is in.
     scans = (each for each in jaxpr.eqns if each.primitive.name == "scan")
-    inner = itertools.chain.from_iterable(map(_jaxprs.inner_equations, scans))
+    inner = itertools.chain.from_iterable(map(jaxprs.inner_equations, scans))
     seen = {id(note) for each in inner for note in notes_on(each)}
     associative = set(map(id, other_loops.associative_scans(jaxpr.eqns)))
     for equation in jaxpr.eqns:
@@ -112,16 +114,16 @@ def _of_equation(path: Calls, copies: Size, is_used: list[bool]) -> Iterator[Ent
     if convolutions.is_convolution(equation):
         verdict = verdict or convolutions.verdict_by_use(equation)(_use(path, copies))
         yield _entry("conv", verdict, path)
-    elif lstm := _jaxprs.experimental_lstm_of(equation):
+    elif lstm := jaxprs.experimental_lstm_of(equation):
         yield _entry("scan", experimental_lstm.replaced(equation, *lstm)[1], path)
     elif equation.primitive.name == "scan":
         verdict = verdict or _scan_verdict(path, is_used)
         yield _entry("scan", verdict, path)
         if verdict.implementation == "fused":
-            copies *= _jaxprs.scan_of(equation).length
+            copies *= jaxprs.scan_of(equation).length
     elif other_loops.is_users_while(equation):
         yield _entry("while", Verdict("xla", other_loops.WHILE), path)
-    is_plain_call = _jaxprs.called_program(equation) and not _jaxprs.has_own_rule(equation)
+    is_plain_call = jaxprs.called_program(equation) and not jaxprs.has_own_rule(equation)
     yield from _inside(path, copies, is_used if is_plain_call else ())
 
 
@@ -131,7 +133,7 @@ def _of_call(path: Calls, copies: Size, note: Note) -> Iterator[Entry]:
         yield _entry(note.operation, verdict, path)
     for scan in note.replaced:
         yield _entry(note.operation, verdict, (*path[:-1], scan))
-        yield from _inside((*path[:-1], scan), copies * _jaxprs.scan_of(scan).length)
+        yield from _inside((*path[:-1], scan), copies * jaxprs.scan_of(scan).length)
 
 
 def _entry(operation: str, verdict: Verdict, path: Calls) -> Entry:
@@ -139,7 +141,7 @@ def _entry(operation: str, verdict: Verdict, path: Calls) -> Entry:
 
 
 def _inside(path: Calls, copies: Size, is_used: Sequence[bool] = ()) -> Iterator[Entry]:
-    for inner in _jaxprs.inner_programs(path[-1]):
+    for inner in jaxprs.inner_programs(path[-1]):
         yield from _entries(inner, path, copies, is_used)
 
 
@@ -149,11 +151,11 @@ def _use(path: Calls, copies: Size) -> Use:
 
 
 def _out_of_reach(path: Calls) -> Verdict | None:
-    if any(map(_jaxprs.has_device_of_its_own, path)):
+    if any(map(jaxprs.has_device_of_its_own, path)):
         return Verdict("xla", "compute_on places it")
-    if unknown := _jaxprs.unknown_parameter(path[-1]):
+    if unknown := jaxprs.unknown_parameter(path[-1]):
         return Verdict("xla", f"it has {unknown}, which is new to this version of jax_cudnn")
-    if closed := [_jaxprs.name_of(each) for each in path[:-1] if not _jaxprs.holds_programs(each)]:
+    if closed := [jaxprs.name_of(each) for each in path[:-1] if not jaxprs.holds_programs(each)]:
         return Verdict("xla", f"accelerate doesn't enter {closed[0]}; use jax_cudnn.lax inside it")
     return None
 
@@ -163,7 +165,7 @@ def _scan_verdict(path: Calls, is_used: list[bool]) -> Verdict:
         return Verdict("xla", other_loops.CTC)
     if differentiated.is_differentiated(*path):
         return Verdict("xla", differentiated.reason_for(path[-1]))
-    scan = _jaxprs.with_results(path[-1], is_used)
+    scan = jaxprs.with_results(path[-1], is_used)
     for is_named in (True, False):  # that it can't run says more than that it wouldn't gain
         if isinstance(loop := choice.loop_or_reason(scan, is_named), str):
             return Verdict("xla", loop)

@@ -14,10 +14,10 @@ import jax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun, jaxprs_in_params, set_current_trace
 from jax.extend.linear_util import StoreException
 
-from jax_cudnn import _jaxprs
-from jax_cudnn._accelerate import rules, signatures
+from jax_cudnn._accelerate import custom_rules, signatures
 from jax_cudnn._accelerate.calls import Call
-from jax_cudnn._accelerate.forwarding import Forwarding
+from jax_cudnn._jax import jaxprs
+from jax_cudnn._jax.forwarding import Forwarding
 
 _signature = functools.partial(signatures.of_operation, rule_depth=1)
 
@@ -32,17 +32,17 @@ class Rules:
     def pin(self, jaxpr: Any) -> None:
         """Has JAX trace its forward rules now. Those whose traces JAX won't keep are watched."""
         with self._call.or_going_on():
-            for equation in rules.with_rules(jaxpr, self._seen):
+            for equation in custom_rules.with_rules(jaxpr, self._seen):
                 if _is_traced_once(equation):
                     with contextlib.suppress(Exception):  # It is raised again if JAX needs it.
-                        rules.forward_rule(equation)
+                        custom_rules.forward_rule(equation)
                 else:
                     self._watched.append((equation, _signature(equation)))
 
     def watch(self, jaxpr: Any) -> None:
         """Notes those of its rules that JAX may run again in the backward pass."""
-        for equation in rules.with_rules(jaxpr, self._seen):
-            if _jaxprs.is_reverse_only(equation) or not _is_traced_once(equation):
+        for equation in custom_rules.with_rules(jaxpr, self._seen):
+            if jaxprs.is_reverse_only(equation) or not _is_traced_once(equation):
                 self._watched.append((equation, _signature(equation)))
 
     def check(self) -> None:
@@ -51,7 +51,7 @@ class Rules:
         with self._call.or_going_on():
             changed = next((watched[0] for watched in self._watched if _differs(*watched)), None)
         if changed:
-            raise rules.RuleError(changed, "reads a value that changes after its call")
+            raise custom_rules.RuleError(changed, "reads a value that changes after its call")
 
 
 def _is_traced_once(equation: JaxprEqn) -> bool:
@@ -94,7 +94,7 @@ class Pinning(Forwarding):
         function, rule, *_, operands = args
         parameters |= {"subfuns": args[:-1]}
         with set_current_trace(self.parent_trace):
-            if self._settings == _settings() and rules.are_jax_s_own(rule):
+            if self._settings == _settings() and custom_rules.are_jax_s_own(rule):
                 return primitive.bind(*operands, **parameters)
             program = _traced(primitive, operands, parameters)
             self.rules.pin(program.jaxpr)

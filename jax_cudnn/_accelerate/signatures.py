@@ -11,9 +11,9 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params
 
-from jax_cudnn import _jaxprs
-from jax_cudnn._accelerate.rules import whole_rule
+from jax_cudnn._accelerate.custom_rules import whole_rule
 from jax_cudnn._errors import UnsupportedError
+from jax_cudnn._jax import jaxprs
 from jax_cudnn._notes import notes_on
 
 # A rule mostly calls its own function, so following rules would never end.
@@ -47,7 +47,7 @@ def of_program(program: Any, rule_depth: int = RULE_DEPTH) -> Hashable:
 def of_operation(equation: JaxprEqn, rule_depth: int = RULE_DEPTH) -> Hashable:
     """All but its operands and results. Of its scopes, those count that the rewriting reads."""
     notes = tuple((note.operation, bool(note.replaced)) for note in notes_on(equation))
-    scopes = notes, frozenset(_jaxprs.transformations_of(equation))
+    scopes = notes, frozenset(jaxprs.transformations_of(equation))
     return equation.primitive, equation.ctx, scopes, _of_parameters(equation, rule_depth)
 
 
@@ -71,8 +71,8 @@ def is_opaque(primitive: Primitive, types: Sequence[Any], parameters: Mapping[st
 
 
 def _of_parameters(equation: JaxprEqn, depth: int) -> Hashable:
-    parameters, called = equation.params, _jaxprs.called_program(equation)
-    if _jaxprs.has_own_rule(equation):
+    parameters, called = equation.params, jaxprs.called_program(equation)
+    if jaxprs.has_own_rule(equation):
         return of_program(called, depth), depth and _of_rule(equation, depth - 1)
     if equation.primitive.name == "jit":
         known = _of_jits.setdefault(called, {})
@@ -80,7 +80,7 @@ def _of_parameters(equation: JaxprEqn, depth: int) -> Hashable:
             known[depth] = of_program(called, depth)
         others = {name: value for name, value in parameters.items() if value is not called}
         return known[depth], _of_value(others, depth)
-    if is_opaque(equation.primitive, _jaxprs.operand_types(equation), parameters):
+    if is_opaque(equation.primitive, jaxprs.operand_types(equation), parameters):
         return _of_value((parameters, called), depth) if called else object()
     return _of_value(parameters, depth)
 

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 from jax.extend.core import find_top_trace, jaxpr_as_fun
 
-from jax_cudnn._accelerate import frameworks, rules
+from jax_cudnn._accelerate import custom_rules, frameworks
 from jax_cudnn._accelerate.calls import Call
-from jax_cudnn._accelerate.forwarding import is_differentiating
 from jax_cudnn._accelerate.pinning import pinning_rules
 from jax_cudnn._accelerate.tracing import as_array
 from jax_cudnn._errors import UnsupportedError
+from jax_cudnn._jax.forwarding import is_differentiating
 
 
 def run(call: Call) -> None:
@@ -20,7 +20,7 @@ def run(call: Call) -> None:
     traced = _Traced(call)
     program, fault = traced.program, None
     with call.or_going_on():
-        if not (fault := rules.find_dangling(program.jaxpr, traced.is_own)):
+        if not (fault := custom_rules.find_dangling(program.jaxpr, traced.is_own)):
             program = call.rewrite(program)
     if fault:
         raise fault

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive, get_opaque_trace_state
 
-from jax_cudnn._sources import is_library
+from jax_cudnn._jax.sources import is_library
 
 Contents = dict[Any, Any]  # by key, by index, or by the name of a slot or a global
 

@@ -33,7 +33,7 @@ def keeps_groups_apart(groups: Size, inputs: int, outputs: int) -> bool:
 
 def fault_refusals(problem: Problem) -> Iterator[str]:
     """The handlers pass over these engines, but another release of cuDNN may renumber them."""
-    gpus = _dispatch.local_gpus() if problem.is_free else []
+    gpus = _dispatch.local_gpus() if problem.auto_select else []
     if not gpus or _extension.why_unavailable() is not None:
         return
     native = _extension.load().conv

@@ -26,7 +26,7 @@ from jax_cudnn._notes import Note
 from jax_cudnn._precision import resolve_precision
 from jax_cudnn._shapes import as_size
 from jax_cudnn._transforms import Use, is_on_mesh, per_shard, run_best
-from jax_cudnn._tuning import Tuning, is_free
+from jax_cudnn._tuning import Tuning, auto_select
 
 PerAxis = int | Sequence[int]
 Padding = str | int | Sequence[int | tuple[int, int]]
@@ -181,7 +181,7 @@ def _convolve(
         tuning=tuning,
         implementation_is_named=implementation is not None,
         relu=relu,
-        is_free=is_free(implementation, tuning),
+        auto_select=auto_select(implementation, tuning),
     )
     shape = (*x.shape[: -1 - len(axes)], *(axis.output_size for axis in axes), w.shape[-1])
     arguments.check_geometry(axes, shape)
@@ -204,7 +204,7 @@ def _convolve(
             return _run(xla, problem, w, x, bias, residual)  # there is nothing to launch
         if chosen is xla:
             return _run(*choice.on_xla(problem, is_on_mesh(x, w)), w, x, bias, residual)
-        if not problem.is_free:
+        if not problem.auto_select:
             return _run(chosen, problem, w, x, bias, residual)
         return run_best(best, lambda *arrays: [_run(xla, problem, *arrays)], w, x, bias, residual)[
             0

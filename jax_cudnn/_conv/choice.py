@@ -5,10 +5,11 @@ import math
 from collections.abc import Callable, Sequence
 from types import ModuleType
 
-from jax_cudnn._conv import accuracy, cudnn, fused, ranking, xla
+from jax_cudnn._conv import accuracy, cudnn, fused, xla
 from jax_cudnn._conv.problem import Problem
 from jax_cudnn._dispatch import choose, cuda_devices, verdict_among, warn_if_untuned
 from jax_cudnn._notes import Verdict
+from jax_cudnn._select import convolutions
 from jax_cudnn._shapes import Size, is_symbolic
 from jax_cudnn._transforms import Use
 
@@ -51,15 +52,15 @@ def by_use(
     may_take_cudnn = not any(cudnn.refusals(problem))
 
     def best(use: Use) -> Choice:
-        if not problem.is_free:
+        if not problem.auto_select:
             return fused if implementation == "fused" else cudnn, problem
         if is_symbolic(*w_shape):  # how a problem is put to cuDNN depends on these
             return xla, problem
-        if may_fuse and ranking.fused_is_fastest(problem, batch, outputs, use):
+        if may_fuse and convolutions.fused_is_fastest(problem, batch, outputs, use):
             return fused, problem
         groups = problem.groups * use.members  # Examples are groups only of the weight gradient.
         is_safe = may_take_cudnn and accuracy.keeps_groups_apart(groups, inputs, outputs)
-        if is_safe and ranking.cudnn_beats_xla(problem, batch, inputs, outputs, use):
+        if is_safe and convolutions.cudnn_beats_xla(problem, batch, inputs, outputs, use):
             return cudnn, problem
         return on_xla(problem, is_on_mesh or (use.training and len(cuda_devices()) > 1))
 
@@ -68,7 +69,7 @@ def by_use(
 
 def _candidates(problem: Problem, implementation: str | None) -> dict[str, ModuleType]:
     """None passes over "fused" in silence if it is of no use, or if the tuning asks for cuDNN."""
-    if implementation is not None or (problem.is_depthwise and problem.is_free):
+    if implementation is not None or (problem.is_depthwise and problem.auto_select):
         return IMPLEMENTATIONS
     return {"cudnn": cudnn, "xla": xla}
 

@@ -19,7 +19,7 @@ from jax_cudnn._notes import Note
 from jax_cudnn._precision import resolve_precision
 from jax_cudnn._shapes import typed_like
 from jax_cudnn._transforms import Use, is_on_mesh, per_shard, run_best
-from jax_cudnn._tuning import Tuning, is_free
+from jax_cudnn._tuning import Tuning, auto_select
 
 
 def drop_in(
@@ -62,7 +62,7 @@ def drop_in(
     with jax.named_scope(Note("conv", choice.verdict_by_use(problem, implementation, *shapes))):
         if is_lax or 0 in (x.size, result.size, w.size):
             return in_lax(x, w)
-        if not problem.is_free:
+        if not problem.auto_select:
             return run(Use(), w, x)[0]
         return run_best(lambda use: functools.partial(run, use), plain, w, x)[0]
 
@@ -90,7 +90,7 @@ def problem_of(
         precision=resolve_precision(precision, dtype),
         tuning=tuning,
         implementation_is_named=implementation is not None,
-        is_free=is_free(implementation, tuning),
+        auto_select=auto_select(implementation, tuning),
     )
 
 

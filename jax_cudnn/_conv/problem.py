@@ -29,7 +29,7 @@ class Problem:
     is_depthwise: bool = False  # whether each group has one input, and the kernel a fixed shape
     relu: bool = False
     on_xla: bool = False  # whether XLA, not cuDNN, runs the three passes
-    is_free: bool = False  # whether speed alone may decide what runs it
+    auto_select: bool = False  # whether speed alone may decide what runs it
     is_mapped: bool = False  # whether `vmap` made some of its groups or channels
     # If it is the adjoint of a transposed convolution, the strides of that one.
     transposed_strides: tuple[int, ...] | None = None

@@ -20,12 +20,13 @@ from jax_cudnn._arguments import (
     as_real_array,
     check_shape,
 )
-from jax_cudnn._ctc import cudnn, ranking, xla
+from jax_cudnn._ctc import cudnn, xla
 from jax_cudnn._ctc.problem import LOG_ZERO, Inputs, Problem
 from jax_cudnn._dispatch import choose, verdict_among
 from jax_cudnn._notes import Note, Verdict
+from jax_cudnn._select import ctc
 from jax_cudnn._transforms import Use, per_shard, run_best
-from jax_cudnn._tuning import Tuning, is_free, resolve_tuning
+from jax_cudnn._tuning import Tuning, auto_select, resolve_tuning
 
 IMPLEMENTATIONS = {"cudnn": cudnn, "xla": xla}
 
@@ -90,10 +91,10 @@ def ctc_loss(
     impossible = _cost_of_impossible(log_epsilon, as_flag("zero_infinity", zero_infinity))
     arrays = logits, ~frame_paddings.astype(bool), labels, ~paddings.astype(bool)
     blank, sizes = int(blank_id) % classes, (math.prod(logits.shape[:-2]), logits.shape[-2])
-    has_ranking = is_free(implementation, tuning)
+    may_select = auto_select(implementation, tuning)
 
     def cudnn_wins(use: Use) -> bool:
-        return not has_ranking or ranking.cudnn_beats_xla(*sizes, problem.max_labels, use)
+        return not may_select or ctc.cudnn_beats_xla(*sizes, problem.max_labels, use)
 
     def on(module: ModuleType) -> Callable[..., Any]:
         return lambda _, *operands: [_run(module, problem, blank, *operands)]
@@ -105,7 +106,7 @@ def ctc_loss(
         return verdict_among(IMPLEMENTATIONS, implementation, problem, ["cudnn"] * cudnn_wins(use))
 
     with jax.named_scope(Note("ctc_loss", verdict)):
-        if chosen is xla or not has_ranking:
+        if chosen is xla or not may_select:
             return _run(chosen, problem, blank, impossible, *arrays)
         return run_best(best, on(xla), (), impossible, *arrays)[0]
 

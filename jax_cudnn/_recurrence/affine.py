@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
-from jax_cudnn import _jaxprs
+from jax_cudnn._jax import jaxprs
 from jax_cudnn._recurrence.cell import Cell
 
 _CONSTANT, _AFFINE, _OTHER = range(3)  # how a value depends on the state
@@ -22,7 +22,7 @@ def is_affine(cell: Cell) -> bool:
         return False
     point = jax.tree.map(lambda _: _CONSTANT, cell.layouts()[0])
     point = point._replace(old=(_AFFINE,))
-    degrees = _jaxprs.interpret(cell.program, jax.tree.leaves(point), _apply, lambda *_: _CONSTANT)
+    degrees = jaxprs.interpret(cell.program, jax.tree.leaves(point), _apply, lambda *_: _CONSTANT)
     return _OTHER not in degrees
 
 

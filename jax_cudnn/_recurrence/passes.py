@@ -17,9 +17,9 @@ from jax_cudnn import _extension
 from jax_cudnn._precision import is_narrow
 from jax_cudnn._recurrence import device, scans
 from jax_cudnn._recurrence.affine import is_affine
-from jax_cudnn._recurrence.emit import emit_cell
-from jax_cudnn._recurrence.problem import Kept, Problem, Runner, StepGradients
-from jax_cudnn._recurrence.ranking import kernels_beat_scans
+from jax_cudnn._recurrence.codegen.emit import emit_cell
+from jax_cudnn._recurrence.problem import Problem, Residuals, Runner, StepGradients
+from jax_cudnn._select.recurrence import kernels_beat_scans
 from jax_cudnn._shapes import resize_units
 from jax_cudnn._transforms import DifferentiableKernel, Kernel, apply
 from jax_cudnn._transforms.kernel import Arrays, BatchAxes, Gradients
@@ -41,7 +41,7 @@ class Operands(NamedTuple):
 class _Results(NamedTuple):
     outputs: tuple[Any, ...]  # [m, t, b, d, h]
     state: tuple[Any, ...]
-    kept: Kept | None
+    kept: Residuals | None
 
 
 class _BackwardOperands(NamedTuple):
@@ -51,7 +51,7 @@ class _BackwardOperands(NamedTuple):
     dstate: tuple[Any, ...]
     scalars: Any
     constants: Any
-    kept: Kept
+    kept: Residuals
 
 
 class _BackwardResults(NamedTuple):
@@ -101,14 +101,16 @@ class _Pass(Kernel):
         )
         if not self.is_backward:
             kept = (
-                Kept(_if_any(cell.stages), totals, self._kept(state)) if self.is_training else None
+                Residuals(_if_any(cell.stages), totals, self._kept(state))
+                if self.is_training
+                else None
             )
             biases = _if_any(cell.stages, _SHARED)
             operands = Operands(_BATCH, matrices, flags, biases, state, scalars, constants)
             return operands, _Results(outputs, state, kept)
         own = tuple(map(_if_any, cell.has_own_gradient))
         steps = StepGradients(_BATCH, own, _if_any(self.finds_dscalars))
-        kept = Kept(_BATCH, totals, self._kept(state))
+        kept = Residuals(_BATCH, totals, self._kept(state))
         return (
             _BackwardOperands(outputs, matrices, flags, state, scalars, constants, kept),
             _BackwardResults(_if_any(cell.stages), state, constants, steps),
@@ -218,7 +220,9 @@ class _Forward(_Pass):
         y = self._sequence_type(given.from_input, 1)
         sums = self._sequence_type(y, cell.sum_count if cell.stages else 0)
         totals = jax.ShapeDtypeStruct((*y.shape[:-1], cell.total_count), jnp.float32)
-        kept = Kept(sums, totals if cell.total_count else None, self._kept((y,) * cell.state_count))
+        kept = Residuals(
+            sums, totals if cell.total_count else None, self._kept((y,) * cell.state_count)
+        )
         results = _Results(
             (y,) * cell.output_count, given.state, kept if self.is_training else None
         )
@@ -280,8 +284,8 @@ class _Recurrence(_Forward, DifferentiableKernel):
             kept = kept._replace(sums=given.from_input)
         if not any(self._named(wanted).matrices):
             kept = kept._replace(states=_only(emit_cell(cell).reads_state, kept.states))
-        residuals = given.matrices, given.flags, given.scalars, given.constants, kept
-        return (*outputs, *state), residuals
+        fixed = given.matrices, given.flags, given.scalars, given.constants
+        return (*outputs, *state), (*fixed, kept)
 
     def backward(self, wanted: tuple[bool, ...], residuals: Any, cotangents: Arrays) -> Gradients:
         matrices, flags, scalars, constants, kept = residuals

@@ -72,7 +72,7 @@ class Problem:
         return accumulator_dtype(self.dtype) if is_lone else self.dtype
 
 
-class Kept(NamedTuple):
+class Residuals(NamedTuple):
     """What each step started from; zeros at a skipped one.
 
     The sums are kept, and not their activations: one near 1 would lose its derivative in 16 bits.

@@ -12,12 +12,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_cudnn import _jaxprs
 from jax_cudnn._arguments import accumulator_dtype
 from jax_cudnn._dispatch import scan_unroll
+from jax_cudnn._jax import jaxprs
 from jax_cudnn._precision import product
 from jax_cudnn._recurrence.cell import Arrays, Kind, Point, Stepped, spread
-from jax_cudnn._recurrence.problem import RESET, SKIP, Kept, Problem, StepGradients
+from jax_cudnn._recurrence.problem import RESET, SKIP, Problem, Residuals, StepGradients
 from jax_cudnn._shapes import resize_units
 
 
@@ -37,7 +37,7 @@ def forward(problem: Problem, reverse: bool, fixed: Any, sequences: Any, is_trai
         row = None if biases is None else biases[None]
         function = functools.partial(cell.run, multiply=multiply, biases=row)
         # Once differentiated, a function with a rule is that rule's code to a second derivative.
-        follows_rules = is_training and any(map(_jaxprs.has_own_rule, cell.program.eqns))
+        follows_rules = is_training and any(map(jaxprs.has_own_rule, cell.program.eqns))
         return jax.vjp(function, *operands)[0] if follows_rules else function(*operands)
 
     def step(state: Arrays, now: Any) -> tuple[Arrays, Any]:
@@ -51,7 +51,7 @@ def forward(problem: Problem, reverse: bool, fixed: Any, sequences: Any, is_trai
         of_units = jnp.concatenate(sums[: cell.sum_count], -1) if cell.stages else None
         totals = _joined(each[:, :1] for each in sums[cell.sum_count :])
         outputs, of_units, old = _recorded(problem, flags, (outputs, of_units, old))
-        return _if_skipped(problem, flags, state, new), (outputs, Kept(of_units, totals, old))
+        return _if_skipped(problem, flags, state, new), (outputs, Residuals(of_units, totals, old))
 
     return _scan(problem, step, state, sequences, reverse)
 
@@ -102,7 +102,7 @@ def backward(problem: Problem, reverse: bool, fixed: Any, sequences: Any) -> Any
     )
 
 
-def point_of(problem: Problem, kept: Kept, scalars: Any, constants: Any) -> Point:
+def point_of(problem: Problem, kept: Residuals, scalars: Any, constants: Any) -> Point:
     """At one step or all, with zeros for a state that wasn't kept."""
     kept = jax.tree.map(lambda array: array.astype(accumulator_dtype(problem.dtype)), kept)
     sums = _planes(problem, kept.sums)

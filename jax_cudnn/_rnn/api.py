@@ -16,12 +16,13 @@ from jax_cudnn._dispatch import choose, has_choice, verdict_among, warn_if_untun
 from jax_cudnn._errors import UnsupportedError
 from jax_cudnn._notes import Note, Verdict
 from jax_cudnn._precision import resolve_precision
-from jax_cudnn._rnn import arguments, cudnn, fused, loop, ranking, xla
+from jax_cudnn._rnn import arguments, cudnn, fused, loop, xla
 from jax_cudnn._rnn.cells import RESETS_FIRST
 from jax_cudnn._rnn.problem import Inputs, Problem, State
 from jax_cudnn._rnn.weights import MATRICES, Layer, read_weights
+from jax_cudnn._select import rnns
 from jax_cudnn._transforms import Use, per_shard, run_best
-from jax_cudnn._tuning import Tuning, is_free, resolve_tuning
+from jax_cudnn._tuning import Tuning, auto_select, resolve_tuning
 
 IMPLEMENTATIONS = {"fused": fused, "cudnn": cudnn, "xla": xla}
 _CANDIDATES = IMPLEMENTATIONS | {"loop": loop}
@@ -176,7 +177,7 @@ def _recur(
         dropout=arguments.read_dropout(dropout, key, architecture.num_layers),
         has_resets=resets is not None,
         has_padding=lengths is not None or mask is not None,
-        is_free=is_free(implementation, tuning),
+        auto_select=auto_select(implementation, tuning),
     )
     arguments.check_algorithm(problem.tuning.algorithm, implementation)
     if implementation is None and problem.tuning.algorithm:
@@ -188,7 +189,7 @@ def _recur(
     flags = arguments.read_flags("mask", mask, x), arguments.read_flags("resets", resets, x)
     operands = layers, x, state, lengths, flags, key if problem.dropout else None
     chosen = choose(IMPLEMENTATIONS, implementation, problem)
-    ranked = functools.partial(ranking.fastest_first, problem, steps, math.prod(batch_shape))
+    ranked = functools.partial(rnns.fastest_first, problem, steps, math.prod(batch_shape))
 
     def best(use: Use) -> Callable[..., Any]:
         fastest = choose({name: _CANDIDATES[name] for name in ranked(use)}, None, problem)
@@ -196,7 +197,7 @@ def _recur(
 
     def verdict(use: Use) -> Verdict:
         in_order = {name: IMPLEMENTATIONS[name] for name in ranked(use) if name != "loop"}
-        candidates = IMPLEMENTATIONS if problem.is_free else in_order
+        candidates = IMPLEMENTATIONS if problem.auto_select else in_order
         return verdict_among(candidates, implementation, problem, in_order)
 
     with jax.named_scope(Note(cell, verdict)):

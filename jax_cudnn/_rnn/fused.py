@@ -46,7 +46,7 @@ def refusals(problem: Problem) -> Iterator[str]:
 
 
 def run(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Outputs:
-    runner = Runner.FASTER if problem.is_free else Runner.KERNELS
+    runner = Runner.FASTER if problem.auto_select else Runner.KERNELS
 
     def run_widened_layer(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Outputs:
         return as_recurrence.run_layer(runner, problem, layers[0], inputs)

@@ -31,7 +31,7 @@ class Problem:
     clip_nan: bool
     dropout: float
     has_resets: bool
-    is_free: bool = False  # whether speed alone may decide what runs it
+    auto_select: bool = False  # whether speed alone may decide what runs it
     has_padding: bool = False
 
     @property

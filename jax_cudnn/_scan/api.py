@@ -7,10 +7,10 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
-from jax_cudnn import _jaxprs
 from jax_cudnn._arguments import check_choice
 from jax_cudnn._dispatch import has_choice, is_debugging
 from jax_cudnn._errors import UnsupportedError
+from jax_cudnn._jax import jaxprs
 from jax_cudnn._notes import ASKED_FOR_XLA, Note, Verdict
 from jax_cudnn._scan import choice
 from jax_cudnn._scan.members import Members
@@ -66,10 +66,10 @@ def scan(
 
     def apply(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         if equation.primitive.name != "scan":
-            return _jaxprs.evaluate(equation, *operands)
+            return jaxprs.evaluate(equation, *operands)
         return _run(equation, operands, implementation is not None, tiling)
 
-    results = _jaxprs.interpret(program, (), apply, lambda value, _: value)
+    results = jaxprs.interpret(program, (), apply, lambda value, _: value)
     return jax.tree.unflatten(jax.tree.structure(shapes), map(jax.numpy.asarray, results))
 
 
@@ -83,7 +83,7 @@ def _run(
                 f"implementation='fused' can't run this loop: {loop}. Pass implementation=None to "
                 "run it as jax.lax.scan."
             )
-        return _jaxprs.evaluate(equation, *operands)
+        return jaxprs.evaluate(equation, *operands)
     with jax.named_scope(fused_note([equation])):
         return run_fused(Members([equation], loop, is_named, tiling), operands)
 

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.lax import Precision
 
-from jax_cudnn._recurrence.primitives import IDENTITIES
+from jax_cudnn._recurrence.codegen.primitives import IDENTITIES
 from jax_cudnn._scan.body import Node, Value
 from jax_cudnn._scan.cut import Cycle
 from jax_cudnn._shapes import is_symbolic

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import JaxprEqn
 
-from jax_cudnn import _jaxprs
 from jax_cudnn._errors import UnsupportedError
+from jax_cudnn._jax import jaxprs
+from jax_cudnn._jax.sources import source_of
 from jax_cudnn._scan.digits import with_all_digits
 from jax_cudnn._scan.respelling import respelled
-from jax_cudnn._sources import source_of
 
 MOST_EQUATIONS = 2000
 
@@ -58,7 +58,7 @@ class Node:
     @functools.cached_property
     def name(self) -> str:
         """One with a parameter that we don't know matches no name."""
-        name, unknown = _jaxprs.name_of(self.equation), _jaxprs.unknown_parameter(self.equation)
+        name, unknown = jaxprs.name_of(self.equation), jaxprs.unknown_parameter(self.equation)
         return f"{name} with {unknown}" if unknown else name
 
     def refusal(self, what: str) -> NotACell:
@@ -87,7 +87,7 @@ def flatten(body: Any, constant_count: int, carry_count: int, copies: int) -> Bo
     jaxpr, nodes = body.jaxpr, list[Node]()
     _check_order_is_free(jaxpr.eqns)
     given = [Value(each.aval) for each in jaxpr.invars]
-    constants, old, inputs = _jaxprs.split_operands(given, constant_count, carry_count)
+    constants, old, inputs = jaxprs.split_operands(given, constant_count, carry_count)
     for n, value in enumerate(old):
         if jaxpr.outvars[n] is not jaxpr.invars[len(constants) + n]:
             value.per_step, value.carries = True, 1 << n
@@ -96,9 +96,9 @@ def flatten(body: Any, constant_count: int, carry_count: int, copies: int) -> Bo
 
     def inline(calls: tuple[JaxprEqn, ...], program: Any, operands: list[Value]) -> list[Value]:
         def apply(equation: JaxprEqn, operands: list[Value]) -> list[Value]:
-            called = _jaxprs.called_program(equation)
-            has_rule = _jaxprs.has_own_rule(equation)
-            if called and (not has_rule or _jaxprs.only_restates_derivative(equation)):
+            called = jaxprs.called_program(equation)
+            has_rule = jaxprs.has_own_rule(equation)
+            if called and (not has_rule or jaxprs.only_restates_derivative(equation)):
                 return inline((*calls, equation), called, operands)
             if any(each.carries for each in operands) and (
                 restated := respelled(equation, [each.per_step for each in operands])
@@ -114,18 +114,18 @@ def flatten(body: Any, constant_count: int, carry_count: int, copies: int) -> Bo
             node.outvars = [Value(v.aval, node, None, per_step, carries) for v in equation.outvars]
             return node.outvars
 
-        return _jaxprs.interpret(program, operands, apply, lambda c, aval: Value(aval, None, c))
+        return jaxprs.interpret(program, operands, apply, lambda c, aval: Value(aval, None, c))
 
     results = inline((), body, given)
     new, outputs = results[: len(old)], results[len(old) :]
-    return Body(_jaxprs.live_equations(nodes, results), constants, old, inputs, new, outputs)
+    return Body(jaxprs.live_equations(nodes, results), constants, old, inputs, new, outputs)
 
 
 def _check_order_is_free(equations: Sequence[JaxprEqn]) -> None:
     """Refuses a body that is too long, or that must run one step at a time."""
     count = 0
     for outer in equations:
-        for equation in itertools.chain([outer], _jaxprs.inner_equations(outer)):
+        for equation in itertools.chain([outer], jaxprs.inner_equations(outer)):
             if (count := count + 1) > MOST_EQUATIONS:
                 raise NotACell(f"the body has more than {MOST_EQUATIONS:,} operations")
             name = equation.primitive.name

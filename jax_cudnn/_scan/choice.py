@@ -6,24 +6,24 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
-from jax_cudnn import _jaxprs
 from jax_cudnn._dispatch import warn_of_fallback, warn_of_fault
 from jax_cudnn._errors import CompilationError
+from jax_cudnn._jax import jaxprs
 from jax_cudnn._recurrence import device
-from jax_cudnn._recurrence.ranking import kernels_beat_scans
 from jax_cudnn._scan.loop import Loop, read_loop
 from jax_cudnn._scan.staging import Recurrence
+from jax_cudnn._select.recurrence import kernels_beat_scans
+from jax_cudnn._select.thresholds import Fused, Scan
 from jax_cudnn._shapes import exceeds, is_symbolic
-from jax_cudnn._thresholds import Fused, Scan
 
 EMPTY = "it is empty"
 
 
 def _is_empty(equation: JaxprEqn) -> bool:
     """Whether there is nothing to launch."""
-    scan = _jaxprs.scan_of(equation)
+    scan = jaxprs.scan_of(equation)
     _, carries, _ = scan.split_operands(equation.invars)
-    sizes = [each.aval.size for each in carries if _jaxprs.is_float(each.aval)]
+    sizes = [each.aval.size for each in carries if jaxprs.is_float(each.aval)]
     return scan.length == 0 or (bool(sizes) and all(size == 0 for size in sizes))
 
 
@@ -37,9 +37,9 @@ def loop_or_reason(equation: JaxprEqn, is_named: bool, tiling: str | None = None
 
 
 def _loop_or_reason(equation: JaxprEqn, is_named: bool, tiling: str | None) -> Loop | str:
-    if unknown := _jaxprs.unknown_parameter(equation):
+    if unknown := jaxprs.unknown_parameter(equation):
         return f"it has {unknown}, which is new to this version of jax_cudnn"
-    scan = _jaxprs.scan_of(equation)
+    scan = jaxprs.scan_of(equation)
     if _is_empty(equation):
         return EMPTY
     if not is_named and not is_symbolic(scan.length) and scan.length < Fused.FEWEST_CHEAP_STEPS:
@@ -60,7 +60,7 @@ def _refusals(each: Recurrence, tiling: str | None) -> Iterator[str]:
     return device.refusals(each.layer, each.dtype, each.precision, tiling)
 
 
-def _losses(loop: Loop, scan: _jaxprs.Scan) -> Iterator[str]:
+def _losses(loop: Loop, scan: jaxprs.Scan) -> Iterator[str]:
     """Why `jax.lax.scan` should be the better."""
     if all(each.cycle.increment for each in loop.recurrences.values()):
         yield "its state is only a running sum, whose terms may be meant to come one at a time"

@@ -3,7 +3,7 @@
 import functools
 from typing import NamedTuple
 
-from jax_cudnn import _jaxprs
+from jax_cudnn._jax import jaxprs
 from jax_cudnn._scan.body import Body, Node, Value
 
 
@@ -19,7 +19,7 @@ class Cycle(NamedTuple):
     @property
     def has_floats(self) -> bool:
         values = (each for node in self.nodes for each in node.outvars)
-        return any(_jaxprs.is_float(each.aval) for each in (*self.old, *values))
+        return any(jaxprs.is_float(each.aval) for each in (*self.old, *values))
 
     @property
     def is_delay(self) -> bool:
@@ -49,7 +49,7 @@ def cut(body: Body) -> list[Cycle]:
 def _cycle(body: Body, carries: tuple[int, ...]) -> Cycle:
     bits = functools.reduce(int.__or__, (1 << n for n in carries))
     old, new = [body.old[n] for n in carries], [body.new[n] for n in carries]
-    nodes = [n for n in _jaxprs.live_equations(body.nodes, new) if n.outvars[0].carries & bits]
+    nodes = [n for n in jaxprs.live_equations(body.nodes, new) if n.outvars[0].carries & bits]
     inside, own = set(nodes), {*old, *(each for node in nodes for each in node.outvars)}
     read = [
         *(each for node in body.nodes if node not in inside for each in node.invars),

@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 from jax.lax import Precision
 
-from jax_cudnn import _jaxprs
+from jax_cudnn._jax import jaxprs
 from jax_cudnn._precision import is_narrow, resolve_precision
 from jax_cudnn._recurrence import Cell, Kind, Point
 
@@ -28,7 +28,7 @@ def with_all_digits(equation: JaxprEqn, side: int | None, copies: int) -> JaxprE
         is_same = all(map(operator.is_, equations, jaxpr.eqns))
         return jaxpr if is_same else jaxpr.replace(eqns=equations)
 
-    return _jaxprs.with_programs(equation, rewritten)
+    return jaxprs.with_programs(equation, rewritten)
 
 
 def needs_all_digits(equation: JaxprEqn, side: int | None, copies: int) -> bool:
@@ -38,7 +38,7 @@ def needs_all_digits(equation: JaxprEqn, side: int | None, copies: int) -> bool:
     """
     if equation.primitive.name != "dot_general":
         return False
-    types, parameters = _jaxprs.operand_types(equation), equation.params
+    types, parameters = jaxprs.operand_types(equation), equation.params
     dtype = np.result_type(*(aval.dtype for aval in types if aval.dtype.kind in "fc"), np.bool_)
     precision = resolve_precision(parameters["precision"] or Precision.DEFAULT, dtype)
     if dtype not in (np.float32, np.complex64) or precision not in _ALLOW_TF32:
@@ -68,7 +68,7 @@ def may_be_quick(cell: Cell) -> bool:
     tree = jax.tree.structure(cell.layouts()[1])
     for _ in range(len(cell.stages) + 1):  # Each round settles another stage's sums.
         point = Point(sums, old, scalars, [unknown] * cell.constant_count)
-        values = _jaxprs.interpret(cell.program, [v for field in point for v in field], _apply, _of)
+        values = jaxprs.interpret(cell.program, [v for field in point for v in field], _apply, _of)
         operands, state, outputs = jax.tree.unflatten(tree, values)
         for stage, given in zip(cell.stages, operands, strict=True):
             error = _error_after(stage.kind, max(value.error for value in given))
@@ -139,9 +139,9 @@ def _of(constant: Any, _: Any) -> _Value:
 
 
 def _apply(equation: JaxprEqn, operands: list[_Value]) -> Sequence[_Value]:
-    if called := _jaxprs.called_program(equation):
-        return _jaxprs.interpret(called, operands, _apply, _of)
-    name, (result,) = equation.primitive.name, _jaxprs.result_types(equation)
+    if called := jaxprs.called_program(equation):
+        return jaxprs.interpret(called, operands, _apply, _of)
+    name, (result,) = equation.primitive.name, jaxprs.result_types(equation)
     bounds = _bounds(name, [value.bounds for value in operands])
     error = max(value.error for value in operands)
     if name == "integer_pow" and equation.params["y"] > 0:

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_cudnn import _jaxprs
 from jax_cudnn._errors import UnsupportedError
-from jax_cudnn._recurrence import primitives
+from jax_cudnn._jax import jaxprs
+from jax_cudnn._recurrence.codegen import primitives
 from jax_cudnn._scan import axes
 from jax_cudnn._scan.axes import Batch
 from jax_cudnn._scan.body import Node, NotACell, Value
@@ -107,7 +107,7 @@ class Elements:
 
     def _floats(self, ids: Ids, value: Value) -> Ids:
         ids, label = self._own(ids, value), Label(Job.APPLY, primitives.TO_FLOAT, (None,))
-        return ids if _jaxprs.is_float(value.aval) else self._add(label, ids.size, ids)
+        return ids if jaxprs.is_float(value.aval) else self._add(label, ids.size, ids)
 
     def _own(self, ids: Ids, value: Value) -> Ids:
         """Gives each known one among them an element of its own."""
@@ -139,7 +139,7 @@ class Elements:
 
     def _pointwise(self, node: Node, number: int, batch: Batch, shape: tuple[int, ...]) -> Ids:
         literals = tuple(map(self._lookup.literal, node.invars))
-        if _jaxprs.has_own_rule(node.equation):
+        if jaxprs.has_own_rule(node.equation):
             moves = self._rules.get(node, [each is None for each in literals])
             operation: Any = Custom(node.equation, moves, number, follows_rule=node in self._rules)
         else:
@@ -149,12 +149,12 @@ class Elements:
             return np.broadcast_to(self._operand(node, n, batch), shape).ravel()
 
         operands = {n: spread(n) for n, each in enumerate(literals) if each is None}
-        if operation == primitives.TO_FLOAT and _jaxprs.is_float(node.invars[0].aval):
+        if operation == primitives.TO_FLOAT and jaxprs.is_float(node.invars[0].aval):
             return operands[0]
         result, is_feeder = np.empty(math.prod(shape), int), not node.outvars[0].carries
         is_known = np.all([each < 0 for each in operands.values()], axis=0)
         # A custom_vjp must see each step's whole gradient, once.
-        is_known &= not (is_feeder or _jaxprs.is_reverse_only(node.equation))
+        is_known &= not (is_feeder or jaxprs.is_reverse_only(node.equation))
         if is_known.any():  # as in the input's part of a concatenation
             ids = [spread(n)[is_known] for n in range(len(literals))]
             result[is_known] = self._lookup.derived(operation, node, ids)
@@ -178,7 +178,7 @@ class Elements:
 
     def _reduction(self, node: Node) -> Ids:
         (value,), reduced = node.invars, axes.reduced_axes(node)
-        if not _jaxprs.is_float(value.aval):
+        if not jaxprs.is_float(value.aval):
             raise UnsupportedError("a reduction of values that are no floats")
         ids = np.moveaxis(self.ids[value], reduced, range(-len(reduced), 0))
         ids = ids.reshape(-1, math.prod(value.aval.shape[n] for n in reduced))
@@ -228,10 +228,10 @@ def _check_nodes(cycle: Cycle) -> None:
         with node.blamed():
             if node.name == "dot_general" and all(each.per_step for each in node.invars):
                 raise UnsupportedError("a product whose matrix changes from step to step")
-            if _jaxprs.unknown_parameter(node.equation):
+            if jaxprs.unknown_parameter(node.equation):
                 raise UnsupportedError("a parameter that is new to this version of jax_cudnn")
             is_plain = node.name != "dot_general" and node.name not in axes.REDUCTIONS
-            if is_plain and not (axes.is_movement(node) or _jaxprs.has_own_rule(node.equation)):
+            if is_plain and not (axes.is_movement(node) or jaxprs.has_own_rule(node.equation)):
                 primitives.operation_of(node.equation)
             for value in (*node.invars, *node.outvars):
                 dtype, is_kept = value.aval.dtype, value in cycle.old or value in cycle.outputs

@@ -1,8 +1,8 @@
 """Moves pointwise work on the inputs into a cell with no product, whose speed is the memory's."""
 
-from jax_cudnn import _jaxprs
 from jax_cudnn._errors import UnsupportedError
-from jax_cudnn._recurrence.primitives import operation_of
+from jax_cudnn._jax import jaxprs
+from jax_cudnn._recurrence.codegen.primitives import operation_of
 from jax_cudnn._scan.body import Body, Node, Value
 from jax_cudnn._scan.cut import Cycle
 
@@ -36,7 +36,7 @@ def _is_pointwise(node: Node) -> bool:
     except UnsupportedError:
         return False
     result = node.outvars[0].aval
-    return _jaxprs.is_float(result) and all(each.aval.dtype == result.dtype for each in node.invars)
+    return jaxprs.is_float(result) and all(each.aval.dtype == result.dtype for each in node.invars)
 
 
 def _inputs(cycle: Cycle) -> set[Value]:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jax_cudnn import _jaxprs
-from jax_cudnn._recurrence.primitives import FLAT
+from jax_cudnn._jax import jaxprs
+from jax_cudnn._recurrence.codegen.primitives import FLAT
 from jax_cudnn._scan import axes
 from jax_cudnn._scan.body import Body, Node, Value
 from jax_cudnn._scan.cut import Cycle
@@ -40,7 +40,7 @@ def with_gradients(body: Body, results: Iterable[Value]) -> set[Value]:
 
 
 def flow_through(body: Body, cycle: Cycle, moving: set[Value], reached: set[Value]) -> Flow:
-    calls = (node for node in cycle.nodes if _jaxprs.has_own_rule(node.equation))
+    calls = (node for node in cycle.nodes if jaxprs.has_own_rule(node.equation))
     rules = tuple((node, tuple(value in moving for value in node.invars)) for node in calls)
     # A kernel hands real zeros to all that it has no gradient for.
     sinks = {*cycle.new, *cycle.outputs}
@@ -78,24 +78,24 @@ def _edges(nodes: Iterable[Node]) -> Iterator[tuple[Value, Value]]:
 @functools.lru_cache(maxsize=256)
 def _slopes(node: Node) -> Iterable[bool]:
     """For each float operand, whether each float result has a slope in it, as JAX finds."""
-    moves = tuple(_jaxprs.is_float(value.aval) for value in node.invars)
+    moves = tuple(jaxprs.is_float(value.aval) for value in node.invars)
 
     def push_forward(tangents: Any, operands: Any) -> Any:
-        function = hold_others(functools.partial(_jaxprs.evaluate, node.equation), moves, operands)
+        function = hold_others(functools.partial(jaxprs.evaluate, node.equation), moves, operands)
         found = jax.jvp(function, only(moves, operands), tangents)[1]
-        return only(tuple(_jaxprs.is_float(value.aval) for value in node.outvars), found)
+        return only(tuple(jaxprs.is_float(value.aval) for value in node.outvars), found)
 
     types = [value.aval for value in node.invars]
     try:
         jaxpr = jax.make_jaxpr(push_forward)(only(moves, types), types).jaxpr
     except Exception:  # It has no derivative, which JAX reports if it needs one.
         return itertools.repeat(True)
-    needs = [_jaxprs.operands_for(jaxpr, n) for n in range(len(jaxpr.outvars))]
+    needs = [jaxprs.operands_for(jaxpr, n) for n in range(len(jaxpr.outvars))]
     return [flags[n] for n in range(sum(moves)) for flags in needs]
 
 
 def _floats(values: Iterable[Value]) -> list[Value]:
-    return [value for value in values if _jaxprs.is_float(value.aval)]
+    return [value for value in values if jaxprs.is_float(value.aval)]
 
 
 def _closure(seeds: Iterable[Value], edges: Sequence[tuple[Value, Value]]) -> set[Value]:

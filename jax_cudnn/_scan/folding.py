@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jax_cudnn._recurrence import Kind
-from jax_cudnn._recurrence.primitives import TO_FLOAT, Operation, operation, with_slope_of
+from jax_cudnn._recurrence.codegen.primitives import TO_FLOAT, Operation, operation, with_slope_of
 from jax_cudnn._scan.elements import Elements
 from jax_cudnn._scan.known import Ids
 from jax_cudnn._scan.program import Role, Term, Terms

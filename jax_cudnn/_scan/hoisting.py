@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import jax
 from jax.extend.core import JaxprEqn
 
-from jax_cudnn import _jaxprs
 from jax_cudnn._errors import UnsupportedError
+from jax_cudnn._jax import jaxprs
+from jax_cudnn._jax.sources import source_of
 from jax_cudnn._scan.body import Node, NotACell
 from jax_cudnn._scan.digits import needs_all_digits
 from jax_cudnn._scan.linearity import has_linear_rules
 from jax_cudnn._scan.rules import trace_rule
-from jax_cudnn._sources import source_of
 
 _BRANCHES = {"cond", "while"}  # Under `vmap`, these run what the program may be guarding against.
 _KNOWN = """
@@ -41,7 +41,7 @@ _NAMES = frozenset(_KNOWN.split())
 
 def check_runs_once(node: Node) -> None:
     """Refuses work on constants whose derivative must see each step's gradient apart."""
-    has_gradient = any(_jaxprs.is_float(value.aval) for value in node.outvars)
+    has_gradient = any(jaxprs.is_float(value.aval) for value in node.outvars)
     if not has_linear_rules(node.equation):
         what = "a constant's custom_vjp is not linear"
     elif has_gradient and not _names_in(node.equation) <= _NAMES | _BRANCHES:
@@ -56,7 +56,7 @@ def runs_step_by_step(node: Node, copies: int) -> bool:
     equation = node.equation
     has_fixed_branch = node.name == "cond" and not node.invars[0].per_step
     inner = list(_held_equations(equation))
-    names = set(map(_jaxprs.name_of, inner if has_fixed_branch else [equation, *inner]))
+    names = set(map(jaxprs.name_of, inner if has_fixed_branch else [equation, *inner]))
     return not names <= _NAMES or any(needs_all_digits(held, None, copies) for held in inner)
 
 
@@ -66,25 +66,25 @@ def may_be_mapped(node: Node) -> bool:
 
 
 def _names_in(equation: JaxprEqn) -> set[str]:
-    return set(map(_jaxprs.name_of, (equation, *_held_equations(equation))))
+    return set(map(jaxprs.name_of, (equation, *_held_equations(equation))))
 
 
 def _held_equations(equation: JaxprEqn) -> Iterator[JaxprEqn]:
     """Those of the programs that it holds, and of their custom derivatives."""
-    inner = list(_jaxprs.inner_equations(equation))
+    inner = list(jaxprs.inner_equations(equation))
     yield from inner
-    for call in filter(_jaxprs.has_own_rule, (equation, *inner)):
+    for call in filter(jaxprs.has_own_rule, (equation, *inner)):
         yield from _rule_equations(call)
 
 
 def _rule_equations(call: JaxprEqn) -> Iterator[JaxprEqn]:
-    types = list(enumerate(_jaxprs.operand_types(call)))[_jaxprs.closed_over_count(call) :]
+    types = list(enumerate(jaxprs.operand_types(call)))[jaxprs.closed_over_count(call) :]
     try:
-        rule = trace_rule(call, [n for n, aval in types if _jaxprs.is_float(aval)])
+        rule = trace_rule(call, [n for n, aval in types if jaxprs.is_float(aval)])
     except UnsupportedError as error:
         raise NotACell(f"the body has {error} ({source_of([call])})") from None
     if rule.effects or any(isinstance(const, jax.core.Tracer) for const in rule.consts):
         raise NotACell(f"a derivative has an effect, or closes over an array ({source_of([call])})")
     for equation in rule.eqns:
         yield equation
-        yield from _jaxprs.inner_equations(equation)
+        yield from jaxprs.inner_equations(equation)

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cudnn._recurrence.primitives import operation
+from jax_cudnn._recurrence.codegen.primitives import operation
 from jax_cudnn._scan.body import Value
 
 Ids = np.ndarray

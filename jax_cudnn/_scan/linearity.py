@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
-from jax_cudnn import _jaxprs
+from jax_cudnn._jax import jaxprs
 from jax_cudnn._scan.rules import trace_rule
 
 _SCALINGS = {"mul", "div", "dot_general", "conv_general_dilated"}
@@ -26,14 +26,14 @@ class _Form(enum.Enum):
 
 def has_linear_rules(equation: JaxprEqn) -> bool:
     """Its own, and those of the programs that it holds."""
-    return all(map(_has_linear_rule, (equation, *_jaxprs.inner_equations(equation))))
+    return all(map(_has_linear_rule, (equation, *jaxprs.inner_equations(equation))))
 
 
 def _has_linear_rule(equation: JaxprEqn) -> bool:
-    if not _jaxprs.is_reverse_only(equation):
+    if not jaxprs.is_reverse_only(equation):
         return True
-    types = _jaxprs.operand_types(equation)
-    moving = [n for n, each in enumerate(types) if _jaxprs.is_float(each)]
+    types = jaxprs.operand_types(equation)
+    moving = [n for n, each in enumerate(types) if jaxprs.is_float(each)]
     if not moving:
         return True
 
@@ -57,14 +57,14 @@ def _forms(program: Any, operands: Sequence[_Form]) -> list[_Form]:
         is_number = aval.shape == () and not isinstance(value, jax.core.Tracer)
         return _Form.ZERO if is_number and value == 0 else _Form.FIXED
 
-    return _jaxprs.interpret(program, operands, _apply, of_constant)
+    return jaxprs.interpret(program, operands, _apply, of_constant)
 
 
 def _apply(equation: JaxprEqn, operands: list[_Form]) -> list[_Form]:
-    if called := _jaxprs.called_program(equation):
+    if called := jaxprs.called_program(equation):
         return _forms(called, operands)
-    name, types = equation.primitive.name, _jaxprs.operand_types(equation)
-    forms = {form for form, each in zip(operands, types, strict=True) if _jaxprs.is_float(each)}
+    name, types = equation.primitive.name, jaxprs.operand_types(equation)
+    forms = {form for form, each in zip(operands, types, strict=True) if jaxprs.is_float(each)}
     if _Form.OFFSET in forms or ({_Form.SCALED, _Form.FIXED} <= forms and name not in _SCALINGS):
         form = _Form.OFFSET
     elif _Form.SCALED in forms:
@@ -77,6 +77,6 @@ def _apply(equation: JaxprEqn, operands: list[_Form]) -> list[_Form]:
 def _rounds(equation: JaxprEqn) -> bool:
     """JAX takes rounding to be linear, but a rounded sum is not the sum of rounded terms."""
     if equation.primitive.name == "convert_element_type":
-        (old,), (new,) = _jaxprs.operand_types(equation), _jaxprs.result_types(equation)
+        (old,), (new,) = jaxprs.operand_types(equation), jaxprs.result_types(equation)
         return new.dtype.itemsize < old.dtype.itemsize
     return equation.primitive.name == "reduce_precision"

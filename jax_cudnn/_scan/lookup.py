@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jax_cudnn._errors import UnsupportedError
-from jax_cudnn._recurrence import primitives
+from jax_cudnn._recurrence.codegen import primitives
 from jax_cudnn._scan import axes
 from jax_cudnn._scan.axes import Batch
 from jax_cudnn._scan.body import Node, NotACell, Value

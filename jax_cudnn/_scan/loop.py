@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jax_cudnn import _jaxprs
+from jax_cudnn._jax import jaxprs
 from jax_cudnn._scan import flow, hoisting
 from jax_cudnn._scan.body import Body, Node, NotACell, Value, flatten
 from jax_cudnn._scan.cut import Cycle, cut
@@ -95,7 +95,7 @@ class Loop:
 
     def _moving(self, moves: Flags) -> set[Value]:
         counts = len(self.body.constants), self._carry_count
-        constants, carries, inputs = _jaxprs.split_operands(moves, *counts)
+        constants, carries, inputs = jaxprs.split_operands(moves, *counts)
         return flow.with_tangents(self.body, [*constants, *self._unpacked(carries), *inputs])
 
     def _reached(self, is_used: Flags) -> set[Value]:
@@ -123,8 +123,8 @@ class Loop:
 def read_loop(program: Any, constant_count: int, carry_count: int, copies: int = 1) -> Loop | str:
     """Reads a scan's body, or returns why it can't be fused."""
     # JAX may call a backward rule anew for the same body, and it may then read other settings.
-    inner = (held for eqn in program.eqns for held in (eqn, *_jaxprs.inner_equations(eqn)))
-    read = _read_loop.__wrapped__ if any(map(_jaxprs.is_reverse_only, inner)) else _read_loop
+    inner = (held for eqn in program.eqns for held in (eqn, *jaxprs.inner_equations(eqn)))
+    read = _read_loop.__wrapped__ if any(map(jaxprs.is_reverse_only, inner)) else _read_loop
     return read(program, constant_count, carry_count, copies)
 
 

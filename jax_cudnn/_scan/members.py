@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from jax_cudnn import _jaxprs
+from jax_cudnn._jax import jaxprs
 from jax_cudnn._recurrence import Problem, Runner
 from jax_cudnn._scan import running
 from jax_cudnn._scan.loop import Flags, Loop, Variant, read_loop
@@ -42,14 +42,14 @@ class Members:
 
     def as_written(self, *operands: jax.Array) -> list[jax.Array]:
         def run(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
-            with _jaxprs.as_written([equation]):
-                return _jaxprs.evaluate(equation, *operands)
+            with jaxprs.as_written([equation]):
+                return jaxprs.evaluate(equation, *operands)
 
         return _joined(map(run, self.equations, self._split(operands)))
 
     def mapped(self, size: Any, is_mapped: Flags) -> "Members":
         """Under `vmap`. A product grows wider unless its matrix is mapped too."""
-        scan = _jaxprs.scan_of(self.equations[0])
+        scan = jaxprs.scan_of(self.equations[0])
         maps_matrix = any(
             flag and aval.ndim > 1
             for flags in self._split(is_mapped)
@@ -100,7 +100,7 @@ class Members:
     def _launch(self, numbers: Sequence[int], variant: Variant | None, *operands: Any) -> list[Any]:
         """Maps the first loop over all their operands, so that their inputs' products are one."""
         equations = [self.equations[n] for n in numbers]
-        scan = _jaxprs.scan_of(equations[0])
+        scan = jaxprs.scan_of(equations[0])
 
         def run(operands: Sequence[jax.Array]) -> list[jax.Array]:
             problem_of = functools.partial(self._problem, scan)
@@ -110,7 +110,7 @@ class Members:
 
         def in_order(equation: JaxprEqn, arrays: Sequence[Any], start: int) -> list[Any]:
             """Turns the arrays with an axis of steps, if the loop runs the other way."""
-            if _jaxprs.scan_of(equation).reverse == scan.reverse:
+            if jaxprs.scan_of(equation).reverse == scan.reverse:
                 return list(arrays)
             return [*arrays[:start], *(jnp.flip(array, 0) for array in arrays[start:])]
 
@@ -131,7 +131,7 @@ class Members:
         results = zip(*map(jnp.unstack, jax.vmap(run, (axes,))(stacked)), strict=True)
         return _joined(map(in_order, equations, results, itertools.repeat(scan.carry_count)))
 
-    def _problem(self, scan: _jaxprs.Scan, recurrence: Recurrence) -> Problem:
+    def _problem(self, scan: jaxprs.Scan, recurrence: Recurrence) -> Problem:
         return Problem(
             cell=recurrence.cell,
             dtype=recurrence.dtype,

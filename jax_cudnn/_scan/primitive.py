@@ -15,10 +15,10 @@ from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching
 
 from jax_cudnn._dispatch import with_fallback
-from jax_cudnn._jaxprs import is_float
+from jax_cudnn._jax.jaxprs import is_float
+from jax_cudnn._jax.sources import source_of
 from jax_cudnn._scan.loop import Flags
 from jax_cudnn._scan.members import Members, Plan
-from jax_cudnn._sources import source_of
 from jax_cudnn._transforms import checking, derivatives, mapping
 from jax_cudnn._transforms.derivatives import hold_others, only, spread
 from jax_cudnn._transforms.kernel import Arrays, Function, define_as

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from jax_cudnn import _jaxprs
 from jax_cudnn._errors import UnsupportedError
+from jax_cudnn._jax import jaxprs
 from jax_cudnn._precision import precision_refusal, resolve_precision
 from jax_cudnn._scan import axes
 from jax_cudnn._scan.body import Node
@@ -18,7 +18,7 @@ class Multiplication:
     def __init__(self, node: Node, joins_heads: bool = False) -> None:
         self.side = int(not node.invars[0].per_step)
         self.operand, weights = node.invars[self.side], node.invars[1 - self.side]
-        if not _jaxprs.is_float(node.outvars[0].aval):
+        if not jaxprs.is_float(node.outvars[0].aval):
             raise UnsupportedError("a product of values that are no floats")
         self._dot = dot = axes.dot_of(node, self.side)
         self._dtypes = self.operand.aval.dtype, node.outvars[0].aval.dtype

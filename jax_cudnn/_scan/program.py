@@ -11,7 +11,7 @@ import numpy as np
 from jax_cudnn._errors import UnsupportedError
 from jax_cudnn._recurrence import Exchange, Point
 from jax_cudnn._recurrence.cell import Arrays
-from jax_cudnn._recurrence.primitives import working_dtype
+from jax_cudnn._recurrence.codegen.primitives import working_dtype
 
 
 class Role(enum.Enum):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_cudnn._recurrence import Kind
-from jax_cudnn._recurrence.primitives import operation
+from jax_cudnn._recurrence.codegen.primitives import operation
 from jax_cudnn._scan.elements import Elements, Job, Row
 from jax_cudnn._scan.known import Ids
 from jax_cudnn._scan.program import Role, Term

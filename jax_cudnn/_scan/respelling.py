@@ -10,19 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from jax_cudnn import _jaxprs
+from jax_cudnn._jax import jaxprs
 
 
 def respelled(equation: JaxprEqn, per_step: Sequence[bool]) -> Any:
     """A closed jaxpr with the same values and derivatives, or None."""
-    function, types = _other_words(equation, per_step), _jaxprs.operand_types(equation)
+    function, types = _other_words(equation, per_step), jaxprs.operand_types(equation)
     return function and jax.make_jaxpr(function)(*types)
 
 
 def _other_words(equation: JaxprEqn, per_step: Sequence[bool]) -> Callable[..., Any] | None:
-    types, parameters = _jaxprs.operand_types(equation), equation.params
-    match _jaxprs.name_of(equation):
-        case _ if _jaxprs.unknown_parameter(equation):
+    types, parameters = jaxprs.operand_types(equation), equation.params
+    match jaxprs.name_of(equation):
+        case _ if jaxprs.unknown_parameter(equation):
             return None
         case "dot_general" if _needs_no_matrix(equation, per_step):
             return functools.partial(_multiply_and_sum, equation)
@@ -50,8 +50,8 @@ def _cut(start: Any, size: Any, whole: Any) -> slice:
 def _needs_no_matrix(equation: JaxprEqn, per_step: Sequence[bool]) -> bool:
     """Whether a product contracts nothing, or gives one number for each vector."""
     contracted, shared = equation.params["dimension_numbers"]
-    types = _jaxprs.operand_types(equation)
-    if not all(_jaxprs.is_float(each) and not each.sharding.mesh.explicit_axes for each in types):
+    types = jaxprs.operand_types(equation)
+    if not all(jaxprs.is_float(each) and not each.sharding.mesh.explicit_axes for each in types):
         return False
     is_vector = [
         math.prod(size for n, size in enumerate(each.shape) if n not in (*own, *common)) == 1
@@ -63,7 +63,7 @@ def _needs_no_matrix(equation: JaxprEqn, per_step: Sequence[bool]) -> bool:
 def _multiply_and_sum(equation: JaxprEqn, *operands: jax.Array) -> jax.Array:
     (contracted, shared), (result,) = (
         equation.params["dimension_numbers"],
-        _jaxprs.result_types(equation),
+        jaxprs.result_types(equation),
     )
     last = result.ndim
     factors, start = [], len(shared[0])

@@ -11,9 +11,9 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from jax_cudnn import _jaxprs
 from jax_cudnn._errors import UnsupportedError
-from jax_cudnn._recurrence import primitives
+from jax_cudnn._jax import jaxprs
+from jax_cudnn._recurrence.codegen import primitives
 from jax_cudnn._scan.program import Program, Role, Term, Terms
 
 _NOT_POINTWISE = "a function with its own derivative that is not pointwise"
@@ -37,20 +37,20 @@ class Custom:
         is_nested: bool = False,
         follows_rule: bool = False,
     ) -> None:
-        self.is_reverse_only = _jaxprs.is_reverse_only(equation)
-        self._equation, self._types = equation, _jaxprs.operand_types(equation)
-        self._moving = [n for n, t in enumerate(self._types) if moves[n] and _jaxprs.is_float(t)]
-        results = _jaxprs.result_types(equation)
+        self.is_reverse_only = jaxprs.is_reverse_only(equation)
+        self._equation, self._types = equation, jaxprs.operand_types(equation)
+        self._moving = [n for n, t in enumerate(self._types) if moves[n] and jaxprs.is_float(t)]
+        results = jaxprs.result_types(equation)
         self._result, self._own = results[result], slice(result, None, len(results))
         if self.is_reverse_only and len(results) > 1:
             raise UnsupportedError("a custom_vjp with several results")
-        if not all(_jaxprs.is_float(each) and each.shape == results[0].shape for each in results):
+        if not all(jaxprs.is_float(each) and each.shape == results[0].shape for each in results):
             raise UnsupportedError(_NOT_POINTWISE)
         if not all(_spreads_to(each.shape, self._result.shape) for each in self._types):
             raise UnsupportedError(_NOT_POINTWISE)
-        if any(n < _jaxprs.closed_over_count(equation) for n in self._moving):
+        if any(n < jaxprs.closed_over_count(equation) for n in self._moving):
             raise UnsupportedError("a function with its own derivative that closes over an array")
-        self._primal = self._read(_jaxprs.called_program(equation), [self._result], rounds=True)
+        self._primal = self._read(jaxprs.called_program(equation), [self._result], rounds=True)
         if follows_rule and self._moving:
             self._primal = self._forward
         rules = is_nested or not self._moving or (*self._moving, self._rule, self._forward)
@@ -110,24 +110,24 @@ def _spreads_to(shape: tuple[Any, ...], whole: tuple[Any, ...]) -> bool:
 
 
 def trace_rule(equation: JaxprEqn, moving: Sequence[int]) -> Any:
-    if _jaxprs.is_reverse_only(equation):
+    if jaxprs.is_reverse_only(equation):
         return _trace(equation, moving, lambda f, primals, given: jax.vjp(f, *primals)[1](given))
     return _trace(equation, moving, jax.jvp)
 
 
 def _trace(equation: JaxprEqn, moving: Sequence[int], differentiate: Callable[..., Any]) -> Any:
     """`differentiate` takes a function of the moving operands, those, and (co)tangents."""
-    types = _jaxprs.operand_types(equation)
+    types = jaxprs.operand_types(equation)
 
     def derivative(operands: list[jax.Array], given: list[jax.Array]) -> Any:
         def function(*moved: jax.Array) -> list[jax.Array]:
             replaced = dict(enumerate(operands)) | dict(zip(moving, moved, strict=True))
-            return _jaxprs.evaluate(equation, *replaced.values())
+            return jaxprs.evaluate(equation, *replaced.values())
 
         return differentiate(function, [operands[n] for n in moving], given)
 
     results = [each.aval.to_tangent_aval() for each in equation.outvars]
-    given = results if _jaxprs.is_reverse_only(equation) else [types[n] for n in moving]
+    given = results if jaxprs.is_reverse_only(equation) else [types[n] for n in moving]
     try:
         return jax.make_jaxpr(derivative)(types, given)
     except Exception as error:  # the user's own, which `jax.lax.scan` shows only under `grad`
@@ -153,7 +153,7 @@ class _Reader:
         return tuple(n for n, size in enumerate(self._shape) if padded[n] != size)
 
     def inline(self, program: Any, operands: list[_Read]) -> list[_Read]:
-        return _jaxprs.interpret(program, operands, self._apply, self._constant)
+        return jaxprs.interpret(program, operands, self._apply, self._constant)
 
     def _constant(self, value: Any, aval: Any) -> _Read:
         if isinstance(value, jax.core.Tracer) or aval.shape != ():
@@ -161,16 +161,16 @@ class _Reader:
         return _Read(self.terms.literal(value, aval.dtype))
 
     def _apply(self, equation: JaxprEqn, operands: list[_Read]) -> Sequence[_Read]:
-        if unknown := _jaxprs.unknown_parameter(equation):
+        if unknown := jaxprs.unknown_parameter(equation):
             raise UnsupportedError(f"a function with its own derivative that has {unknown}")
-        name, shapes = _jaxprs.name_of(equation), [t.shape for t in _jaxprs.operand_types(equation)]
+        name, shapes = jaxprs.name_of(equation), [t.shape for t in jaxprs.operand_types(equation)]
         summed = next((each.summed for each in operands if each.summed), ())
         terms = [each.term for each in operands]
-        if _jaxprs.has_own_rule(equation) and not summed:
+        if jaxprs.has_own_rule(equation) and not summed:
             moves, results = [True] * len(operands), range(len(equation.outvars))
             nested = (Custom(equation, moves, n, is_nested=True) for n in results)
             return [_Read(self.terms.apply(each, *terms)) for each in nested]
-        if called := _jaxprs.called_program(equation):
+        if called := jaxprs.called_program(equation):
             return self.inline(called, operands)
         if name in primitives.IDENTITIES or self._only_reshapes(equation, bool(summed)):
             return operands
@@ -191,7 +191,7 @@ class _Reader:
         name, parameters = equation.primitive.name, equation.params
         if name not in ("broadcast_in_dim", "reshape", "squeeze") or len(equation.invars) != 1:
             return False
-        old, new = _jaxprs.operand_types(equation)[0].shape, _jaxprs.result_types(equation)[0].shape
+        old, new = jaxprs.operand_types(equation)[0].shape, jaxprs.result_types(equation)[0].shape
         if name == "broadcast_in_dim":
             places = enumerate(parameters["broadcast_dimensions"])
             is_in_line = all(len(new) - to == len(old) - n for n, to in places if old[n] != 1)

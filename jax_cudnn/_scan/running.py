@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_cudnn import _jaxprs
 from jax_cudnn._dispatch import scan_unroll
+from jax_cudnn._jax import jaxprs
 from jax_cudnn._recurrence import Problem
 from jax_cudnn._scan import feeding
 from jax_cudnn._scan.body import Node, Value
@@ -21,7 +21,7 @@ from jax_cudnn._transforms import mapping
 def run(
     loop: Loop,
     variant: Variant | None,
-    scan: _jaxprs.Scan,
+    scan: jaxprs.Scan,
     problem_of: Callable[[Recurrence], Problem],
     operands: Sequence[jax.Array],
 ) -> list[jax.Array]:
@@ -55,7 +55,7 @@ def run(
 class _Values:
     """Finds the body's values when they are asked for. One that changes has an axis of steps."""
 
-    def __init__(self, arrays: dict[Value, Any], scan: _jaxprs.Scan, loop: Loop) -> None:
+    def __init__(self, arrays: dict[Value, Any], scan: jaxprs.Scan, loop: Loop) -> None:
         self.arrays, self.scan, self._loop = arrays, scan, loop
 
     def get(self, wanted: Value) -> Any:
@@ -78,12 +78,12 @@ class _Values:
 
     def _evaluate(self, node: Node) -> list[jax.Array]:
         def function(*operands: jax.Array) -> list[jax.Array]:
-            with _jaxprs.as_written(node.calls):
-                return _jaxprs.evaluate(node.equation, *operands)
+            with jaxprs.as_written(node.calls):
+                return jaxprs.evaluate(node.equation, *operands)
 
         def is_mapped(value: Value) -> bool:
             is_nonlinear = node in self._loop.nonlinear and node not in self._loop.stepwise
-            return value.per_step or (is_nonlinear and _jaxprs.is_float(value.aval))
+            return value.per_step or (is_nonlinear and jaxprs.is_float(value.aval))
 
         operands = [self.at_each_step(v) if is_mapped(v) else self.arrays[v] for v in node.invars]
         if not node.outvars[0].per_step:
@@ -120,7 +120,7 @@ def _scan_alone(cycle: Cycle, values: _Values, initial: list[Any]) -> list[jax.A
     def step(carries: list[Any], inputs: list[Any]) -> Any:
         now = fixed | dict(zip((*cycle.old, *moving), (*carries, *inputs), strict=True))
         for node in cycle.nodes:
-            results = _jaxprs.evaluate(node.equation, *(now[each] for each in node.invars))
+            results = jaxprs.evaluate(node.equation, *(now[each] for each in node.invars))
             now.update(zip(node.outvars, results, strict=True))
         return [now[each] for each in cycle.new], carries
 

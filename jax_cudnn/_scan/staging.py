@@ -12,7 +12,7 @@ from jax.lax import Precision
 
 from jax_cudnn._precision import resolve_precision
 from jax_cudnn._recurrence import Cell, Kind, Layer, ProductShape, Stage, device
-from jax_cudnn._recurrence.emit import emit_cell
+from jax_cudnn._recurrence.codegen.emit import emit_cell
 from jax_cudnn._scan import axes
 from jax_cudnn._scan.body import Node, NotACell, Value
 from jax_cudnn._scan.cut import Cycle

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal
 
-from jax_cudnn import _jaxprs
+from jax_cudnn._jax import jaxprs
 
 _MOST_LAYERS = 16
 
@@ -32,7 +32,7 @@ class Packing(NamedTuple):
 
 def unpacked(body: Any, constant_count: int, carry_count: int) -> tuple[Any, Packing] | None:
     """The same body for unpacked carries, if it builds any of its carries layer by layer."""
-    constants, carries, inputs = _jaxprs.split_operands(body.in_avals, constant_count, carry_count)
+    constants, carries, inputs = jaxprs.split_operands(body.in_avals, constant_count, carry_count)
     counts: list[int] = []
 
     def count_layers(*operands: Any) -> None:
@@ -72,7 +72,7 @@ class _Layers:
         self._known[id(array)] = array, layers
 
     def run(self, program: Any, operands: Sequence[Any]) -> list[Any]:
-        return _jaxprs.interpret(program, operands, self._apply, lambda value, _: value)
+        return jaxprs.interpret(program, operands, self._apply, lambda value, _: value)
 
     def _apply(self, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
         name, parameters = equation.primitive.name, equation.params
@@ -80,8 +80,8 @@ class _Layers:
         takes_apart = parameters.get("dimensions") == (0,) or parameters.get("axis") == 0
         if layers and name in ("squeeze", "unstack") and takes_apart:
             return layers
-        with _jaxprs.as_written([equation]):
-            results = _jaxprs.evaluate(equation, *operands)
+        with jaxprs.as_written([equation]):
+            results = jaxprs.evaluate(equation, *operands)
         if name == "broadcast_in_dim" and isinstance(index := equation.invars[0], Literal):
             self._indices[id(equation.outvars[0])] = index.val
         if results and (made := self._layers_made(equation, operands)):
@@ -89,7 +89,7 @@ class _Layers:
         return results
 
     def _layers_made(self, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
-        parameters, shape = equation.params, _jaxprs.result_types(equation)[0].shape
+        parameters, shape = equation.params, jaxprs.result_types(equation)[0].shape
         others = tuple(range(1, len(shape)))
         match equation.primitive.name:
             case "stack" if parameters["axis"] == 0:
@@ -109,7 +109,7 @@ class _Layers:
 
 
 def _sets_one_layer(equation: JaxprEqn) -> bool:
-    array, indices, update = _jaxprs.operand_types(equation)
+    array, indices, update = jaxprs.operand_types(equation)
     numbers = jax.lax.ScatterDimensionNumbers(tuple(range(update.ndim)), (0,), (0,))
     is_one_layer = indices.shape == (1,) and update.shape == array.shape[1:]
     return is_one_layer and equation.params["dimension_numbers"] == numbers

@@ -17,7 +17,7 @@ from jax.extend.core import ClosedJaxpr, Primitive
 from jax.interpreters import ad, batching
 
 from jax_cudnn._transforms.kernel import Arrays, DifferentiableKernel, Function, Kernel, define_as
-from jax_cudnn._transforms.widths import keeping_float64
+from jax_cudnn._transforms.x64 import keeping_float64
 
 
 def differentiate(

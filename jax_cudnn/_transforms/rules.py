@@ -23,7 +23,7 @@ from jax_cudnn._transforms.derivatives import differentiate, transpose_kernel
 from jax_cudnn._transforms.kernel import Arrays, BatchAxes, Function, Kernel
 from jax_cudnn._transforms.mapping import fold, launch_in_parts, loop, unfold
 from jax_cudnn._transforms.sharding import ExplicitLayout, partitioned, vary_alike
-from jax_cudnn._transforms.widths import keeping_float64
+from jax_cudnn._transforms.x64 import keeping_float64
 
 kernel_p = Primitive("jax_cudnn")
 kernel_p.multiple_results = True

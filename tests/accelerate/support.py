@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_cudnn as jc
-from jax_cudnn import _jaxprs
+from jax_cudnn._jax import jaxprs
 from tests.checks import assert_close, normal, with_gradients
 
 BATCH, STEPS, INPUTS, UNITS = 3, 9, 4, 8
@@ -26,7 +26,7 @@ def drawn_like(tree):
 def equations_of(f, *args):
     for each in jax.make_jaxpr(f)(*args).eqns:
         yield each
-        yield from _jaxprs.inner_equations(each)
+        yield from jaxprs.inner_equations(each)
 
 
 def kernels_of(f, *args):

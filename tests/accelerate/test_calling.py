@@ -270,7 +270,7 @@ def test_jax_s_own_rules_are_not_traced_ahead(monkeypatch):
     """That would take longer than all else in a deep network."""
     if jax.config.values.get("jax_custom_jvp3"):
         pytest.skip("a hijax rule is watched")
-    monkeypatch.setattr("jax_cudnn._accelerate.rules.trace_rule", pytest.fail)
+    monkeypatch.setattr("jax_cudnn._accelerate.custom_rules.trace_rule", pytest.fail)
     assert kernels_of(jax.grad(jc.accelerate(lambda r: loss(jax.nn.relu(r)))), R)
 
 
@@ -371,9 +371,9 @@ def test_a_reference_is_never_written_twice(around):
         "_accelerate.calls.rewrite",
         "_accelerate.differentiated.advice",
         "_accelerate.calls.State.__init__",
-        "_accelerate.forwarding.Forwarding.__init__",
-        "_jaxprs.has_own_rule",
-        "_jaxprs.pruned",
+        "_jax.forwarding.Forwarding.__init__",
+        "_jax.jaxprs.has_own_rule",
+        "_jax.jaxprs.pruned",
     ],
 )
 def test_a_fault_of_ours_costs_only_speed(part, around, monkeypatch):

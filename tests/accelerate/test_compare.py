@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import jax_cudnn as jc
-from jax_cudnn._accelerate import compare, loops, staged
+from jax_cudnn._accelerate import compare, staged
+from jax_cudnn._accelerate.rules import scans
 from tests import stand_in
 from tests.accelerate.support import INPUTS, UNITS, X, kernels_of
 from tests.accelerate.test_walking import XS, R, layer
@@ -161,7 +162,7 @@ def test_nnx_modules_keep_their_state(how, as_on_a_gpu):
         "function": (model, X),
         "closure": (lambda x: model(x), X),
     }
-    with mock.patch.object(loops, "fused", wraps=loops.fused) as fused:
+    with mock.patch.object(scans, "fused", wraps=scans.fused) as fused:
         found = jc.compare(*calls[how])
     assert fused.call_count == 1
     assert found.value_difference < 1e-4 and found.gradient_difference < 1e-2

@@ -18,7 +18,7 @@ IMAGES = normal(0, (2, 6, 6, 8))
 
 @pytest.fixture
 def small_is_large(monkeypatch):
-    monkeypatch.setattr("jax_cudnn._thresholds.Conv.LEAST_POSITIONS", 0)
+    monkeypatch.setattr("jax_cudnn._select.thresholds.Conv.LEAST_POSITIONS", 0)
 
 
 def flax_model():
@@ -92,7 +92,7 @@ def test_a_depthwise_layer_with_channels_first(tolerance, monkeypatch):
     def f(layer, x):
         return jax.vmap(layer)(x)
 
-    monkeypatch.setattr("jax_cudnn._thresholds.Depthwise.FEWEST_VALUES", 0)
+    monkeypatch.setattr("jax_cudnn._select.thresholds.Depthwise.FEWEST_VALUES", 0)
     layer = eqx.nn.Conv1d(8, 8, 4, padding=[(3, 0)], groups=8, key=jax.random.key(0))
     x = normal(0, (2, 8, 9))
     check(f, drawn_like(layer), x, tolerance=tolerance)

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import pytest
 
 import jax_cudnn as jc
-from jax_cudnn._accelerate import caching, eager, loops, signatures
+from jax_cudnn._accelerate import caching, eager, signatures
+from jax_cudnn._accelerate.rules import scans
 from tests import stand_in
 from tests.accelerate.test_walking import HOLDERS, XS, R, layer
 from tests.checks import assert_close, normal
@@ -47,7 +48,7 @@ def test_a_loop_is_fused_and_compiles_once(transform, is_jitted, tolerance, capl
         return layer(r, xs, jax.nn.softplus)
 
     f = jax.jit(f) if is_jitted else f
-    with mock.patch.object(loops, "fused", wraps=loops.fused) as fused:
+    with mock.patch.object(scans, "fused", wraps=scans.fused) as fused:
         transform(jc.accelerate(f))(R, XS)
     assert fused.call_count == 1
     with compiling_nothing(caplog):

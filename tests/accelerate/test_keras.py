@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jax_cudnn as jc
-from jax_cudnn._accelerate import loops
+from jax_cudnn._accelerate.rules import scans
 from tests.accelerate.support import INPUTS, LENGTHS, STEPS, UNITS, X, check, drawn_like, kernels_of
 from tests.checks import assert_close, normal, with_gradients
 
@@ -91,7 +91,7 @@ def test_the_recipe_keeps_fit_evaluate_and_predict(tolerance):
         scores = model.evaluate(PADDED, targets, verbose=0)
         return fitted, scores, model.predict(PADDED, verbose=0), model.get_weights()
 
-    with mock.patch.object(loops, "fused", wraps=loops.fused) as fused:
+    with mock.patch.object(scans, "fused", wraps=scans.fused) as fused:
         actual = history(recipe["accelerate_keras"])
     assert fused.call_count == 3  # for each of the three steps
     assert_close(actual, history(lambda _: None), tolerance)

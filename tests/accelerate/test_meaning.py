@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 import jax_cudnn as jc
-from jax_cudnn import _jaxprs
+from jax_cudnn._jax import jaxprs
 from jax_cudnn._scan import choice
 from tests.accelerate.support import equations_of, is_upgraded, kernels_of
 from tests.accelerate.test_walking import XS, R, layer
@@ -84,8 +84,8 @@ def test_an_input_that_only_a_comparison_reads(tolerance):
 )
 def test_a_loop_that_shares_a_launch_and_gets_no_gradient(f, tolerance):
     agree(with_aux, f, R, XS, tolerance=tolerance)
-    pruned = _jaxprs.pruned(jax.make_jaxpr(with_aux(jc.accelerate(f)))(R, XS).jaxpr)
-    held = (e for outer in pruned.eqns for e in (outer, *_jaxprs.inner_equations(outer)))
+    pruned = jaxprs.pruned(jax.make_jaxpr(with_aux(jc.accelerate(f)))(R, XS).jaxpr)
+    held = (e for outer in pruned.eqns for e in (outer, *jaxprs.inner_equations(outer)))
     kernels = [e for e in held if e.primitive.name == "jax_cudnn"]
     (backward,) = (e for e in kernels if e.params["kernel"].is_backward)
     assert backward.invars[0].aval.shape[0] == 1
@@ -345,7 +345,7 @@ def guarded_root(v):
 
 def has_unguarded_loop(jaxpr):
     return any(
-        e.primitive.name == "while" or any(map(has_unguarded_loop, _jaxprs.inner_programs(e)))
+        e.primitive.name == "while" or any(map(has_unguarded_loop, jaxprs.inner_programs(e)))
         for e in jaxpr.eqns
         if e.primitive.name != "cond"
     )
@@ -432,7 +432,7 @@ def with_parameter(program, name, **parameter):
     """As a later JAX might trace it."""
 
     def changed(jaxpr):
-        equations = (_jaxprs.with_programs(e, changed) for e in jaxpr.eqns)
+        equations = (jaxprs.with_programs(e, changed) for e in jaxpr.eqns)
         return jaxpr.replace(
             eqns=[
                 e.replace(params=e.params | parameter) if e.primitive.name == name else e
@@ -440,7 +440,7 @@ def with_parameter(program, name, **parameter):
             ]
         )
 
-    return _jaxprs.with_jaxpr(program, changed)
+    return jaxprs.with_jaxpr(program, changed)
 
 
 @pytest.mark.parametrize("name", ["reduce_sum", "dot_general", "broadcast_in_dim"])

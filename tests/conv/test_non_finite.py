@@ -133,7 +133,7 @@ def test_other_geometries(implementation, name):
 @pytest.mark.parametrize("implementation", ["default"], indirect=True)
 @pytest.mark.parametrize("name", ["7x7 stem", "transposed", "transposed to 3"])
 def test_our_passes_on_xla_as_under_sharding(implementation, name, monkeypatch):
-    monkeypatch.setattr("jax_cudnn._conv.ranking.cudnn_beats_xla", lambda *_: False)
+    monkeypatch.setattr("jax_cudnn._select.convolutions.cudnn_beats_xla", lambda *_: False)
     monkeypatch.setattr("jax_cudnn._conv.drop_in.is_on_mesh", lambda *_: True)
     check(*DENSE[name], implementation, "float32")
 

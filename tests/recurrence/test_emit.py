@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 
 import jax_cudnn as jc
 from jax_cudnn._recurrence import Cell, Point
-from jax_cudnn._recurrence.emit import emit_cell
+from jax_cudnn._recurrence.codegen.emit import emit_cell
 from jax_cudnn._rnn import cells
 from tests.checks import normal, on_cpu_in_float64
 from tests.recurrence.on_host import compiled, needs_compiler

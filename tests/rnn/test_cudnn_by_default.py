@@ -53,7 +53,7 @@ def test_what_only_a_name_gives_to_cudnn(with_a_gpu, x64, case, is_taken):
 
 @needs_extension
 def test_only_a_name_allows_a_persistent_algorithm(with_a_gpu, monkeypatch):
-    monkeypatch.setattr("jax_cudnn._rnn.ranking.fastest_first", lambda *_: ["cudnn"])
+    monkeypatch.setattr("jax_cudnn._select.rnns.fastest_first", lambda *_: ["cudnn"])
     case = Case().but(precision=None)
     assert {'algorithm = "standard"' in call for call in calls_of_cudnn(case)} == {True}
     assert {'algorithm = ""' in call for call in calls_of_cudnn(case, "cudnn")} == {True}
@@ -130,6 +130,6 @@ def test_a_reserve_that_can_t_be_read_is_made_again(implementation, mode, monkey
 
 @needs_extension
 def test_speed_alone_gives_no_padded_steps_to_cudnn(with_a_gpu, monkeypatch):
-    monkeypatch.setattr("jax_cudnn._rnn.ranking.fastest_first", lambda *_: ["cudnn", "xla"])
+    monkeypatch.setattr("jax_cudnn._select.rnns.fastest_first", lambda *_: ["cudnn", "xla"])
     assert calls_of_cudnn(Case())
     assert not calls_of_cudnn(Case().but(lengths=np.array([6, 3, 4])))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jax_cudnn as jc
-from jax_cudnn._rnn import ranking
+from jax_cudnn._select import rnns
 from tests import stand_in
 from tests.checks import assert_close, reference, with_gradients
 from tests.rnn.cases import BOTH, Case, random_case
@@ -20,7 +20,7 @@ on_default = pytest.mark.parametrize(
 
 @pytest.fixture
 def prefer(monkeypatch):
-    return lambda name: monkeypatch.setattr(ranking, "fastest_first", lambda *_: [name])
+    return lambda name: monkeypatch.setattr(rnns, "fastest_first", lambda *_: [name])
 
 
 @on_default

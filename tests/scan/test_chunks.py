@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_cudnn as jc
-from jax_cudnn import _jaxprs
+from jax_cudnn._jax import jaxprs
 from jax_cudnn._recurrence.affine import is_affine
 from jax_cudnn._scan.loop import read_loop
 from tests.checks import (
@@ -51,7 +51,7 @@ AFFINE = {"gated": loop_of(gated_with_resets), "damped": loop_of(damped)}
 
 def cell_of(loop):
     program = jax.make_jaxpr(functools.partial(loop.run, jax.lax.scan))(*loop.operands())
-    scan = _jaxprs.scan_of(program.eqns[-1])
+    scan = jaxprs.scan_of(program.eqns[-1])
     (recurrence,) = read_loop(scan.body, scan.constant_count, scan.carry_count).recurrences.values()
     return recurrence.cell
 

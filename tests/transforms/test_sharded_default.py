@@ -16,7 +16,7 @@ each_axis_type = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.E
 
 @pytest.fixture(autouse=True)
 def _prefer_the_loop(monkeypatch):
-    monkeypatch.setattr("jax_cudnn._rnn.ranking.fastest_first", lambda *_: ["loop"])
+    monkeypatch.setattr("jax_cudnn._select.rnns.fastest_first", lambda *_: ["loop"])
 
 
 @each_axis_type

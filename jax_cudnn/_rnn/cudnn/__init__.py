@@ -53,7 +53,7 @@ def algorithm_refusals(problem: Problem) -> Iterator[str]:
 def run(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Outputs:
     inputs = inputs._replace(state=tuple(each.astype(problem.dtype) for each in inputs.state))
     steps, batch, _ = inputs.x.shape
-    if not problem.is_free or not is_symbolic(steps, batch):
+    if not problem.auto_select or not is_symbolic(steps, batch):
         return _run_stack(problem, layers, inputs)
 
     # Unknown sizes can't be cut into parts. XLA drops one of these branches once it knows them.

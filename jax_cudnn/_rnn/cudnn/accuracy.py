@@ -20,7 +20,7 @@ def refusals(problem: Problem) -> Iterator[str]:
         yield "cuDNN's ReLU turns a NaN into 0, and TF32's errors add up in its unbounded state"
     if problem.dtype == jnp.float64 and not all(map(_is_float32, problem.cell_clip or ())):
         yield "cuDNN rounds the bounds of cell_clip to float32"
-    if problem.has_padding and problem.is_free:
+    if problem.has_padding and problem.auto_select:
         yield "cuDNN would run the padded steps too, and spread a NaN over the final state"
 
 

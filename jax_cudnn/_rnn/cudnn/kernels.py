@@ -173,7 +173,7 @@ class _TrainingPass(_CudnnKernel):
         """The same function as `Stack` in a form that `vmap` needn't loop over, if one may run."""
         if not (maps_weights or self.weight_gradient):
             return functools.partial(apply, Stack(self.problem))
-        return functools.partial(self._scan, loop) if self.problem.is_free else None
+        return functools.partial(self._scan, loop) if self.problem.auto_select else None
 
 
 @dataclasses.dataclass(frozen=True)

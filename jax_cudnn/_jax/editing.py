@@ -6,8 +6,8 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
-from jax_cudnn import _jaxprs
 from jax_cudnn._errors import UnsupportedError
+from jax_cudnn._jax import jaxprs
 from jax_cudnn._notes import Note
 
 
@@ -62,7 +62,7 @@ def around(
     delayed = downstream(between, [v for each in group for v in each.outvars])
     if downstream(group, [v for each in delayed for v in each.outvars]):
         return None
-    if any(map(_jaxprs.must_keep_its_place, between)):
+    if any(map(jaxprs.must_keep_its_place, between)):
         return None
     moved = set(map(id, delayed))
     before = [*equations[:start], *(each for each in between if id(each) not in moved)]

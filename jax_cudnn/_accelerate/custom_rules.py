@@ -8,9 +8,9 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
-from jax_cudnn import _jaxprs
 from jax_cudnn._accelerate.state import State
 from jax_cudnn._errors import UnsupportedError
+from jax_cudnn._jax import jaxprs
 from jax_cudnn._scan.rules import trace_rule
 
 _PLAIN_PACKAGES = "jax", "jaxlib", "builtins", "enum", "functools"
@@ -20,21 +20,21 @@ class RuleError(Exception):
     """A custom derivative would not be the same in the jaxpr of the function that calls it."""
 
     def __init__(self, equation: JaxprEqn, fault: str) -> None:
-        function = _jaxprs.called_program(equation).jaxpr.debug_info.func_src_info
+        function = jaxprs.called_program(equation).jaxpr.debug_info.func_src_info
         super().__init__(f"the derivative of {function} {fault}.")
 
 
 def forward_rule(equation: JaxprEqn) -> Any:
     """The part that JAX runs at the function's call."""
-    if not _jaxprs.is_reverse_only(equation):
+    if not jaxprs.is_reverse_only(equation):
         return trace_rule(equation, _moving(equation))
 
     def values(*operands: Any) -> Any:
-        count = _jaxprs.closed_over_count(equation)
-        function = functools.partial(_jaxprs.evaluate, equation, *operands[:count])
+        count = jaxprs.closed_over_count(equation)
+        function = functools.partial(jaxprs.evaluate, equation, *operands[:count])
         return jax.vjp(function, *operands[count:])[0]
 
-    return jax.make_jaxpr(values)(*_jaxprs.operand_types(equation))
+    return jax.make_jaxpr(values)(*jaxprs.operand_types(equation))
 
 
 def whole_rule(equation: JaxprEqn) -> list[Any]:
@@ -43,7 +43,7 @@ def whole_rule(equation: JaxprEqn) -> list[Any]:
     try:
         # A `custom_vjp`'s gradients don't tell which value its forward rule returns.
         rule = trace_rule(equation, _moving(equation))
-        return [rule, forward_rule(equation)] if _jaxprs.is_reverse_only(equation) else [rule]
+        return [rule, forward_rule(equation)] if jaxprs.is_reverse_only(equation) else [rule]
     finally:
         before.restore()
 
@@ -62,8 +62,8 @@ def are_jax_s_own(functions: Any) -> bool:
 
 def _moving(equation: JaxprEqn) -> list[int]:
     """Every operand that can have a derivative."""
-    fixed, avals = _jaxprs.closed_over_count(equation), _jaxprs.operand_types(equation)
-    return [n for n in range(fixed, len(avals)) if _jaxprs.is_float(avals[n])]
+    fixed, avals = jaxprs.closed_over_count(equation), jaxprs.operand_types(equation)
+    return [n for n in range(fixed, len(avals)) if jaxprs.is_float(avals[n])]
 
 
 def find_dangling(jaxpr: Any, is_dead: Callable[[Any], bool]) -> RuleError | None:
@@ -87,7 +87,7 @@ def with_rules(jaxpr: Any, seen: set[Any]) -> Iterator[JaxprEqn]:
     if jaxpr not in seen:
         seen.add(jaxpr)
         for equation in jaxpr.eqns:
-            if _jaxprs.has_own_rule(equation):
+            if jaxprs.has_own_rule(equation):
                 yield equation
-            for inner in _jaxprs.inner_programs(equation):
+            for inner in jaxprs.inner_programs(equation):
                 yield from with_rules(inner, seen)

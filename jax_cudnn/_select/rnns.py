@@ -1,16 +1,16 @@
 """Which RNN implementation should be fastest, for a call as it is used."""
 
-from jax_cudnn._recurrence.ranking import kernels_beat_scans
 from jax_cudnn._rnn import fused
 from jax_cudnn._rnn.problem import Problem
+from jax_cudnn._select.recurrence import kernels_beat_scans
+from jax_cudnn._select.thresholds import CudnnRnn, Fused, Loop
 from jax_cudnn._shapes import Size, is_symbolic
-from jax_cudnn._thresholds import CudnnRnn, Fused, Loop
 from jax_cudnn._transforms import Use
 
 
 def fastest_first(problem: Problem, steps: Size, batch: Size, use: Use) -> list[str]:
     """The candidates that should beat `"xla"` if they can take the call, and then `"xla"`."""
-    if not problem.is_free:
+    if not problem.auto_select:
         return ["cudnn", "fused", "xla"]
     if is_symbolic(steps, batch, use.copies):
         return ["fused", *["cudnn"] * (problem.dtype.itemsize > 2), "xla"]

@@ -1,7 +1,7 @@
 """The sizes at which `implementation=None` changes its mind.
 
 They were fitted on an H100, with `python -m benchmarks --suites defaults --seed 0 --candidates`.
-Each operation's `ranking.py` holds the rules that read them.
+The modules beside this one hold the rules that read them.
 """
 
 

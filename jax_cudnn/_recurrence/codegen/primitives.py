@@ -13,7 +13,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jax_cudnn._errors import UnsupportedError
-from jax_cudnn._jaxprs import name_of, operand_types
+from jax_cudnn._jax.jaxprs import name_of, operand_types
 
 _TYPES = {"float32": "float", "bool": "bool", "int32": "int"}
 _WORKING_DTYPES = {"bool": "bool", "int32": "int32"}

@@ -8,8 +8,7 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
-from jax_cudnn import _jaxprs
-from jax_cudnn._accelerate import editing
+from jax_cudnn._jax import editing, jaxprs
 from jax_cudnn._notes import Note, Verdict, notes_on
 from jax_cudnn._rnn.api import lstm
 from jax_cudnn._rnn.weights import DIRECTIONS, Architecture, as_weights, unflatten
@@ -35,7 +34,7 @@ def replaced(
     (ours,) = editing.equations_like(
         equation, jax.jit(fused_lstm), equation.invars, equation.outvars
     )
-    (note, *_) = (note for each in _jaxprs.inner_equations(ours) for note in notes_on(each))
+    (note, *_) = (note for each in jaxprs.inner_equations(ours) for note in notes_on(each))
     verdict = note.verdict(Use(training=True))
     if verdict.implementation != "fused":
         return equation, Verdict("cudnn", verdict.reason)

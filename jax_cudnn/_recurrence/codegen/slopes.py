@@ -13,8 +13,8 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jax_cudnn import _jaxprs
-from jax_cudnn._recurrence import primitives
+from jax_cudnn._jax import jaxprs
+from jax_cudnn._recurrence.codegen import primitives
 
 _LARGEST = np.finfo(np.float32).max
 
@@ -40,4 +40,4 @@ def _rewritten(equation: JaxprEqn) -> JaxprEqn:
         primitives.operation_of(equation)  # refuses parameters that would be lost
         (call,) = jax.make_jaxpr(function)(jax.ShapeDtypeStruct((), jnp.float32)).eqns
         return call.replace(invars=equation.invars, outvars=equation.outvars)
-    return _jaxprs.with_inner_program(equation, with_exact_slopes)
+    return jaxprs.with_inner_program(equation, with_exact_slopes)

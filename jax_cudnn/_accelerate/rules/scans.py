@@ -8,8 +8,8 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
-from jax_cudnn import _jaxprs
-from jax_cudnn._accelerate import editing, signatures
+from jax_cudnn._accelerate import signatures
+from jax_cudnn._jax import editing, jaxprs
 from jax_cudnn._scan.api import fused_note
 from jax_cudnn._scan.loop import Loop
 from jax_cudnn._scan.members import Members
@@ -23,13 +23,13 @@ class FusibleScan:
     loop: Loop
 
     @functools.cached_property
-    def scan(self) -> _jaxprs.Scan:
-        return _jaxprs.scan_of(self.equation)
+    def scan(self) -> jaxprs.Scan:
+        return jaxprs.scan_of(self.equation)
 
     @functools.cached_property
     def types(self) -> Any:
         counts = self.scan.constant_count, self.scan.carry_count, self.scan.length
-        operands = map(signatures.of_type, _jaxprs.operand_types(self.equation))
+        operands = map(signatures.of_type, jaxprs.operand_types(self.equation))
         return counts, self.equation.ctx, list(operands)
 
     @functools.cached_property

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax_cudnn._conv.accuracy import with_enough_digits
 from jax_cudnn._conv.blocks import blocks_for
 from jax_cudnn._conv.problem import Problem
+from jax_cudnn._select.thresholds import Conv, Depthwise
 from jax_cudnn._shapes import Size, is_symbolic
-from jax_cudnn._thresholds import Conv, Depthwise
 from jax_cudnn._transforms import Use
 
 

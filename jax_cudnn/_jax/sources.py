@@ -9,7 +9,7 @@ from traceback import walk_stack
 import jax
 from jax.extend.core import JaxprEqn
 
-_MACHINERY = [os.path.dirname(each) + os.sep for each in (jax.__file__, __file__)]
+_MACHINERY = [os.path.dirname(path) + os.sep for path in (jax.__file__, os.path.dirname(__file__))]
 _INSTALLED = (
     sysconfig.get_path("stdlib"),
     *(each for each in sys.path if each.endswith("-packages")),

@@ -1,7 +1,7 @@
 """Whether cuDNN should be faster than XLA, for a CTC loss as it is used."""
 
+from jax_cudnn._select.thresholds import Ctc
 from jax_cudnn._shapes import Size, is_symbolic
-from jax_cudnn._thresholds import Ctc
 from jax_cudnn._transforms import Use
 
 

@@ -12,7 +12,7 @@ from jax.extend import linear_util, source_info_util
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
 from jax.interpreters import partial_eval
 
-from jax_cudnn._sources import is_from_jax
+from jax_cudnn._jax.sources import is_from_jax
 
 # Those that only wrap a program, and the names that its parameter has had.
 _CALLS = dict.fromkeys(("jit", "remat2", "closed_call", "eval_jaxpr"), ("jaxpr", "call_jaxpr"))

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from jax.extend.core import JaxprEqn
 
-from jax_cudnn import _jaxprs
-from jax_cudnn._sources import is_from_jax
+from jax_cudnn._jax import jaxprs
+from jax_cudnn._jax.sources import is_from_jax
 
 WHILE = "its number of steps is not known; write a scan, or a fori_loop with fixed bounds"
 ASSOCIATIVE = "an associative scan is left to XLA; a jax.lax.scan of the same steps may be fused"
@@ -18,7 +18,7 @@ Frames = tuple[tuple[str, str, int], ...]  # the file, function and line of each
 def is_users_while(equation: JaxprEqn) -> bool:
     """JAX's own, as in a sampler, are no loops over time."""
     is_while = equation.primitive.name == "while"
-    return is_while and not is_from_jax(_jaxprs.file_of(equation.params["body_jaxpr"]))
+    return is_while and not is_from_jax(jaxprs.file_of(equation.params["body_jaxpr"]))
 
 
 def is_optax_ctc(equation: JaxprEqn) -> bool:

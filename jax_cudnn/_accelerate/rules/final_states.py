@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
 
-from jax_cudnn import _jaxprs
-from jax_cudnn._accelerate import editing, signatures
-from jax_cudnn._accelerate.loops import FusibleScan
+from jax_cudnn._accelerate import signatures
+from jax_cudnn._accelerate.rules.scans import FusibleScan
+from jax_cudnn._jax import editing, jaxprs
 from jax_cudnn._scan import choice
 
 _MOST_INDEX_OPERATIONS = 8
@@ -31,7 +31,7 @@ def without_stacking(
     """
     own = set(map(id, cell.equation.outvars))
     picks = [each for each in equations if not own.isdisjoint(map(id, each.invars))]
-    if not picks or not own.isdisjoint(map(id, results)) or not all(map(_jaxprs.is_pick, picks)):
+    if not picks or not own.isdisjoint(map(id, results)) or not all(map(jaxprs.is_pick, picks)):
         return None
     makers = {id(v): each for each in equations for v in each.outvars}
     carries, indices = [_picked_carry(cell, each) for each in picks], picks[0].invars[1]
@@ -60,7 +60,7 @@ def _picked_carry(cell: FusibleScan, pick: JaxprEqn) -> int | None:
     starts_with_batch = all(recurrence.batches[each][:1] == (0,) for each in recurrence.cycle.old)
     if others or cell.loop.packing or not starts_with_batch or cell.scan.reverse:
         return None
-    if _jaxprs.operand_types(pick)[1].shape[0] != recurrence.cycle.old[0].aval.shape[0]:
+    if jaxprs.operand_types(pick)[1].shape[0] != recurrence.cycle.old[0].aval.shape[0]:
         return None
     return next((n for n in recurrence.cycle.carries if body.new[n] in picked), None)
 

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
-from jax_cudnn import _jaxprs
-from jax_cudnn._recurrence import primitives
+from jax_cudnn._jax import jaxprs
 from jax_cudnn._recurrence.cell import Cell, Stage, trace_on_scalars
-from jax_cudnn._recurrence.slopes import with_exact_slopes
+from jax_cudnn._recurrence.codegen import primitives
+from jax_cudnn._recurrence.codegen.slopes import with_exact_slopes
 
 _TEMPLATE = """\
 struct Cell {{
@@ -126,7 +126,7 @@ def _multiplied_states(cell: Cell) -> list[bool]:
     """Whether any product's operand depends on each."""
     point = cell.layouts()[0]
     jaxpr = trace_on_scalars(cell.multiplied, point).jaxpr
-    live = _jaxprs.live_equations(jaxpr.eqns, jaxpr.outvars)
+    live = jaxprs.live_equations(jaxpr.eqns, jaxpr.outvars)
     read = {*map(id, jaxpr.outvars), *(id(each) for equation in live for each in equation.invars)}
     return [
         id(each) in read for each in jax.tree.unflatten(jax.tree.structure(point), jaxpr.invars).old
@@ -175,7 +175,7 @@ class _Writer:
 
     def inline(self, program: Any, operands: Sequence[_Value]) -> list[_Value]:
         """Writes a closed jaxpr, and returns its results."""
-        return _jaxprs.interpret(program, operands, self._equation, _constant)
+        return jaxprs.interpret(program, operands, self._equation, _constant)
 
     def assign(self, target: str, value: _Value) -> None:
         is_first = value.phase == _Phase.FIRST
@@ -206,9 +206,9 @@ class _Writer:
         return f"({code} + {self._read(value.addend, phase)})" if value.addend else code
 
     def _equation(self, equation: JaxprEqn, arguments: list[_Value]) -> Sequence[_Value]:
-        if called := _jaxprs.called_program(equation):
+        if called := jaxprs.called_program(equation):
             return self.inline(called, arguments)
-        result = _jaxprs.result_types(equation)[0]
+        result = jaxprs.result_types(equation)[0]
         is_plain = equation.primitive.name in primitives.IDENTITIES | {"broadcast_in_dim"}
         if is_plain and result.shape == ():
             return arguments

@@ -8,14 +8,14 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
-from jax_cudnn import _jaxprs
-from jax_cudnn._accelerate import convolutions, editing, experimental_lstm, loops
 from jax_cudnn._accelerate.differentiated import is_backward, is_differentiated
-from jax_cudnn._accelerate.final_states import without_stacking
-from jax_cudnn._accelerate.loops import FusibleScan
+from jax_cudnn._accelerate.rules import convolutions, experimental_lstm, scans
+from jax_cudnn._accelerate.rules.final_states import without_stacking
+from jax_cudnn._accelerate.rules.scans import FusibleScan
 from jax_cudnn._accelerate.tracing import Arguments, Traced, trace
 from jax_cudnn._dispatch import has_choice, warn_of_fallback, warn_of_fault
 from jax_cudnn._errors import UnsupportedError
+from jax_cudnn._jax import editing, jaxprs
 from jax_cudnn._notes import notes_on
 from jax_cudnn._scan import choice
 from jax_cudnn._scan.loop import Loop
@@ -38,7 +38,7 @@ def rewrite(program: Any, tangent_count: int = 0) -> Any:
 
     def if_it_gains(jaxpr: Any) -> Any:
         try:
-            pruned = _jaxprs.pruned(jaxpr)
+            pruned = jaxprs.pruned(jaxpr)
         except Exception as error:
             warn_of_fallback(RuntimeError(f"it failed to drop the program's dead code: {error!r}"))
             return jaxpr
@@ -47,7 +47,7 @@ def rewrite(program: Any, tangent_count: int = 0) -> Any:
         rewritten = _Rewriter(constants).rewrite(pruned, tangent_count=tangent_count)
         return jaxpr if rewritten is pruned else rewritten
 
-    return _jaxprs.with_jaxpr(program, if_it_gains) if has_choice(None) else program
+    return jaxprs.with_jaxpr(program, if_it_gains) if has_choice(None) else program
 
 
 def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -73,14 +73,14 @@ def _for_hoisted_work(loop: Loop) -> Callable[[Function], Function]:
     def rewritten(function: Function) -> Function:
         return lambda *arrays: jaxpr_as_fun(rewrite(jax.make_jaxpr(function)(*arrays)))(*arrays)
 
-    held = (e for n in loop.body.nodes for e in (n.equation, *_jaxprs.inner_equations(n.equation)))
+    held = (e for n in loop.body.nodes for e in (n.equation, *jaxprs.inner_equations(n.equation)))
     may_gain = any(e.primitive.name == "scan" or convolutions.is_convolution(e) for e in held)
     return rewritten if may_gain else lambda function: function
 
 
 def _hides_loops(equation: JaxprEqn) -> bool:
     """Whether it is a call that a later JAX has brought, with a scan inside."""
-    inner = _jaxprs.inner_equations(equation)
+    inner = jaxprs.inner_equations(equation)
     return equation.primitive.name not in _LEFT_CLOSED and any(
         e.primitive.name == "scan" for e in inner
     )
@@ -117,8 +117,8 @@ class _Rewriter:
                     equations, cells[n] = shorter
         while cells:
             with _or_leaving(cells[0].equation):
-                before, group, after = loops.take_siblings(equations, cells)
-                fused = loops.fused(group, _for_hoisted_work(group[0].loop))
+                before, group, after = scans.take_siblings(equations, cells)
+                fused = scans.fused(group, _for_hoisted_work(group[0].loop))
                 equations = [*before, fused, *after]
         return equations
 
@@ -126,11 +126,11 @@ class _Rewriter:
         # What a call of ours has chosen stands, but a scan's body is the user's.
         notes = notes_on(equation)
         is_ours = any(each.operation != "scan" for each in notes)
-        if is_ours or is_backward(equation) or _jaxprs.has_device_of_its_own(equation):
+        if is_ours or is_backward(equation) or jaxprs.has_device_of_its_own(equation):
             return equation
-        if convolutions.is_convolution(equation) and not _jaxprs.unknown_parameter(equation):
+        if convolutions.is_convolution(equation) and not jaxprs.unknown_parameter(equation):
             return convolutions.replaced(equation)
-        if lstm := _jaxprs.experimental_lstm_of(equation):
+        if lstm := jaxprs.experimental_lstm_of(equation):
             return experimental_lstm.replaced(equation, *lstm)[0]
         is_free = not in_derivative and (not notes or notes[-1].replaced)
         if equation.primitive.name == "scan" and is_free:
@@ -140,13 +140,13 @@ class _Rewriter:
         return self._enter(equation, in_derivative)
 
     def _enter(self, equation: JaxprEqn, in_derivative: bool) -> JaxprEqn:
-        if not _jaxprs.holds_programs(equation):
+        if not jaxprs.holds_programs(equation):
             if _hides_loops(equation):
                 raise UnsupportedError(
                     "it can't enter this call, so the loops inside stay as they are"
                 )
             return equation
-        new = _jaxprs.with_programs(equation, lambda jaxpr: self.rewrite(jaxpr, in_derivative))
-        if new is not equation and _jaxprs.has_own_rule(equation):
-            return _jaxprs.with_rules(new, rewrite, _rewritten)
+        new = jaxprs.with_programs(equation, lambda jaxpr: self.rewrite(jaxpr, in_derivative))
+        if new is not equation and jaxprs.has_own_rule(equation):
+            return jaxprs.with_rules(new, rewrite, _rewritten)
         return new

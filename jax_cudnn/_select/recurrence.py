@@ -10,8 +10,8 @@ from jax_cudnn import _extension
 from jax_cudnn._precision import ResolvedPrecision
 from jax_cudnn._recurrence import device
 from jax_cudnn._recurrence.problem import Layer
+from jax_cudnn._select.thresholds import Exact, Fused
 from jax_cudnn._shapes import Size, is_symbolic
-from jax_cudnn._thresholds import Exact, Fused
 
 
 def kernels_beat_scans(

@@ -6,11 +6,10 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
-from jax_cudnn import _jaxprs
-from jax_cudnn._accelerate import editing
 from jax_cudnn._conv import choice
 from jax_cudnn._conv.drop_in import problem_of, run_on
 from jax_cudnn._conv.problem import Problem
+from jax_cudnn._jax import editing, jaxprs
 from jax_cudnn._notes import Note, Verdict
 from jax_cudnn._shapes import typed_like
 from jax_cudnn._transforms import Use, run_best
@@ -37,7 +36,7 @@ def replaced(equation: JaxprEqn) -> JaxprEqn:
         return equation
 
     def plain(w: jax.Array, x: jax.Array) -> list[jax.Array]:
-        return _jaxprs.evaluate(equation, x, w)
+        return jaxprs.evaluate(equation, x, w)
 
     def best(use: Use) -> Callable[..., Any]:
         name = verdict(use).implementation
@@ -54,7 +53,7 @@ def replaced(equation: JaxprEqn) -> JaxprEqn:
 
 
 def _types(equation: JaxprEqn) -> tuple[Any, Any, Any]:
-    x, w = _jaxprs.operand_types(equation)
+    x, w = jaxprs.operand_types(equation)
     return x, w, equation.outvars[0].aval
 
 

@@ -1,0 +1,1 @@
+"""One module for each kind of equation that `accelerate` rewrites or reports."""

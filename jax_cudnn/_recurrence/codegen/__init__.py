@@ -1,0 +1,1 @@
+"""Writes a cell as C++."""

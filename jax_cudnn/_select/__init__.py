@@ -1,0 +1,1 @@
+"""What `implementation=None` takes: the costs, the thresholds, and the rules that read them."""
