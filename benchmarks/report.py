@@ -13,10 +13,14 @@ def print_table(title: str, table: Table, unit: str = "ms") -> None:
         lines.append(
             [name, *(f"{row[c][unit]:.3g}" if unit in row.get(c, ()) else "" for c in columns)]
         )
+    print_rows(lines)
+
+
+def print_rows(lines: list[list[str]]) -> None:
+    """The first line holds the headings."""
     widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
     print()
-    for line in lines:
+    for line in [lines[0], ["-" * width for width in widths], *lines[1:]]:
         print("|", " | ".join(map(str.ljust, line, widths)), "|")
 
 

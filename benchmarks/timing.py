@@ -58,6 +58,9 @@ class JaxStep:
     def wait(self, results: Any) -> None:
         jax.block_until_ready(results)
 
+    def scratch_bytes(self) -> int:
+        return self._compiled.memory_analysis().temp_size_in_bytes
+
     def peak_bytes(self) -> int:
         """Operands, results and XLA's temporaries. Our workspace is not among them."""
         use = self._compiled.memory_analysis()
@@ -198,22 +201,25 @@ def _measure_row(entries: list[Entry], rounds: int) -> dict[str, dict[str, float
     for entry, step, cell in zip(entries, steps, cells, strict=True):
         if isinstance(step, JaxStep) and entry.times_first_call:
             step.compile()
-        first = _seconds_per_step(step, 1)
-        count = round(ROUND_SECONDS / _seconds_per_step(step, 2))
-        counts.append(min(max(count, FEWEST_STEPS), MOST_STEPS))
+        first = seconds_per_step(step, 1)
+        counts.append(steps_per_round(seconds_per_step(step, 2)))
         if isinstance(step, JaxStep):
             cell["peak_bytes"] = step.peak_bytes()
             if entry.times_first_call:
                 cell["first_call_s"] = step.compile_seconds + first
     # The columns take turns, since the host's speed drifts.
-    turns = [list(map(_seconds_per_step, steps, counts)) for _ in range(rounds)]
+    turns = [list(map(seconds_per_step, steps, counts)) for _ in range(rounds)]
     return {
         entry.column: cell | {"ms": 1e3 * statistics.median(seconds)}
         for entry, cell, *seconds in zip(entries, cells, *turns, strict=True)
     }
 
 
-def _seconds_per_step(step: Step, count: int) -> float:
+def steps_per_round(step_seconds: float) -> int:
+    return min(max(round(ROUND_SECONDS / step_seconds), FEWEST_STEPS), MOST_STEPS)
+
+
+def seconds_per_step(step: Step, count: int) -> float:
     inputs = [step.fresh_inputs() for _ in range(count)]
     step.wait(inputs)
     start = time.perf_counter()
