@@ -17,7 +17,7 @@ from jax_cudnn import _dispatch, _extension
 from jax_cudnn._recurrence import device
 
 SUITES = ("rnn", "highest", "scan", "conv", "depthwise", "layers", "losses", "models", "accelerate")
-DIAGNOSTIC_SUITES = ("defaults", "sweep", "scaling", "tilings", "widths")
+DIAGNOSTIC_SUITES = ("defaults", "loops", "sweep", "scaling", "tilings", "widths")
 MODES = ("inference", "training")
 
 
