@@ -17,7 +17,7 @@ from jax_cudnn._arguments import check_choice
 from jax_cudnn._errors import UnsupportedError
 from jax_cudnn._jax.jaxprs import name_of
 from jax_cudnn._jax.sources import source_of
-from jax_cudnn._notes import ASKED_FOR_XLA, Verdict
+from jax_cudnn._select.decision import ASKED_FOR_XLA, Decision
 from jax_cudnn._shapes import Size, is_symbolic
 
 # Under it, a program is traced as it would be on a GPU. `jit` keys its caches on it.
@@ -42,22 +42,22 @@ def choose(implementations: Mapping[str, ModuleType], name: str | None, problem:
     raise UnsupportedError(" ".join(refused))
 
 
-def verdict_among(
+def decide_among(
     implementations: Mapping[str, ModuleType],
     name: str | None,
     problem: Any,
     faster: Container[str],
-) -> Verdict:
+) -> Decision:
     """What a call takes on a GPU, where `faster` should beat `"xla"` if they can run it."""
     if name is not None:
-        return ASKED_FOR_XLA if name == "xla" else Verdict(name)
+        return ASKED_FOR_XLA if name == "xla" else Decision(name)
     reasons: list[str] = []
     for candidate in itertools.takewhile("xla".__ne__, implementations):
         refusals = list(implementations[candidate].refusals(problem))
         if not refusals and candidate in faster:
-            return Verdict(candidate, "; ".join(reasons))
+            return Decision(candidate, "; ".join(reasons))
         reasons += refusals or [f"{candidate!r} is no faster at these sizes"]
-    return Verdict("xla", "; ".join(dict.fromkeys(reasons)))
+    return Decision("xla", "; ".join(dict.fromkeys(reasons)))
 
 
 def has_choice(implementation: str | None) -> bool:

@@ -1,36 +1,30 @@
 """Marks the equations of one call of ours, for `accelerate` to leave and `explain` to report."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from jax.extend.core import JaxprEqn
 
-
-class Verdict(NamedTuple):
-    implementation: str
-    reason: str = ""  # why it is not a faster one
-
-
-ASKED_FOR_XLA = Verdict("xla", "implementation='xla' was passed")
+from jax_cudnn._select.decision import Decision
 
 
 class Note(str):
     """A name for `jax.named_scope`, which every transformation keeps with the equations.
 
     Attributes:
-        verdict: What runs the call, given its `Use`. It must hold no array.
+        decide: What runs the call, given its `Use`. It must hold no array.
         replaced: The equations of the user's that the call stands for, if it has such.
     """
 
     operation: str
-    verdict: Callable[[Any], Verdict]
+    decide: Callable[[Any], Decision]
     replaced: Sequence[JaxprEqn]
 
     def __new__(
-        cls, operation: str, verdict: Callable[[Any], Verdict], replaced: Sequence[JaxprEqn] = ()
+        cls, operation: str, decide: Callable[[Any], Decision], replaced: Sequence[JaxprEqn] = ()
     ) -> Self:
         note = super().__new__(cls, f"jax_cudnn_{operation}")
-        note.operation, note.verdict, note.replaced = operation, verdict, replaced
+        note.operation, note.decide, note.replaced = operation, decide, replaced
         return note
 
 
@@ -38,3 +32,8 @@ def notes_on(equation: JaxprEqn) -> list[Note]:
     """The outermost comes first."""
     names = (each.name for each in equation.source_info.name_stack.stack)
     return [each for each in names if isinstance(each, Note)]
+
+
+def is_loop_of_ours(equation: JaxprEqn) -> bool:
+    """Whether it is part of a call in which we, or the user, chose what runs a recurrence."""
+    return any(note.operation in ("scan", "lstm", "gru", "rnn") for note in notes_on(equation))

@@ -80,10 +80,15 @@ class _Accelerator:
                 self._hints.clear()
             self._hints.add(kind)
         for message in call.warnings:
-            if message not in self._warnings:
-                self._warnings.add(message)
-                warnings.warn(message, RuntimeWarning, stacklevel=3)
+            self._warn_once(message, message, RuntimeWarning)
+        if disappointment := call.disappointment():
+            self._warn_once("nothing gains", disappointment, UserWarning)
         return call.results[0]
+
+    def _warn_once(self, key: str, message: str, category: type[Warning]) -> None:
+        if key not in self._warnings:
+            self._warnings.add(key)
+            warnings.warn(message, category, stacklevel=4)
 
 
 def _attempt(call: Call, is_eager: bool) -> bool:

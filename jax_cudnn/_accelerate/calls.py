@@ -9,8 +9,12 @@ import jax
 
 from jax_cudnn._accelerate import differentiated, frameworks
 from jax_cudnn._accelerate.rewrite import rewrite
+from jax_cudnn._accelerate.rules import other_loops
 from jax_cudnn._accelerate.state import State
+from jax_cudnn._dispatch import assuming_gpu
 from jax_cudnn._errors import UnsupportedError
+from jax_cudnn._jax import jaxprs
+from jax_cudnn._notes import is_loop_of_ours
 
 # The errors that our trace can cause in the user's function. Others must not run it a second time.
 _OF_TRACERS = jax.errors.JAXTypeError, jax.errors.JAXIndexError, jax.errors.UnexpectedTracerError
@@ -26,6 +30,8 @@ class Call:
         is_repeatable: Whether no effect of JAX's has happened, which we couldn't take back.
         is_worthwhile: Whether, run eagerly, it has gained more than we have cost it.
         warnings: What to tell the user once it is over.
+        slow_loop: The line of one of its loops that stays as it is.
+        has_fast_loop: Whether it has a loop or a recurrent layer that we run.
     """
 
     def __init__(self, f: Callable[..., Any], args: Any, kwargs: Any) -> None:
@@ -33,6 +39,8 @@ class Call:
         self.results: list[Any] = []
         self.is_repeatable, self.is_worthwhile = True, False
         self.warnings: list[str] = []
+        self.slow_loop: str | None = None
+        self.has_fast_loop = False
         self._before: State | None = None
         self._owners: list[Any] = []
         self._has_raised = False
@@ -70,7 +78,19 @@ class Call:
         """The same program, if nothing in it gains."""
         if advice := differentiated.advice(program.jaxpr):
             self.warnings.append(advice)
-        return rewrite(program)
+        rewritten = rewrite(program)
+        self.slow_loop = self.slow_loop or other_loops.first_of_users(rewritten.jaxpr)
+        self.has_fast_loop |= any(map(is_loop_of_ours, jaxprs.all_equations(rewritten.jaxpr)))
+        return rewritten
+
+    def disappointment(self) -> str | None:
+        """What to tell a user whose loops all stay as they are, unless a warning already does."""
+        if self.has_fast_loop or self.warnings or not self.slow_loop or assuming_gpu.value:
+            return None
+        return (
+            "jax_cudnn.accelerate speeds up none of this function's loops, such as the one at "
+            f"{self.slow_loop}. jax_cudnn.explain(f, *args) says why."
+        )
 
     @contextlib.contextmanager
     def or_going_on(self) -> Iterator[None]:

@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn
 from jax_cudnn._accelerate.state import State
 from jax_cudnn._errors import UnsupportedError
 from jax_cudnn._jax import jaxprs
-from jax_cudnn._scan.rules import trace_rule
+from jax_cudnn._jax.derivative_rules import trace_rule
 
 _PLAIN_PACKAGES = "jax", "jaxlib", "builtins", "enum", "functools"
 

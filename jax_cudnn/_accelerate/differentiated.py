@@ -8,7 +8,7 @@ from jax.extend.core import JaxprEqn
 from jax_cudnn._jax import jaxprs
 from jax_cudnn._jax.sources import source_of
 from jax_cudnn._notes import notes_on
-from jax_cudnn._scan import choice
+from jax_cudnn._select.scans import loop_or_reason
 
 REASON = (
     "it is already differentiated; move jax_cudnn.accelerate inside the derivative, as in "
@@ -28,7 +28,7 @@ def reason_for(equation: JaxprEqn) -> str:
     """Why such a scan is not fused. It may not have been a cell to begin with."""
     carries = jaxprs.scan_of(equation).carry_count
     without_residuals = [n < carries for n in range(len(equation.outvars))]
-    loop = choice.loop_or_reason(jaxprs.with_results(equation, without_residuals), is_named=False)
+    loop = loop_or_reason(jaxprs.with_results(equation, without_residuals), is_named=False)
     return loop if isinstance(loop, str) else REASON
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,13 +11,16 @@ from jax.extend.core import JaxprEqn
 from jax_cudnn import _extension
 from jax_cudnn._accelerate import differentiated
 from jax_cudnn._accelerate.calls import without_effects
-from jax_cudnn._accelerate.rules import convolutions, experimental_lstm, other_loops
+from jax_cudnn._accelerate.rewrite import rule_for
+from jax_cudnn._accelerate.rules import other_loops
+from jax_cudnn._accelerate.rules.scans import is_scan
 from jax_cudnn._accelerate.tracing import Arguments, trace, unbound
 from jax_cudnn._dispatch import assuming_gpu, cuda_devices
 from jax_cudnn._jax import jaxprs
 from jax_cudnn._jax.sources import source_of
-from jax_cudnn._notes import Note, Verdict, notes_on
-from jax_cudnn._scan import choice
+from jax_cudnn._notes import Note, notes_on
+from jax_cudnn._scan.primitive import recorded_decision
+from jax_cudnn._select.decision import TRAINING_IS_FUSED, Decision
 from jax_cudnn._shapes import Size
 from jax_cudnn._transforms import Use, use_of
 
@@ -64,7 +67,7 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     cause = _extension.why_unavailable()
     with jax.disable_jit(False), assuming_gpu(not cuda_devices() and cause is None):
         traced = trace(f, Arguments.of((*bound, *args), kwargs, also=(jax.ShapeDtypeStruct,)))
-    entries = _entries(traced.program.jaxpr, (), 1)
+        entries: Iterable[Entry] = list(_entries(traced.program.jaxpr, (), 1))
     if cause and cuda_devices():
         unloaded = {"implementation": "xla", "reason": f"the extension can't load: {cause}"}
         entries = (dataclasses.replace(each, **unloaded) for each in entries)
@@ -75,11 +78,11 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
 
 def _unconfirmed(entry: Entry) -> Entry:
     """Only the extension knows how much a chip holds."""
-    if entry.implementation != "fused" or entry.operation == "conv":
+    is_fused = entry.implementation == "fused" or entry.reason.endswith(TRAINING_IS_FUSED)
+    if not is_fused or entry.operation == "conv":
         return entry
-    return dataclasses.replace(
-        entry, reason="whether its weights fit is unknown without the extension"
-    )
+    doubt = "whether its weights fit is unknown without the extension"
+    return dataclasses.replace(entry, reason="; ".join(filter(None, (entry.reason, doubt))))
 
 
 def _entries(
@@ -99,7 +102,7 @@ def _entries(
         if differentiated.is_backward(equation):
             continue
         if note is None and id(equation) in associative:
-            yield _entry("associative_scan", Verdict("xla", other_loops.ASSOCIATIVE), path)
+            yield _entry("associative_scan", other_loops.ASSOCIATIVE, path)
         elif note is None:
             yield from _of_equation(path, copies, [id(each) in used for each in equation.outvars])
         elif id(note) not in seen:
@@ -110,34 +113,29 @@ def _entries(
 
 
 def _of_equation(path: Calls, copies: Size, is_used: list[bool]) -> Iterator[Entry]:
-    equation, verdict = path[-1], _out_of_reach(path)
-    if convolutions.is_convolution(equation):
-        verdict = verdict or convolutions.verdict_by_use(equation)(_use(path, copies))
-        yield _entry("conv", verdict, path)
-    elif lstm := jaxprs.experimental_lstm_of(equation):
-        yield _entry("scan", experimental_lstm.replaced(equation, *lstm)[1], path)
-    elif equation.primitive.name == "scan":
-        verdict = verdict or _scan_verdict(path, is_used)
-        yield _entry("scan", verdict, path)
-        if verdict.implementation == "fused":
-            copies *= jaxprs.scan_of(equation).length
-    elif other_loops.is_users_while(equation):
-        yield _entry("while", Verdict("xla", other_loops.WHILE), path)
+    equation = path[-1]
+    if rule := rule_for(equation):
+        live = jaxprs.with_results(equation, is_used) if is_scan(equation) else equation
+        decision = _out_of_reach(path) or rule.decide(live, _use(path, copies))
+        yield _entry(rule.operation, decision, path)
+        copies *= decision.schedule.steps if decision.schedule else 1
     is_plain_call = jaxprs.called_program(equation) and not jaxprs.has_own_rule(equation)
     yield from _inside(path, copies, is_used if is_plain_call else ())
 
 
 def _of_call(path: Calls, copies: Size, note: Note) -> Iterator[Entry]:
-    verdict = note.verdict(_use(path, copies))
     if not note.replaced:
-        yield _entry(note.operation, verdict, path)
+        yield _entry(note.operation, note.decide(_use(path, copies)), path)
     for scan in note.replaced:
-        yield _entry(note.operation, verdict, (*path[:-1], scan))
-        yield from _inside((*path[:-1], scan), copies * jaxprs.scan_of(scan).length)
+        decision = recorded_decision(path[-1]) or note.decide(None)
+        yield _entry(note.operation, decision, (*path[:-1], scan))
+        steps = decision.schedule.steps if decision.schedule else 1
+        yield from _inside((*path[:-1], scan), copies * steps)
 
 
-def _entry(operation: str, verdict: Verdict, path: Calls) -> Entry:
-    return Entry(operation, *verdict, source_of(path, or_caller=True))
+def _entry(operation: str, decision: Decision, path: Calls) -> Entry:
+    source = source_of(path, or_caller=True)
+    return Entry(operation, decision.implementation, decision.reason, source)
 
 
 def _inside(path: Calls, copies: Size, is_used: Sequence[bool] = ()) -> Iterator[Entry]:
@@ -150,23 +148,14 @@ def _use(path: Calls, copies: Size) -> Use:
     return use._replace(training=differentiated.is_differentiated(*path))
 
 
-def _out_of_reach(path: Calls) -> Verdict | None:
+def _out_of_reach(path: Calls) -> Decision | None:
     if any(map(jaxprs.has_device_of_its_own, path)):
-        return Verdict("xla", "compute_on places it")
+        return Decision("xla", "compute_on places it")
     if unknown := jaxprs.unknown_parameter(path[-1]):
-        return Verdict("xla", f"it has {unknown}, which is new to this version of jax_cudnn")
+        return Decision("xla", f"it has {unknown}, which is new to this version of jax_cudnn")
     if closed := [jaxprs.name_of(each) for each in path[:-1] if not jaxprs.holds_programs(each)]:
-        return Verdict("xla", f"accelerate doesn't enter {closed[0]}; use jax_cudnn.lax inside it")
+        return Decision("xla", f"accelerate doesn't enter {closed[0]}; use jax_cudnn.lax inside it")
+    if is_scan(path[-1]) and differentiated.is_differentiated(*path):
+        is_ctc = other_loops.is_optax_ctc(path[-1])
+        return other_loops.CTC if is_ctc else Decision("xla", differentiated.reason_for(path[-1]))
     return None
-
-
-def _scan_verdict(path: Calls, is_used: list[bool]) -> Verdict:
-    if other_loops.is_optax_ctc(path[-1]):
-        return Verdict("xla", other_loops.CTC)
-    if differentiated.is_differentiated(*path):
-        return Verdict("xla", differentiated.reason_for(path[-1]))
-    scan = jaxprs.with_results(path[-1], is_used)
-    for is_named in (True, False):  # that it can't run says more than that it wouldn't gain
-        if isinstance(loop := choice.loop_or_reason(scan, is_named), str):
-            return Verdict("xla", loop)
-    return Verdict("fused")

@@ -3,13 +3,12 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
-from jax.extend.core import JaxprEqn, jaxpr_as_fun
+from jax.extend.core import JaxprEqn
 
 from jax_cudnn._accelerate.differentiated import is_backward, is_differentiated
-from jax_cudnn._accelerate.rules import convolutions, experimental_lstm, scans
+from jax_cudnn._accelerate.rules import convolutions, experimental_lstm, other_loops, scans
 from jax_cudnn._accelerate.rules.final_states import without_stacking
 from jax_cudnn._accelerate.rules.scans import FusibleScan
 from jax_cudnn._accelerate.tracing import Arguments, Traced, trace
@@ -17,9 +16,9 @@ from jax_cudnn._dispatch import has_choice, warn_of_fallback, warn_of_fault
 from jax_cudnn._errors import UnsupportedError
 from jax_cudnn._jax import editing, jaxprs
 from jax_cudnn._notes import notes_on
-from jax_cudnn._scan import choice
-from jax_cudnn._scan.loop import Loop
-from jax_cudnn._transforms.kernel import Function
+from jax_cudnn._scan.ir.body import NotACell
+from jax_cudnn._select.decision import Decision
+from jax_cudnn._transforms import Use
 
 # Their programs are not ours to change.
 _LEFT_CLOSED = {
@@ -50,6 +49,27 @@ def rewrite(program: Any, tangent_count: int = 0) -> Any:
     return jaxprs.with_jaxpr(program, if_it_gains) if has_choice(None) else program
 
 
+class Rule(NamedTuple):
+    operation: str  # as `explain` names it
+    matches: Callable[[JaxprEqn], object]
+    decide: Callable[[JaxprEqn, Use], Decision]
+    # A scan is put in its place only once its siblings are known.
+    replace: Callable[[JaxprEqn], JaxprEqn | FusibleScan] = lambda equation: equation
+
+
+_RULES = (
+    Rule("conv", convolutions.is_convolution, convolutions.decide, convolutions.replaced),
+    Rule("scan", jaxprs.experimental_lstm_of, experimental_lstm.decide, experimental_lstm.replaced),
+    Rule("scan", other_loops.is_optax_ctc, lambda *_: other_loops.CTC),
+    Rule("scan", scans.is_scan, functools.partial(scans.decide, rewrite), scans.compiled),
+    Rule("while", other_loops.is_users_while, lambda *_: other_loops.WHILE),
+)
+
+
+def rule_for(equation: JaxprEqn) -> Rule | None:
+    return next((rule for rule in _RULES if rule.matches(equation)), None)
+
+
 def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any) -> Any:
         arguments = Arguments.of(args, {})
@@ -67,23 +87,10 @@ def _or_leaving(equation: JaxprEqn) -> Iterator[None]:
         warn_of_fault(equation, error)
 
 
-def _for_hoisted_work(loop: Loop) -> Callable[[Function], Function]:
-    """What is moved out of a loop may hold loops and convolutions too."""
-
-    def rewritten(function: Function) -> Function:
-        return lambda *arrays: jaxpr_as_fun(rewrite(jax.make_jaxpr(function)(*arrays)))(*arrays)
-
-    held = (e for n in loop.body.nodes for e in (n.equation, *jaxprs.inner_equations(n.equation)))
-    may_gain = any(e.primitive.name == "scan" or convolutions.is_convolution(e) for e in held)
-    return rewritten if may_gain else lambda function: function
-
-
 def _hides_loops(equation: JaxprEqn) -> bool:
     """Whether it is a call that a later JAX has brought, with a scan inside."""
     inner = jaxprs.inner_equations(equation)
-    return equation.primitive.name not in _LEFT_CLOSED and any(
-        e.primitive.name == "scan" for e in inner
-    )
+    return equation.primitive.name not in _LEFT_CLOSED and any(map(scans.is_scan, inner))
 
 
 class _Rewriter:
@@ -109,34 +116,43 @@ class _Rewriter:
         return jaxpr if is_same else jaxpr.replace(eqns=equations)
 
     def _fuse(
-        self, equations: list[JaxprEqn], results: Any, cells: list[FusibleScan]
+        self, original: list[JaxprEqn], results: Any, found: list[FusibleScan]
     ) -> list[JaxprEqn]:
-        for n, cell in enumerate(cells):
+        equations, cells, stood_for = original, list(found), dict[FusibleScan, FusibleScan]()
+        for n, cell in enumerate(found):
             with _or_leaving(cell.equation):
                 if shorter := without_stacking(equations, results, cell, self._constants):
                     equations, cells[n] = shorter
+                    stood_for[cells[n]] = cell
         while cells:
             with _or_leaving(cells[0].equation):
                 before, group, after = scans.take_siblings(equations, cells)
-                fused = scans.fused(group, _for_hoisted_work(group[0].loop))
-                equations = [*before, fused, *after]
+                try:
+                    equations = [*before, scans.fused(group, rewrite), *after]
+                except NotACell:
+                    if not stood_for.keys().isdisjoint(group):
+                        # A loop that doesn't gain must stay as it was written.
+                        declined = [stood_for.get(cell, cell) for cell in group]
+                        rest = [cell for cell in found if cell not in declined]
+                        return self._fuse(self._entered(original, declined), results, rest)
+                    equations = self._entered(equations, group)
         return equations
+
+    def _entered(self, equations: list[JaxprEqn], cells: list[FusibleScan]) -> list[JaxprEqn]:
+        declined = {id(cell.equation) for cell in cells}
+        return [self._enter(e, False) if id(e) in declined else e for e in equations]
 
     def _visit(self, equation: JaxprEqn, in_derivative: bool) -> JaxprEqn | FusibleScan:
         # What a call of ours has chosen stands, but a scan's body is the user's.
         notes = notes_on(equation)
-        is_ours = any(each.operation != "scan" for each in notes)
+        is_ours = any(note.operation != "scan" for note in notes)
         if is_ours or is_backward(equation) or jaxprs.has_device_of_its_own(equation):
             return equation
-        if convolutions.is_convolution(equation) and not jaxprs.unknown_parameter(equation):
-            return convolutions.replaced(equation)
-        if lstm := jaxprs.experimental_lstm_of(equation):
-            return experimental_lstm.replaced(equation, *lstm)[0]
-        is_free = not in_derivative and (not notes or notes[-1].replaced)
-        if equation.primitive.name == "scan" and is_free:
-            loop = choice.loop_or_reason(equation, is_named=False)
-            if not isinstance(loop, str):
-                return FusibleScan(equation, loop)
+        rule, is_settled = rule_for(equation), in_derivative or (notes and not notes[-1].replaced)
+        if rule and not jaxprs.unknown_parameter(equation):
+            new = equation if is_settled and scans.is_scan(equation) else rule.replace(equation)
+            if new is not equation:
+                return new
         return self._enter(equation, in_derivative)
 
     def _enter(self, equation: JaxprEqn, in_derivative: bool) -> JaxprEqn:

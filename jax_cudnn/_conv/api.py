@@ -197,9 +197,7 @@ def _convolve(
     def best(use: Use) -> Callable[..., Any]:
         return lambda *operands: [_run(*choice_for(use), *operands)]
 
-    with jax.named_scope(
-        Note(name, choice.verdict_by_use(problem, implementation, w.shape, shape))
-    ):
+    with jax.named_scope(Note(name, choice.decide_by_use(problem, implementation, w.shape, shape))):
         if x.size == 0 or 0 in shape:
             return _run(xla, problem, w, x, bias, residual)  # there is nothing to launch
         if chosen is xla:

@@ -7,9 +7,9 @@ from types import ModuleType
 
 from jax_cudnn._conv import accuracy, cudnn, fused, xla
 from jax_cudnn._conv.problem import Problem
-from jax_cudnn._dispatch import choose, cuda_devices, verdict_among, warn_if_untuned
-from jax_cudnn._notes import Verdict
+from jax_cudnn._dispatch import choose, cuda_devices, decide_among, warn_if_untuned
 from jax_cudnn._select import convolutions
+from jax_cudnn._select.decision import Decision
 from jax_cudnn._shapes import Size, is_symbolic
 from jax_cudnn._transforms import Use
 
@@ -24,16 +24,16 @@ def first_choice(problem: Problem, implementation: str | None) -> ModuleType:
     return choose(_candidates(problem, implementation), implementation, problem)
 
 
-def verdict_by_use(
+def decide_by_use(
     problem: Problem, implementation: str | None, w_shape: Sequence[int], y_shape: Sequence[Size]
-) -> Callable[[Use], Verdict]:
-    def verdict(use: Use) -> Verdict:
+) -> Callable[[Use], Decision]:
+    def decide(use: Use) -> Decision:
         chosen, own = by_use(problem, implementation, w_shape, y_shape, is_on_mesh=False)(use)
         wins = not own.on_xla and 0 not in (*w_shape, *y_shape)
         faster = [name for name, each in IMPLEMENTATIONS.items() if wins and each is chosen]
-        return verdict_among(_candidates(problem, implementation), implementation, problem, faster)
+        return decide_among(_candidates(problem, implementation), implementation, problem, faster)
 
-    return verdict
+    return decide
 
 
 def by_use(

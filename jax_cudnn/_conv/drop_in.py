@@ -59,7 +59,7 @@ def drop_in(
             return plain(w, x)
         return [typed_like(result, run_on(chosen, own, x, as_convolved(w)))]
 
-    with jax.named_scope(Note("conv", choice.verdict_by_use(problem, implementation, *shapes))):
+    with jax.named_scope(Note("conv", choice.decide_by_use(problem, implementation, *shapes))):
         if is_lax or 0 in (x.size, result.size, w.size):
             return in_lax(x, w)
         if not problem.auto_select:

@@ -22,9 +22,10 @@ from jax_cudnn._arguments import (
 )
 from jax_cudnn._ctc import cudnn, xla
 from jax_cudnn._ctc.problem import LOG_ZERO, Inputs, Problem
-from jax_cudnn._dispatch import choose, verdict_among
-from jax_cudnn._notes import Note, Verdict
+from jax_cudnn._dispatch import choose, decide_among
+from jax_cudnn._notes import Note
 from jax_cudnn._select import ctc
+from jax_cudnn._select.decision import Decision
 from jax_cudnn._transforms import Use, per_shard, run_best
 from jax_cudnn._tuning import Tuning, auto_select, resolve_tuning
 
@@ -102,10 +103,10 @@ def ctc_loss(
     def best(use: Use) -> Callable[..., Any]:
         return on(cudnn if cudnn_wins(use) else xla)
 
-    def verdict(use: Use) -> Verdict:
-        return verdict_among(IMPLEMENTATIONS, implementation, problem, ["cudnn"] * cudnn_wins(use))
+    def decide(use: Use) -> Decision:
+        return decide_among(IMPLEMENTATIONS, implementation, problem, ["cudnn"] * cudnn_wins(use))
 
-    with jax.named_scope(Note("ctc_loss", verdict)):
+    with jax.named_scope(Note("ctc_loss", decide)):
         if chosen is xla or not may_select:
             return _run(chosen, problem, blank, impossible, *arrays)
         return run_best(best, on(xla), (), impossible, *arrays)[0]

@@ -121,6 +121,10 @@ def has_own_rule(equation: JaxprEqn) -> bool:
     return name_of(equation) in _WITH_RULES
 
 
+def policy_of(checkpoint: JaxprEqn) -> Any:
+    return getattr(checkpoint.params.get("_prim"), "params", checkpoint.params)["policy"]
+
+
 def file_of(program: Any) -> str:
     """That of the function that was traced."""
     return program.jaxpr.debug_info.func_filename or ""
@@ -311,12 +315,17 @@ def inner_programs(equation: JaxprEqn) -> Iterator[Any]:
     return jaxprs_in_params({"jaxpr": program} if program else equation.params["_prim"].params)
 
 
+def all_equations(jaxpr: Any) -> Iterator[JaxprEqn]:
+    """Its equations, at any depth."""
+    for equation in jaxpr.eqns:
+        yield equation
+        yield from inner_equations(equation)
+
+
 def inner_equations(equation: JaxprEqn) -> Iterator[JaxprEqn]:
-    """Those of the programs that it holds, at any depth."""
+    """The equations of the programs that it holds, at any depth."""
     for jaxpr in inner_programs(equation):
-        for each in jaxpr.eqns:
-            yield each
-            yield from inner_equations(each)
+        yield from all_equations(jaxpr)
 
 
 def evaluate(equation: JaxprEqn, *operands: Any) -> list[Any]:

@@ -13,7 +13,8 @@ from jax_cudnn._arguments import as_array, as_count, as_float_dtype
 from jax_cudnn._dispatch import choose
 from jax_cudnn._lrn import cudnn, xla
 from jax_cudnn._lrn.xla import Problem
-from jax_cudnn._notes import Note, Verdict
+from jax_cudnn._notes import Note
+from jax_cudnn._select.decision import Decision
 from jax_cudnn._transforms import per_shard
 from jax_cudnn._tuning import Tuning, resolve_tuning
 
@@ -49,8 +50,8 @@ def local_response_norm(
         as_count("size", size, maximum=2**63 - 1), float(alpha), float(beta), float(k), is_named
     )
     chosen = choose(IMPLEMENTATIONS, implementation, problem)
-    verdict = Verdict(implementation or "xla")
-    with jax.named_scope(Note("local_response_norm", lambda _: verdict)):
+    decision = Decision(implementation or "xla")
+    with jax.named_scope(Note("local_response_norm", lambda _: decision)):
         return _run(xla if x.size == 0 else chosen, problem, x)
 
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cudnn import _extension
+from jax_cudnn import _dumps, _extension
 from jax_cudnn._dispatch import local_gpus
 from jax_cudnn._precision import ResolvedPrecision, precision_refusal
 from jax_cudnn._recurrence.problem import Layer, Problem, ProductShape
@@ -34,6 +34,11 @@ GPUS = {
     "A100": _AMPERE | {"shared_bytes": 166912, "resident_clusters": [108], "resident_blocks": 108},
     "L4": _AMPERE | {"shared_bytes": 101376, "resident_clusters": [58], "resident_blocks": 58},
 }
+
+
+def aligned(units: int) -> int:
+    # The matmuls around a wide cell are slow unless their rows are a multiple of 16 bytes.
+    return units + -units % (UNIT_ALIGNMENT if units <= 512 else 8)
 
 
 def refusals(
@@ -125,6 +130,8 @@ def compile_ahead(attributes: dict[str, Any], members: Size, batch: Size) -> Non
     problem = extension.fused.Problem(attributes, *sizes)
     for limits in gpu_limits():
         source = extension.fused.source(problem, extension.fused.solve(limits, problem))
+        if folder := _dumps.folder():
+            _dumps.write(folder / "kernels" / f"{_dumps.digest(source)}.cu", source)
         with _extension.reporting_compilation():
             extension.jit.compile(source, limits.target)
 

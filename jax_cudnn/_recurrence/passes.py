@@ -19,7 +19,7 @@ from jax_cudnn._recurrence import device, scans
 from jax_cudnn._recurrence.affine import is_affine
 from jax_cudnn._recurrence.codegen.emit import emit_cell
 from jax_cudnn._recurrence.problem import Problem, Residuals, Runner, StepGradients
-from jax_cudnn._select.recurrence import kernels_beat_scans
+from jax_cudnn._select.recurrence import reasons_xla_is_faster
 from jax_cudnn._shapes import resize_units
 from jax_cudnn._transforms import DifferentiableKernel, Kernel, apply
 from jax_cudnn._transforms.kernel import Arrays, BatchAxes, Gradients
@@ -142,7 +142,7 @@ class _Pass(Kernel):
             return problem.runner == Runner.SCANS
         sizes = steps, members * directions, batch
         kind = problem.layer, problem.dtype, problem.precision
-        return not kernels_beat_scans(*kind, *sizes, self.is_training)
+        return any(reasons_xla_is_faster(*kind, *sizes, self.is_training))
 
     def prepare(self, *types: Any) -> None:
         members, _, batch, *_ = types[0].shape

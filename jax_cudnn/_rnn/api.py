@@ -12,20 +12,20 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_cudnn._arguments import MAX_SIZE, as_flag, as_real_array, check_choice, product_dtype
-from jax_cudnn._dispatch import choose, has_choice, verdict_among, warn_if_untuned
+from jax_cudnn._dispatch import choose, decide_among, has_choice, warn_if_untuned
 from jax_cudnn._errors import UnsupportedError
-from jax_cudnn._notes import Note, Verdict
+from jax_cudnn._notes import Note
 from jax_cudnn._precision import resolve_precision
 from jax_cudnn._rnn import arguments, cudnn, fused, loop, xla
 from jax_cudnn._rnn.cells import RESETS_FIRST
 from jax_cudnn._rnn.problem import Inputs, Problem, State
 from jax_cudnn._rnn.weights import MATRICES, Layer, read_weights
 from jax_cudnn._select import rnns
+from jax_cudnn._select.decision import Decision
 from jax_cudnn._transforms import Use, per_shard, run_best
 from jax_cudnn._tuning import Tuning, auto_select, resolve_tuning
 
 IMPLEMENTATIONS = {"fused": fused, "cudnn": cudnn, "xla": xla}
-_CANDIDATES = IMPLEMENTATIONS | {"loop": loop}
 
 
 def lstm(
@@ -189,18 +189,22 @@ def _recur(
     flags = arguments.read_flags("mask", mask, x), arguments.read_flags("resets", resets, x)
     operands = layers, x, state, lengths, flags, key if problem.dropout else None
     chosen = choose(IMPLEMENTATIONS, implementation, problem)
-    ranked = functools.partial(rnns.fastest_first, problem, steps, math.prod(batch_shape))
+
+    def decide(use: Use) -> Decision:
+        faster = rnns.fastest_first(problem, steps, math.prod(batch_shape), use)
+        in_order = IMPLEMENTATIONS if problem.auto_select else faster
+        candidates = {name: IMPLEMENTATIONS[name] for name in in_order if name in IMPLEMENTATIONS}
+        decision = decide_among(candidates, implementation, problem, faster)
+        takes_loop = "loop" in faster and not any(loop.refusals(problem))
+        is_plain = implementation is None and decision.implementation == "xla"
+        return decision._replace(is_rescheduled=is_plain and takes_loop)
 
     def best(use: Use) -> Callable[..., Any]:
-        fastest = choose({name: _CANDIDATES[name] for name in ranked(use)}, None, problem)
+        decision = decide(use)
+        fastest = loop if decision.is_rescheduled else IMPLEMENTATIONS[decision.implementation]
         return functools.partial(_run, fastest, problem, time_major)
 
-    def verdict(use: Use) -> Verdict:
-        in_order = {name: IMPLEMENTATIONS[name] for name in ranked(use) if name != "loop"}
-        candidates = IMPLEMENTATIONS if problem.auto_select else in_order
-        return verdict_among(candidates, implementation, problem, in_order)
-
-    with jax.named_scope(Note(cell, verdict)):
+    with jax.named_scope(Note(cell, decide)):
         if x.size == 0 or architecture.out_size == 0:
             return _run(xla, problem, time_major, *operands)  # there is nothing to launch
         if not has_choice(implementation):

@@ -1,5 +1,6 @@
 """`jax_cudnn.lax.scan`."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,10 +12,12 @@ from jax_cudnn._arguments import check_choice
 from jax_cudnn._dispatch import has_choice, is_debugging
 from jax_cudnn._errors import UnsupportedError
 from jax_cudnn._jax import jaxprs
-from jax_cudnn._notes import ASKED_FOR_XLA, Note, Verdict
-from jax_cudnn._scan import choice
+from jax_cudnn._notes import Note
+from jax_cudnn._scan.ir.body import NotACell
 from jax_cudnn._scan.members import Members
 from jax_cudnn._scan.primitive import run_fused
+from jax_cudnn._select.decision import ASKED_FOR_XLA, Decision
+from jax_cudnn._select.scans import EMPTY, loop_or_reason
 from jax_cudnn._tuning import Tuning, resolve_tuning
 
 
@@ -34,7 +37,8 @@ def scan(
 
     Args:
         f, init, xs, length, reverse: As in `jax.lax.scan`.
-        unroll, _split_transpose: Likewise. The kernels ignore them.
+        unroll, _split_transpose: Likewise. The kernels ignore them, but an unrolled loop gains
+            less, and so may be left to XLA.
         implementation: `"fused"`; `"xla"`, which is `jax.lax.scan`; or None, which takes the
             kernels where `f` is a cell and they are faster. `jax_cudnn.explain` says which.
         tuning: With `"fused"`, its `algorithm` may name a tiling.
@@ -76,17 +80,17 @@ def scan(
 def _run(
     equation: JaxprEqn, operands: list[Any], is_named: bool, tiling: str | None
 ) -> Sequence[Any]:
-    loop = choice.loop_or_reason(equation, is_named, tiling)
-    if isinstance(loop, str):
-        if is_named and loop != choice.EMPTY:
-            raise UnsupportedError(
-                f"implementation='fused' can't run this loop: {loop}. Pass implementation=None to "
-                "run it as jax.lax.scan."
-            )
-        return jaxprs.evaluate(equation, *operands)
-    with jax.named_scope(fused_note([equation])):
-        return run_fused(Members([equation], loop, is_named, tiling), operands)
+    loop = loop_or_reason(equation, is_named, tiling)
+    if not isinstance(loop, str):
+        with contextlib.suppress(NotACell), jax.named_scope(fused_note([equation])):
+            return run_fused(Members([equation], loop, is_named, tiling), operands)
+    if is_named and loop != EMPTY:
+        raise UnsupportedError(
+            f"implementation='fused' can't run this loop: {loop}. Pass implementation=None to "
+            "run it as jax.lax.scan."
+        )
+    return jaxprs.evaluate(equation, *operands)
 
 
 def fused_note(equations: Sequence[JaxprEqn]) -> Note:
-    return Note("scan", lambda _: Verdict("fused"), equations)
+    return Note("scan", lambda _: Decision("fused"), equations)

@@ -3,28 +3,19 @@
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
 from jax_cudnn._jax import jaxprs
 from jax_cudnn._recurrence.codegen.primitives import FLAT
-from jax_cudnn._scan import axes
-from jax_cudnn._scan.body import Body, Node, Value
-from jax_cudnn._scan.cut import Cycle
+from jax_cudnn._scan.ir import axes
+from jax_cudnn._scan.ir.body import Body, Cycle, Node, Value
+from jax_cudnn._scan.ir.region import Flow
 from jax_cudnn._transforms.derivatives import hold_others, only
 
 # Their slopes are finite whatever their operands hold, so they turn a 0 into a 0.
 _HARMLESS = axes.MOVEMENTS | {"add", "sub", "neg", "max", "min", "select_n", "convert_element_type"}
-
-
-class Flow(NamedTuple):
-    """How a derivative meets a cycle, as far as that changes its cell."""
-
-    # For each call with a rule of its own, which operands have tangents. If any has, JAX takes the
-    # rule's value in the place of the function's.
-    rules: tuple[tuple[Node, tuple[bool, ...]], ...] = ()
-    unreached: frozenset[Value] = frozenset()  # its new carries and outputs that get no gradient
 
 
 def with_tangents(body: Body, operands: Sequence[bool]) -> set[Value]:

@@ -1,17 +1,21 @@
 """What may leave a loop. Only operations known to be pure and total run on all steps at once."""
 
+import math
+import operator
 from collections.abc import Iterator
+from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import JaxprEqn
+from jax.lax import Precision
 
 from jax_cudnn._errors import UnsupportedError
 from jax_cudnn._jax import jaxprs
+from jax_cudnn._jax.derivative_rules import has_linear_rules, trace_rule
 from jax_cudnn._jax.sources import source_of
-from jax_cudnn._scan.body import Node, NotACell
-from jax_cudnn._scan.digits import needs_all_digits
-from jax_cudnn._scan.linearity import has_linear_rules
-from jax_cudnn._scan.rules import trace_rule
+from jax_cudnn._precision import is_narrow, resolve_precision
+from jax_cudnn._scan.ir.body import Node, NotACell
 
 _BRANCHES = {"cond", "while"}  # Under `vmap`, these run what the program may be guarding against.
 _KNOWN = """
@@ -37,6 +41,7 @@ _KNOWN = """
     jax_cudnn jax_cudnn_choice jax_cudnn_loop jax_cudnn_shortcut
 """
 _NAMES = frozenset(_KNOWN.split())
+_ALLOW_TF32 = Precision.DEFAULT, Precision.HIGH
 
 
 def check_runs_once(node: Node) -> None:
@@ -63,6 +68,41 @@ def runs_step_by_step(node: Node, copies: int) -> bool:
 def may_be_mapped(node: Node) -> bool:
     """Whether `vmap` leaves its meaning alone, whichever operands are mapped."""
     return _names_in(node.equation) <= _NAMES
+
+
+def with_all_digits(equation: JaxprEqn, side: int | None, copies: int) -> JaxprEqn:
+    """Sets its narrow products to `"highest"`, which XLA gives one step's but not all steps'."""
+    if needs_all_digits(equation, side, copies):
+        return equation.replace(params=equation.params | {"precision": (Precision.HIGHEST,) * 2})
+
+    def rewritten(jaxpr: Any) -> Any:
+        equations = [with_all_digits(inner, None, copies) for inner in jaxpr.eqns]
+        is_same = all(map(operator.is_, equations, jaxpr.eqns))
+        return jaxpr if is_same else jaxpr.replace(eqns=equations)
+
+    return jaxprs.with_programs(equation, rewritten)
+
+
+def needs_all_digits(equation: JaxprEqn, side: int | None, copies: int) -> bool:
+    """Whether it is a product that allows TF32, but is too narrow for XLA to use that.
+
+    An outer `vmap` makes `copies` of the operand on `side`, if that is known.
+    """
+    if equation.primitive.name != "dot_general":
+        return False
+    types, parameters = jaxprs.operand_types(equation), equation.params
+    dtype = np.result_type(*(aval.dtype for aval in types if aval.dtype.kind in "fc"), np.bool_)
+    precision = resolve_precision(parameters["precision"] or Precision.DEFAULT, dtype)
+    if dtype not in (np.float32, np.complex64) or precision not in _ALLOW_TF32:
+        return False
+    contracted, heads = parameters["dimension_numbers"]
+    free = [
+        math.prod(size for n, size in enumerate(aval.shape) if n not in (*own, *shared))
+        for aval, own, shared in zip(types, contracted, heads, strict=True)
+    ]
+    if side is not None:
+        free[side] *= copies
+    return is_narrow(*free, math.prod(types[0].shape[n] for n in contracted[0]))
 
 
 def _names_in(equation: JaxprEqn) -> set[str]:

@@ -13,10 +13,13 @@ from jax.extend.core import JaxprEqn
 
 from jax_cudnn._jax import jaxprs
 from jax_cudnn._recurrence import Problem, Runner
-from jax_cudnn._scan import running
-from jax_cudnn._scan.loop import Flags, Loop, Variant, read_loop
-from jax_cudnn._scan.staging import Recurrence
-from jax_cudnn._shapes import typed_like
+from jax_cudnn._scan import execute
+from jax_cudnn._scan.ir.step import Recurrence
+from jax_cudnn._scan.loop import Flags, Loop, Variant
+from jax_cudnn._scan.pipeline import compile_loop
+from jax_cudnn._scan.segments import in_segments
+from jax_cudnn._select.decision import Schedule
+from jax_cudnn._shapes import Size, typed_like
 from jax_cudnn._transforms.kernel import Function
 
 # For each launch: its members, and the loop that they run.
@@ -28,9 +31,8 @@ class Members:
     """Operands, results and their flags are those of each equation in turn.
 
     Attributes:
-        loop: What the first one's body reads as.
+        loop: The first one's compiled body.
         wrap: Goes around the work that leaves the loops, which may hold loops of its own.
-        copies: How many sequences an outer `vmap` makes of each.
     """
 
     equations: Sequence[JaxprEqn]
@@ -38,7 +40,6 @@ class Members:
     is_named: bool = False
     tiling: str | None = None
     wrap: Callable[[Function], Function] = lambda function: function
-    copies: int = 1
 
     def as_written(self, *operands: jax.Array) -> list[jax.Array]:
         def run(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
@@ -48,18 +49,19 @@ class Members:
         return _joined(map(run, self.equations, self._split(operands)))
 
     def mapped(self, size: Any, is_mapped: Flags) -> "Members":
-        """Under `vmap`. A product grows wider unless its matrix is mapped too."""
+        """The same under `vmap`, where a matmul grows wider unless its matrix is mapped."""
         scan = jaxprs.scan_of(self.equations[0])
         maps_matrix = any(
             flag and aval.ndim > 1
             for flags in self._split(is_mapped)
             for flag, aval in zip(flags[: scan.constant_count], scan.body.in_avals, strict=False)
         )
-        if maps_matrix or not isinstance(size, int) or not self.loop.has_narrow_products:
+        is_narrow = any(node.is_narrow for node in self.loop.body.nodes)
+        if maps_matrix or not isinstance(size, int) or not is_narrow:
             return self
-        loop = read_loop(scan.body, scan.constant_count, scan.carry_count, self.copies * size)
+        loop = compile_loop(self.equations[0], self.loop.body.source.copies * size)
         assert isinstance(loop, Loop)
-        return dataclasses.replace(self, loop=loop, copies=self.copies * size)
+        return dataclasses.replace(self, loop=loop)
 
     def plan(self, moves: Flags | None = None, is_used: Flags | None = None) -> Plan:
         """For a derivative in the operands that move, of the results that are used.
@@ -85,11 +87,13 @@ class Members:
         """Whether some derivative can't be found from the kernels' residuals alone."""
         return len(self.equations) > 1 or self.loop.needs_operands(moves)
 
-    def run(self, plan: Plan, *operands: jax.Array) -> list[jax.Array]:
+    def run(self, plan: Plan, schedule: Schedule, *operands: jax.Array) -> list[jax.Array]:
         given, results = self._split(operands), dict[int, Any]()
+        if schedule.steps != jaxprs.scan_of(self.equations[0]).length:
+            # Sharing a launch takes a copy of all steps' inputs and outputs.
+            plan = tuple(((n,), variant) for numbers, variant in plan for n in numbers)
         for numbers, variant in plan:
-            launch = functools.partial(self._launch, numbers, variant)
-            found = self.wrap(launch)(*_joined(given[n] for n in numbers))
+            found = self._launch(numbers, variant, schedule, _joined(given[n] for n in numbers))
             results.update(zip(numbers, _parts(found, len(numbers)), strict=True))
         return [
             typed_like(variable.aval, array)
@@ -97,16 +101,25 @@ class Members:
             for variable, array in zip(equation.outvars, results[n], strict=True)
         ]
 
-    def _launch(self, numbers: Sequence[int], variant: Variant | None, *operands: Any) -> list[Any]:
-        """Maps the first loop over all their operands, so that their inputs' products are one."""
+    def _launch(
+        self, numbers: Sequence[int], variant: Variant | None, schedule: Schedule, operands: Any
+    ) -> Sequence[Any]:
+        """Maps the first loop over all their operands, so that their inputs' matmuls are one."""
         equations = [self.equations[n] for n in numbers]
         scan = jaxprs.scan_of(equations[0])
 
-        def run(operands: Sequence[jax.Array]) -> list[jax.Array]:
-            problem_of = functools.partial(self._problem, scan)
-            return running.run(
-                self.loop, variant, scan, problem_of, list(map(jnp.asarray, operands))
+        def function_for(steps: Size) -> Function:
+            problem_of, shorter = (
+                functools.partial(self._problem, scan),
+                scan._replace(length=steps),
             )
+            return self.wrap(
+                functools.partial(execute.run, self.loop, variant, shorter, problem_of)
+            )
+
+        def run(operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
+            arrays = list(map(jnp.asarray, operands))
+            return in_segments(function_for, scan, schedule, self.loop.policies, arrays)
 
         def in_order(equation: JaxprEqn, arrays: Sequence[Any], start: int) -> list[Any]:
             """Turns the arrays with an axis of steps, if the loop runs the other way."""
@@ -116,7 +129,7 @@ class Members:
 
         def is_shared(n: int) -> bool:
             # Only constants may be: the kernels take a state and inputs for each member.
-            may_be_shared = n < scan.constant_count and not self.loop.nonlinear
+            may_be_shared = n < scan.constant_count and not self.loop.partition.nonlinear
             return may_be_shared and len({id(equation.invars[n]) for equation in equations}) == 1
 
         if len(equations) == 1:

@@ -1,6 +1,8 @@
-"""Whether the kernels should be faster than the scans."""
+"""When XLA's loop is as fast as a recurrence's kernels, for any cell that has a matmul."""
 
 import math
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,12 +11,12 @@ from jax.lax import Precision
 from jax_cudnn import _extension
 from jax_cudnn._precision import ResolvedPrecision
 from jax_cudnn._recurrence import device
-from jax_cudnn._recurrence.problem import Layer
-from jax_cudnn._select.thresholds import Exact, Fused
+from jax_cudnn._recurrence.problem import Layer, Problem
+from jax_cudnn._select.thresholds import Exact, Fused, Gpu
 from jax_cudnn._shapes import Size, is_symbolic
 
 
-def kernels_beat_scans(
+def reasons_xla_is_faster(
     layer: Layer,
     dtype: np.dtype,
     precision: ResolvedPrecision,
@@ -22,23 +24,35 @@ def kernels_beat_scans(
     networks: Size,
     batch: Size,
     training: bool,
-) -> bool:
+) -> Iterator[str]:
     """A network is one direction of one set of weights."""
     hidden, sequences = layer.hidden, networks * batch
     if is_symbolic(steps, sequences):
-        return True
-    if layer.has_exact_products and not _keeps_up(layer, precision, networks, batch, training):
-        return False
-    if hidden < Fused.LEAST_HIDDEN_WHEN_FULL and sequences > Fused.FULL_SEQUENCES:
-        return False
-    if hidden >= Fused.LEAST_WIDE_HIDDEN and (
-        steps < Fused.FEWEST_WIDE_STEPS or sequences * hidden**2 > Fused.MOST_WIDE_WORK
-    ):
-        return False
+        return
     is_float32_training = training and dtype == jnp.float32
     most_hidden, most = Fused.WAVES_IN_FLOAT32_TRAINING if is_float32_training else Fused.WAVES
     runs_in_waves = hidden > most_hidden and sequences > most
-    return not runs_in_waves or steps * Fused.UNITS_PER_STEP_IN_WAVES >= hidden
+    is_wide = hidden >= Fused.LEAST_WIDE_HIDDEN
+    if hidden < Fused.LEAST_HIDDEN_WHEN_FULL and sequences > Fused.FULL_SEQUENCES:
+        yield f"the kernels are no faster on {sequences:,} sequences of so few units"
+    elif is_wide and sequences * hidden**2 > Fused.MOST_WIDE_WORK:
+        yield f"the kernels are no faster on {sequences:,} sequences of {hidden:,} units"
+    elif (is_wide and steps < Fused.FEWEST_WIDE_STEPS) or (
+        runs_in_waves and steps * Fused.UNITS_PER_STEP_IN_WAVES < hidden
+    ):
+        yield f"the kernels are no faster, as they would load the weights for only {steps} steps"
+    elif layer.has_exact_products and not _keeps_up(layer, precision, networks, batch, training):
+        yield f"the kernels' exact matmuls are no faster on {sequences:,} sequences"
+
+
+def least_microseconds(problem: Any, shape: Sequence[Size]) -> float:
+    """What a kernel's steps take, however few bytes it moves. The shape is its first operand's."""
+    if not isinstance(problem, Problem) or is_symbolic(*shape):
+        return 0
+    members, steps, batch, directions, _ = shape
+    waves = math.ceil(members * batch * directions / Gpu.SEQUENCES_AT_ONCE)
+    stages = len(problem.cell.products) + len(problem.cell.reductions)
+    return steps * stages * waves * Gpu.STAGE_MICROSECONDS
 
 
 def _keeps_up(

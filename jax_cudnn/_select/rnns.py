@@ -2,7 +2,7 @@
 
 from jax_cudnn._rnn import fused
 from jax_cudnn._rnn.problem import Problem
-from jax_cudnn._select.recurrence import kernels_beat_scans
+from jax_cudnn._select.recurrence import reasons_xla_is_faster
 from jax_cudnn._select.thresholds import CudnnRnn, Fused, Loop
 from jax_cudnn._shapes import Size, is_symbolic
 from jax_cudnn._transforms import Use
@@ -21,7 +21,7 @@ def fastest_first(problem: Problem, steps: Size, batch: Size, use: Use) -> list[
     sizes = steps, use.members * len(problem.architecture.directions), batch * use.examples
     is_one_call = use.members * use.examples == 1  # as cuDNN has one set of weights and gradients
     wins = {
-        "fused": is_long and kernels_beat_scans(*kind, *sizes, use.training),
+        "fused": is_long and not any(reasons_xla_is_faster(*kind, *sizes, use.training)),
         "cudnn": is_one_call and _cudnn_wins(problem, steps, batch, use.training),
         "loop": use.training and _loop_wins(problem, steps, batch),
         "xla": True,

@@ -1,6 +1,7 @@
 """The sizes at which `implementation=None` changes its mind.
 
-They were fitted on an H100, with `python -m benchmarks --suites defaults --seed 0 --candidates`.
+All but `Gpu` and `Scan` were fitted on an H100, with
+`python -m benchmarks --suites defaults --seed 0 --candidates`.
 The modules beside this one hold the rules that read them.
 """
 
@@ -53,10 +54,23 @@ class Loop:
     MOST_SEQUENCES_ABOVE_16_BITS = 512
 
 
+class Gpu:
+    # These are an H100's, as XLA's programs reach them. A loop's counter and test cost each turn.
+    LAUNCH_MICROSECONDS, ITERATION_MICROSECONDS = 2.5, 4
+    BYTES_A_MICROSECOND = 2.5e6
+    # Multiply-adds a microsecond: without tensor cores, and on them times the bytes of an operand.
+    PLAIN_PRODUCTS, TENSOR_CORE_BYTES = 2e7, 6e8
+    # No stage of a fused step is quicker, and no more sequences take one at the same time.
+    STAGE_MICROSECONDS, SEQUENCES_AT_ONCE = 0.5, 132 * 8
+
+
 class Scan:
-    # What lies outside the recurrence runs on all steps at once. That may take this many times the
-    # memory of the loop's largest input or output, or else this many values. Both are estimates.
-    MOST_GROWTH, MOST_HOISTED_VALUES = 16, 2**29
+    # Estimates must stay this far inside the promises: 1.15 times the time, and 1.5 times the
+    # scratch memory plus 256 MiB.
+    MOST_TIME, MOST_GROWTH, SPARE_BYTES = 0.65, 1.35, 176 << 20
+    # All of a program's loops hold their residuals at once, so each has only a little to spare.
+    SPARE_RESIDUAL_BYTES, MOST_SMALL_BYTES = 8 << 20, 1 << 20
+    ATTEMPTS = 3  # to find a segment that is short enough
 
 
 class Conv:

@@ -14,7 +14,7 @@ from jax.interpreters import ad, batching, mlir
 
 import jax_cudnn as jc
 from jax_cudnn._jax import jaxprs
-from jax_cudnn._scan import choice
+from jax_cudnn._select.scans import loop_or_reason
 from tests.accelerate.support import equations_of, is_upgraded, kernels_of
 from tests.accelerate.test_walking import XS, R, layer
 from tests.checks import assert_close, assert_identical
@@ -284,7 +284,7 @@ def _primitive_that_clips():
         (lambda clip, h, r, x: clip(x * r[0]) + h @ r, 1),
     ],
 )
-def test_an_unknown_primitive_sees_each_step_s_gradient(inner, launches, tolerance):
+def test_an_unknown_primitive_sees_each_step_s_gradient(inner, launches, tolerance, always_ours):
     clip = _primitive_that_clips()
 
     def f(r, xs):
@@ -351,7 +351,7 @@ def has_unguarded_loop(jaxpr):
     )
 
 
-def test_a_guarded_loop_stays_guarded(tolerance):
+def test_a_guarded_loop_stays_guarded(tolerance, always_ours):
     def f(vs):
         def smoothed(vs):
             return lax.scan(lambda h, v: both(0.9 * h + guarded_root(v)), vs[0], vs)[1]
@@ -445,12 +445,14 @@ def with_parameter(program, name, **parameter):
 
 @pytest.mark.parametrize("name", ["reduce_sum", "dot_general", "broadcast_in_dim"])
 def test_an_unknown_parameter_is_not_ignored(name, as_on_a_gpu, monkeypatch):
-    monkeypatch.setattr("jax_cudnn._scan.loop.unpacked", lambda *_: None)  # It would bind them.
+    monkeypatch.setattr(
+        "jax_cudnn._scan.pipeline.unpack_carries", lambda source: source
+    )  # It would bind them.
     f = scan_of(lambda h, r, x: jnp.tanh(h @ r + h.sum(-1, keepdims=True) + x))
     (scan,) = (e for e in equations_of(f, R, XS) if e.primitive.name == "scan")
     body = with_parameter(scan.params["jaxpr"], name, reduction_order="serial")
     scan = scan.replace(params=scan.params | {"jaxpr": body})
-    assert "reduction_order=serial" in choice.loop_or_reason(scan, is_named=False)
+    assert "reduction_order=serial" in loop_or_reason(scan, is_named=False)
 
 
 def broken(*_, **__):
@@ -460,8 +462,8 @@ def broken(*_, **__):
 @pytest.mark.parametrize(
     "target",
     [
-        "jax_cudnn._scan.loop.flatten",
-        "jax_cudnn._scan.feeding.run",
+        "jax_cudnn._scan.pipeline.canonicalize",
+        "jax_cudnn._scan.execute.run_kernel",
         "jax_cudnn._scan.flow.flow_through",
         "jax_cudnn._recurrence.passes._Recurrence.forward",
         "jax_cudnn._recurrence.passes._Recurrence.backward",

@@ -363,7 +363,7 @@ def test_there_is_no_warning_where_moving_would_not_help(f, as_on_a_gpu):
 
 
 def test_a_fault_of_ours_leaves_the_loop(as_on_a_gpu, monkeypatch):
-    monkeypatch.setattr("jax_cudnn._scan.running.run", None)
+    monkeypatch.setattr("jax_cudnn._scan.execute.run", None)
     with pytest.warns(RuntimeWarning, match="failed to rewrite the scan"):
         names = [e.primitive.name for e in equations_of(jc.accelerate(lambda: layer(R, XS)))]
     assert "scan" in names

@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 import jax_cudnn as jc
-from jax_cudnn._jax import jaxprs
 from jax_cudnn._recurrence.affine import is_affine
-from jax_cudnn._scan.loop import read_loop
+from jax_cudnn._scan.pipeline import compile_loop
 from tests.checks import (
     assert_close,
     assert_identical,
@@ -51,8 +50,7 @@ AFFINE = {"gated": loop_of(gated_with_resets), "damped": loop_of(damped)}
 
 def cell_of(loop):
     program = jax.make_jaxpr(functools.partial(loop.run, jax.lax.scan))(*loop.operands())
-    scan = jaxprs.scan_of(program.eqns[-1])
-    (recurrence,) = read_loop(scan.body, scan.constant_count, scan.carry_count).recurrences.values()
+    (recurrence,) = compile_loop(program.eqns[-1]).recurrences.values()
     return recurrence.cell
 
 

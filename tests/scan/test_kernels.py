@@ -37,7 +37,7 @@ def with_every_stage(p, h, inputs):
 )
 @pytest.mark.parametrize("is_quick", [False, True])
 def test_every_exchange_serves_every_stage(tiling, hidden, is_quick, monkeypatch):
-    monkeypatch.setattr("jax_cudnn._scan.staging.may_be_quick", lambda _: is_quick)
+    monkeypatch.setattr("jax_cudnn._scan.passes.build_cell.may_be_quick", lambda _: is_quick)
     if tiling and tiling.startswith("cluster") and tiling not in TILINGS:
         pytest.skip("this GPU has no such cluster")
     plane = [37, hidden]

@@ -10,7 +10,8 @@ from jax_cudnn._conv import choice
 from jax_cudnn._conv.drop_in import problem_of, run_on
 from jax_cudnn._conv.problem import Problem
 from jax_cudnn._jax import editing, jaxprs
-from jax_cudnn._notes import Note, Verdict
+from jax_cudnn._notes import Note
+from jax_cudnn._select.decision import Decision
 from jax_cudnn._shapes import typed_like
 from jax_cudnn._transforms import Use, run_best
 from jax_cudnn._tuning import resolve_tuning
@@ -23,23 +24,27 @@ def is_convolution(equation: JaxprEqn) -> bool:
     return equation.primitive is jax.lax.conv_general_dilated_p
 
 
-def verdict_by_use(equation: JaxprEqn) -> Callable[[Use], Verdict]:
+def decide(equation: JaxprEqn, use: Use) -> Decision:
+    return _by_use(equation)(use)
+
+
+def _by_use(equation: JaxprEqn) -> Callable[[Use], Decision]:
     _, w, result = _types(equation)
-    return choice.verdict_by_use(_problem(equation), None, w.shape, result.shape)
+    return choice.decide_by_use(_problem(equation), None, w.shape, result.shape)
 
 
 def replaced(equation: JaxprEqn) -> JaxprEqn:
     """The same equation, if it is of a kind that XLA runs as fast."""
-    verdict, problem = verdict_by_use(equation), _problem(equation)
+    decide, problem = _by_use(equation), _problem(equation)
     x, _, result = _types(equation)
-    if verdict(_AT_ITS_LARGEST).implementation == "xla" or x.size == 0:
+    if decide(_AT_ITS_LARGEST).implementation == "xla" or x.size == 0:
         return equation
 
     def plain(w: jax.Array, x: jax.Array) -> list[jax.Array]:
         return jaxprs.evaluate(equation, x, w)
 
     def best(use: Use) -> Callable[..., Any]:
-        name = verdict(use).implementation
+        name = decide(use).implementation
         if name == "xla":
             return plain
         return lambda w, x: [
@@ -49,7 +54,7 @@ def replaced(equation: JaxprEqn) -> JaxprEqn:
     (chosen,) = editing.equations_like(
         equation, lambda x, w: run_best(best, plain, w, x), equation.invars, equation.outvars
     )
-    return editing.noted(chosen, Note("conv", verdict))
+    return editing.noted(chosen, Note("conv", decide))
 
 
 def _types(equation: JaxprEqn) -> tuple[Any, Any, Any]:

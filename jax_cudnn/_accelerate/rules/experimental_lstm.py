@@ -9,18 +9,28 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from jax_cudnn._jax import editing, jaxprs
-from jax_cudnn._notes import Note, Verdict, notes_on
+from jax_cudnn._notes import Note, notes_on
 from jax_cudnn._rnn.api import lstm
 from jax_cudnn._rnn.weights import DIRECTIONS, Architecture, as_weights, unflatten
+from jax_cudnn._select.decision import Decision
 from jax_cudnn._transforms import Use
 
 
-def replaced(
-    equation: JaxprEqn, options: dict[str, Any], wanted: list[int]
-) -> tuple[JaxprEqn, Verdict]:
+def replaced(equation: JaxprEqn) -> JaxprEqn:
     """The same equation, unless the kernels should run it."""
+    return _replaced(equation)[0]
+
+
+def decide(equation: JaxprEqn, _: Use) -> Decision:
+    return _replaced(equation)[1]
+
+
+def _replaced(equation: JaxprEqn) -> tuple[JaxprEqn, Decision]:
+    call = jaxprs.experimental_lstm_of(equation)
+    assert call is not None
+    options, wanted = call
     if options["dropout"]:
-        return equation, Verdict("cudnn", "jax.experimental.rnn draws its own dropout")
+        return equation, Decision("cudnn", "jax.experimental.rnn draws its own dropout")
     directions = DIRECTIONS[: 1 + options["bidirectional"]]
     widths = options["input_size"], options["hidden_size"], None
     sizes = Architecture("lstm", *widths, options["num_layers"], directions)
@@ -35,7 +45,7 @@ def replaced(
         equation, jax.jit(fused_lstm), equation.invars, equation.outvars
     )
     (note, *_) = (note for each in jaxprs.inner_equations(ours) for note in notes_on(each))
-    verdict = note.verdict(Use(training=True))
-    if verdict.implementation != "fused":
-        return equation, Verdict("cudnn", verdict.reason)
-    return editing.noted(ours, Note("scan", lambda _: verdict)), verdict
+    decision = note.decide(Use(training=True))
+    if decision.implementation != "fused":
+        return equation, Decision("cudnn", decision.reason)
+    return editing.noted(ours, Note("scan", lambda _: decision)), decision

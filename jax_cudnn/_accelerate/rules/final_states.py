@@ -12,9 +12,8 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
 
 from jax_cudnn._accelerate import signatures
-from jax_cudnn._accelerate.rules.scans import FusibleScan
+from jax_cudnn._accelerate.rules.scans import FusibleScan, compiled
 from jax_cudnn._jax import editing, jaxprs
-from jax_cudnn._scan import choice
 
 _MOST_INDEX_OPERATIONS = 8
 
@@ -44,12 +43,8 @@ def without_stacking(
         return None
     holding = _holding(cell, picks, carries)
     holder = next(each for each in holding if each.primitive.name == "scan")
-    loop = choice.loop_or_reason(holder, is_named=False)
-    return (
-        None
-        if isinstance(loop, str)
-        else ([*sides[0], *holding, *sides[1]], FusibleScan(holder, loop))
-    )
+    shorter = compiled(holder)
+    return ([*sides[0], *holding, *sides[1]], shorter) if isinstance(shorter, FusibleScan) else None
 
 
 def _picked_carry(cell: FusibleScan, pick: JaxprEqn) -> int | None:
@@ -57,12 +52,13 @@ def _picked_carry(cell: FusibleScan, pick: JaxprEqn) -> int | None:
     body, (recurrence, *others) = cell.loop.body, cell.loop.recurrences.values()
     stacked = cell.equation.outvars[cell.scan.carry_count :]
     picked = [v for v, each in zip(body.outputs, stacked, strict=True) if each is pick.invars[0]]
-    starts_with_batch = all(recurrence.batches[each][:1] == (0,) for each in recurrence.cycle.old)
-    if others or cell.loop.packing or not starts_with_batch or cell.scan.reverse:
+    cycle, batches = recurrence.region.cycle, recurrence.region.batches
+    starts_with_batch = all(batches[old][:1] == (0,) for old in cycle.old)
+    if others or any(body.source.packing.counts) or not starts_with_batch or cell.scan.reverse:
         return None
-    if jaxprs.operand_types(pick)[1].shape[0] != recurrence.cycle.old[0].aval.shape[0]:
+    if jaxprs.operand_types(pick)[1].shape[0] != cycle.old[0].aval.shape[0]:
         return None
-    return next((n for n in recurrence.cycle.carries if body.new[n] in picked), None)
+    return next((n for n in cycle.carries if body.new[n] in picked), None)
 
 
 def _takes_each_sequence(makers: dict[int, JaxprEqn], indices: Any) -> bool:

@@ -2,15 +2,21 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from jax.extend.core import JaxprEqn
 
 from jax_cudnn._jax import jaxprs
-from jax_cudnn._jax.sources import is_from_jax
+from jax_cudnn._jax.sources import is_from_jax, source_of
+from jax_cudnn._select.decision import Decision
 
-WHILE = "its number of steps is not known; write a scan, or a fori_loop with fixed bounds"
-ASSOCIATIVE = "an associative scan is left to XLA; a jax.lax.scan of the same steps may be fused"
-CTC = "it is optax's CTC loss; call jax_cudnn.ctc_loss in its place"
+WHILE = Decision(
+    "xla", "its number of steps is not known; write a scan, or a fori_loop with fixed bounds"
+)
+ASSOCIATIVE = Decision(
+    "xla", "an associative scan is left to XLA; a jax.lax.scan of the same steps may be fused"
+)
+CTC = Decision("xla", "it is optax's CTC loss; call jax_cudnn.ctc_loss in its place")
 
 Frames = tuple[tuple[str, str, int], ...]  # the file, function and line of each, innermost first
 
@@ -21,8 +27,21 @@ def is_users_while(equation: JaxprEqn) -> bool:
     return is_while and not is_from_jax(jaxprs.file_of(equation.params["body_jaxpr"]))
 
 
+def first_of_users(jaxpr: Any) -> str | None:
+    """The line of a loop of any kind that the user's code holds, at any depth."""
+    equations = list(jaxprs.all_equations(jaxpr))
+    scans = (
+        equation
+        for equation in equations
+        if equation.primitive.name == "scan"
+        and not is_from_jax(jaxprs.file_of(jaxprs.scan_of(equation).body))
+    )
+    loops = itertools.chain(scans, filter(is_users_while, equations), associative_scans(equations))
+    return next((source_of([loop], or_caller=True) for loop in loops), None)
+
+
 def is_optax_ctc(equation: JaxprEqn) -> bool:
-    return any(
+    return equation.primitive.name == "scan" and any(
         "optax" in file and name.startswith("ctc_loss") for file, name, _ in _frames(equation)
     )
 

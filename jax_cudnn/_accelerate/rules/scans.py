@@ -6,15 +6,22 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from jax_cudnn._accelerate import signatures
+from jax_cudnn._accelerate.rules.convolutions import is_convolution
 from jax_cudnn._jax import editing, jaxprs
 from jax_cudnn._scan.api import fused_note
+from jax_cudnn._scan.ir.body import NotACell
 from jax_cudnn._scan.loop import Loop
 from jax_cudnn._scan.members import Members
-from jax_cudnn._scan.primitive import run_fused
+from jax_cudnn._scan.primitive import recorded_decision, run_fused
+from jax_cudnn._select.decision import Decision
+from jax_cudnn._select.scans import loop_or_reason
+from jax_cudnn._transforms import Use
 from jax_cudnn._transforms.kernel import Function
+
+Rewrite = Callable[[Any], Any]  # of a closed jaxpr
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,6 +44,26 @@ class FusibleScan:
         return signatures.of_program(self.scan.body)
 
 
+def is_scan(equation: JaxprEqn) -> bool:
+    return equation.primitive.name == "scan"
+
+
+def compiled(equation: JaxprEqn) -> FusibleScan | JaxprEqn:
+    loop = loop_or_reason(equation, is_named=False)
+    return equation if isinstance(loop, str) else FusibleScan(equation, loop)
+
+
+def decide(rewrite: Rewrite, equation: JaxprEqn, _: Use) -> Decision:
+    """Rewrites the scan alone, and reads what that decided."""
+    if isinstance(loop := loop_or_reason(equation, is_named=False), str):
+        return Decision("xla", loop)
+    try:
+        decision = recorded_decision(fused([FusibleScan(equation, loop)], rewrite))
+    except NotACell as reason:
+        return Decision("xla", str(reason))
+    return decision or Decision("xla", "jax_cudnn failed to rewrite it")
+
+
 def take_siblings(
     equations: Sequence[JaxprEqn], cells: list[FusibleScan]
 ) -> tuple[list[JaxprEqn], list[FusibleScan], list[JaxprEqn]]:
@@ -47,13 +74,13 @@ def take_siblings(
     group = [first := cells.pop(0)]
     sides: Any = editing.around(equations, [first.equation])
     for other in list(cells):
-        members = [each.equation for each in (*group, other)]
+        members = [member.equation for member in (*group, other)]
         if (
             other.types == first.types
-            and not editing.downstream(members, [v for each in members for v in each.outvars])
+            and not editing.downstream(members, [v for member in members for v in member.outvars])
             and (wider := editing.around(equations, members))
             and other.signature == first.signature
-            and first.loop.may_share_launch
+            and first.loop.partition.may_be_mapped
         ):
             group.append(other)
             cells.remove(other)
@@ -61,10 +88,10 @@ def take_siblings(
     return sides[0], group, sides[1]
 
 
-def fused(group: Sequence[FusibleScan], wrap: Callable[[Function], Function]) -> JaxprEqn:
-    """One equation for the results of them all. `wrap` goes around what is moved out of them."""
+def fused(group: Sequence[FusibleScan], rewrite: Rewrite) -> JaxprEqn:
+    """One equation for the results of them all. Raises `NotACell` if they wouldn't gain."""
     equations = [member.equation for member in group]
-    members = Members(equations, group[0].loop, wrap=wrap)
+    members = Members(equations, group[0].loop, wrap=_for_hoisted_work(group[0].loop, rewrite))
 
     def fused_scan(*operands: jax.Array) -> Sequence[jax.Array]:
         return run_fused(members, operands)
@@ -73,3 +100,14 @@ def fused(group: Sequence[FusibleScan], wrap: Callable[[Function], Function]) ->
     outvars = [v for equation in equations for v in equation.outvars]
     (equation,) = editing.equations_like(equations[0], jax.jit(fused_scan), invars, outvars)
     return editing.noted(equation, fused_note(equations))
+
+
+def _for_hoisted_work(loop: Loop, rewrite: Rewrite) -> Callable[[Function], Function]:
+    """What is moved out of a loop may hold loops and convolutions too."""
+
+    def rewritten(function: Function) -> Function:
+        return lambda *arrays: jaxpr_as_fun(rewrite(jax.make_jaxpr(function)(*arrays)))(*arrays)
+
+    held = jaxprs.all_equations(loop.body.source.program.jaxpr)
+    may_gain = any(is_scan(equation) or is_convolution(equation) for equation in held)
+    return rewritten if may_gain else lambda function: function

@@ -1,43 +1,28 @@
 """Gives each layer of a stack a carry of its own, where the states are `[layers, ...]` arrays."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal
 
 from jax_cudnn._jax import jaxprs
+from jax_cudnn._scan.ir.body import NotACell, Packing, Source
 
 _MOST_LAYERS = 16
 
 
-class Packing(NamedTuple):
-    """For each carry, how many layers it holds; 0 if it stays whole."""
-
-    counts: tuple[int, ...]
-
-    def unpack(self, carries: Sequence[Any]) -> list[Any]:
-        pairs = zip(carries, self.counts, strict=True)
-        return [part for each, count in pairs for part in (jnp.unstack(each) if count else [each])]
-
-    def pack(self, parts: Sequence[Any]) -> list[Any]:
-        rest = iter(parts)
-        return [jnp.stack([next(rest) for _ in range(n)]) if n else next(rest) for n in self.counts]
-
-    @property
-    def carry_count(self) -> int:
-        return sum(count or 1 for count in self.counts)
-
-
-def unpacked(body: Any, constant_count: int, carry_count: int) -> tuple[Any, Packing] | None:
-    """The same body for unpacked carries, if it builds any of its carries layer by layer."""
-    constants, carries, inputs = jaxprs.split_operands(body.in_avals, constant_count, carry_count)
+def unpack_carries(source: Source) -> Source:
+    """Raises `NotACell` unless the body builds one of its carries layer by layer."""
+    body, carry_count = source.program, source.carry_count
+    operands = body.in_avals, source.constant_count, carry_count
+    constants, carries, inputs = jaxprs.split_operands(*operands)
     counts: list[int] = []
 
     def count_layers(*operands: Any) -> None:
         layers = _Layers()
-        counts.extend(len(layers.of(each)) for each in layers.run(body, operands)[:carry_count])
+        counts.extend(len(layers.of(carry)) for carry in layers.run(body, operands)[:carry_count])
 
     def step(constants: list[Any], parts: list[Any], inputs: list[Any]) -> list[Any]:
         layers, rest = _Layers(), iter(parts)
@@ -47,15 +32,15 @@ def unpacked(body: Any, constant_count: int, carry_count: int) -> tuple[Any, Pac
             layers.record(whole, own if count else [])
         results = layers.run(body, [*constants, *old, *inputs])
         pairs = zip(results, counts, strict=False)
-        new = [part for each, count in pairs for part in (layers.of(each) if count else [each])]
+        new = [part for carry, n in pairs for part in (layers.of(carry) if n else [carry])]
         return [*new, *results[carry_count:]]
 
     jax.eval_shape(count_layers, *body.in_avals)
     packing = Packing(tuple(counts))
     if not 1 < max(counts, default=0) <= _MOST_LAYERS:
-        return None
+        raise NotACell("no carry is a stack of layers")
     parts = jax.make_jaxpr(packing.unpack)(carries).out_avals
-    return jax.make_jaxpr(step)(constants, parts, inputs), packing
+    return source._replace(program=jax.make_jaxpr(step)(constants, parts, inputs), packing=packing)
 
 
 class _Layers:
@@ -97,7 +82,7 @@ class _Layers:
             case "broadcast_in_dim" if shape == (1, *jnp.shape(operands[0])):
                 return operands[:1] if tuple(parameters["broadcast_dimensions"]) == others else []
             case "concatenate" if parameters["dimension"] == 0 and all(map(self.of, operands)):
-                return [layer for each in operands for layer in self.of(each)]
+                return [layer for part in operands for layer in self.of(part)]
             case "slice" if shape == (1, *jnp.shape(operands[0])[1:]):
                 return self.of(operands[0])[parameters["start_indices"][0] :][:1]
             case "scatter" if _sets_one_layer(equation):

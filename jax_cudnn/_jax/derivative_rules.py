@@ -1,18 +1,47 @@
-"""Whether a `custom_vjp` may run once on the sum of all steps' gradients."""
+"""Traces the rule of a `custom_jvp` or a `custom_vjp`, and tells whether it is linear."""
 
 import enum
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
+from jax_cudnn._errors import UnsupportedError
 from jax_cudnn._jax import jaxprs
-from jax_cudnn._scan.rules import trace_rule
 
 _SCALINGS = {"mul", "div", "dot_general", "conv_general_dilated"}
 _COPIES = {"broadcast_in_dim", "convert_element_type", "copy", "pvary"}
+
+
+def trace_rule(equation: JaxprEqn, moving: Sequence[int]) -> Any:
+    if jaxprs.is_reverse_only(equation):
+        return trace_derivative(
+            equation, moving, lambda f, primals, given: jax.vjp(f, *primals)[1](given)
+        )
+    return trace_derivative(equation, moving, jax.jvp)
+
+
+def trace_derivative(
+    equation: JaxprEqn, moving: Sequence[int], differentiate: Callable[..., Any]
+) -> Any:
+    """`differentiate` takes a function of the moving operands, those, and (co)tangents."""
+    types = jaxprs.operand_types(equation)
+
+    def derivative(operands: list[jax.Array], given: list[jax.Array]) -> Any:
+        def function(*moved: jax.Array) -> list[jax.Array]:
+            replaced = dict(enumerate(operands)) | dict(zip(moving, moved, strict=True))
+            return jaxprs.evaluate(equation, *replaced.values())
+
+        return differentiate(function, [operands[n] for n in moving], given)
+
+    results = [each.aval.to_tangent_aval() for each in equation.outvars]
+    given = results if jaxprs.is_reverse_only(equation) else [types[n] for n in moving]
+    try:
+        return jax.make_jaxpr(derivative)(types, given)
+    except Exception as error:  # the user's own, which `jax.lax.scan` shows only under `grad`
+        raise UnsupportedError(f"a function whose derivative raises {error!r}") from None
 
 
 class _Form(enum.Enum):
@@ -25,7 +54,7 @@ class _Form(enum.Enum):
 
 
 def has_linear_rules(equation: JaxprEqn) -> bool:
-    """Its own, and those of the programs that it holds."""
+    """Whether each `custom_vjp` in it may run once, on the sum of all steps' gradients."""
     return all(map(_has_linear_rule, (equation, *jaxprs.inner_equations(equation))))
 
 

@@ -15,8 +15,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cudnn._recurrence.codegen.primitives import operation
-from jax_cudnn._scan.body import Value
+from jax_cudnn._recurrence.codegen.primitives import operation, working_dtype
+from jax_cudnn._scan.ir.axes import Batched
+from jax_cudnn._scan.ir.body import Node, names
+from jax_cudnn._scan.ir.terms import name_of
 
 Ids = np.ndarray
 
@@ -24,19 +26,22 @@ Ids = np.ndarray
 class Matrix(NamedTuple):
     """A constant of the body, as `[heads, results, operands]`."""
 
-    value: Value
+    key: Batched
     order: tuple[int, ...]
     shape: tuple[int, int, int]
     joins_heads: bool = False  # whether they count as one, with their blocks on its diagonal
 
     def block(self, arrays: Mapping[Any, jax.Array], head: int, rows: Any, columns: Any) -> Any:
-        whole = arrays[self.value].transpose(self.order).reshape(self.shape)
+        whole = arrays[self.key].reshape(self.key.shape).transpose(self.order).reshape(self.shape)
         if self.joins_heads:
             is_own = np.eye(len(whole), dtype=bool)[:, None, :, None]
             whole = jnp.where(is_own, whole[:, :, None], 0).reshape(
                 1, -1, len(whole) * self.shape[2]
             )
         return pick(pick(jax.lax.index_in_dim(whole, head, keepdims=False), rows, 0), columns, 1)
+
+    def __str__(self) -> str:
+        return str(self.key)
 
 
 class Given(NamedTuple):
@@ -60,103 +65,140 @@ class Product(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Source:
+class _Origin:
     recipe: Given | Derived | Product
     start: int
     per_step: bool
     per_sequence: bool
 
 
-class Known:
+class Externals:
+    """The table of those elements. Called with some of them, it gives their name."""
+
     def __init__(self) -> None:
-        self._sources: list[Source] = []
+        self._origins: list[_Origin] = []
         self._starts = [0]
 
     def add(self, recipe: Any, shape: Sequence[int], per_step: bool, per_sequence: bool) -> Ids:
         start, size = self._starts[-1], math.prod(shape)
-        self._sources.append(Source(recipe, start, per_step, per_sequence))
+        self._origins.append(_Origin(recipe, start, per_step, per_sequence))
         self._starts.append(start + size)
         return ~np.arange(start, start + size).reshape(shape)
 
     def add_from(self, recipe: Any, shape: Sequence[int], *operands: Ids) -> Ids:
         return self.add(recipe, shape, self.per_step(*operands), self.per_sequence(*operands))
 
+    def derive(self, function: Any, node: Node, operands: Sequence[Ids]) -> Ids:
+        """The elements that a pointwise node makes of these."""
+        dtypes = (working_dtype(value.aval.dtype) for value in node.invars)
+        recipe = Derived(function, list(zip(operands, dtypes, strict=True)))
+        return self.add_from(recipe, operands[0].shape, *operands)
+
     def per_step(self, *ids: Ids) -> bool:
-        return any(source.per_step for each in ids for source in self._sources_of(each))
+        return any(origin.per_step for part in ids for origin in self._origins_of(part))
 
     def per_sequence(self, *ids: Ids) -> bool:
-        return any(source.per_sequence for each in ids for source in self._sources_of(each))
+        return any(origin.per_sequence for part in ids for origin in self._origins_of(part))
 
     def addends(self, ids: Ids) -> list[Ids]:
         """Elements that add up to these."""
-        source, *others = self._sources_of(ids)
+        origin, *others = self._origins_of(ids)
         if (
             others
-            or not isinstance(source.recipe, Derived)
-            or source.recipe.operation != operation("add")
+            or not isinstance(origin.recipe, Derived)
+            or origin.recipe.operation != operation("add")
         ):
             return [ids]
-        parts = (each[~ids - source.start] for each, _ in source.recipe.operands)
+        parts = (operand[~ids - origin.start] for operand, _ in origin.recipe.operands)
         return [addend for part in parts for addend in self.addends(part)]
 
     def holds_product(self, ids: Ids) -> bool:
-        sources = (source for part in self.addends(ids) for source in self._sources_of(part))
-        return any(isinstance(source.recipe, Product) for source in sources)
+        origins = (origin for part in self.addends(ids) for origin in self._origins_of(part))
+        return any(isinstance(origin.recipe, Product) for origin in origins)
 
     def arrays_for(self, ids: Ids) -> Iterator[Hashable]:
-        """The keys of those that `gather` may read."""
-        for recipe in (each.recipe for each in self._sources_of(ids)):
+        """The keys of the arrays that `gather` may read."""
+        for recipe in (origin.recipe for origin in self._origins_of(ids)):
             if isinstance(recipe, Given):
                 yield recipe.key
             elif isinstance(recipe, Product):
-                yield from (recipe.matrix.value, *self.arrays_for(recipe.operand))
+                yield from (recipe.matrix.key, *self.arrays_for(recipe.operand))
             else:
-                yield from (key for each, _ in recipe.operands for key in self.arrays_for(each))
+                yield from (key for part, _ in recipe.operands for key in self.arrays_for(part))
 
     def gather(self, arrays: Mapping[Any, jax.Array], pieces: Sequence[Ids], dtype: Any) -> Any:
         """The pieces, side by side. Neighbouring products of one operand become one."""
-        runs: list[tuple[Source, np.ndarray]] = []
+        runs: list[tuple[_Origin, np.ndarray]] = []
         for piece in pieces:
             numbers = self._numbers(piece)
             ends = np.flatnonzero(np.diff(numbers)) + 1
             for first, ids in zip((0, *ends), np.split(piece, ends), strict=True):
-                source = self._sources[numbers[first]]
-                places = ~ids - source.start
-                if runs and runs[-1][0] is source and runs[-1][1][-1] + 1 == places[0]:
+                origin = self._origins[numbers[first]]
+                places = ~ids - origin.start
+                if runs and runs[-1][0] is origin and runs[-1][1][-1] + 1 == places[0]:
                     places = np.concatenate([runs.pop()[1], places])
-                runs.append((source, places))
-        groups = itertools.groupby(enumerate(runs), lambda each: _shared_operand(*each))
+                runs.append((origin, places))
+        groups = itertools.groupby(enumerate(runs), lambda pair: _shared_operand(*pair))
         taken = [self._take(arrays, [run for _, run in group]).astype(dtype) for _, group in groups]
         return side_by_side(taken)
 
-    def _take(self, arrays: Mapping[Any, jax.Array], runs: list[tuple[Source, Any]]) -> jax.Array:
+    def _take(self, arrays: Mapping[Any, jax.Array], runs: list[tuple[_Origin, Any]]) -> jax.Array:
         recipe, places = runs[0][0].recipe, runs[0][1]
         if isinstance(recipe, Given):
             return pick(arrays[recipe.key], places, -1)
         if isinstance(recipe, Derived):
             operands = (self.gather(arrays, [ids[places]], dtype) for ids, dtype in recipe.operands)
             return recipe.operation(*jnp.broadcast_arrays(*operands))
-        products: list[tuple[Any, Any]] = [(source.recipe, rows) for source, rows in runs]
-        blocks = [
-            each.matrix.block(arrays, each.head, rows, each.columns) for each, rows in products
-        ]
+        products: list[tuple[Any, Any]] = [(origin.recipe, rows) for origin, rows in runs]
+        blocks = [p.matrix.block(arrays, p.head, rows, p.columns) for p, rows in products]
         operand = self.gather(arrays, [recipe.operand], recipe.dtypes[0])
         axes = ((operand.ndim - 1,), (1,)), ((), ())
         matrix = jnp.concatenate(blocks)
         return jax.lax.dot_general(operand, matrix, axes, recipe.precision, recipe.dtypes[1])
 
+    def __call__(self, ids: Ids) -> str:
+        ids, numbers = ids.ravel(), self._numbers(ids.ravel())
+        places = {n: ~ids[numbers == n] - self._starts[n] for n in dict.fromkeys(numbers)}
+        return "|".join(f"k{n}[{span(found)}]" for n, found in places.items())
+
+    def __str__(self) -> str:
+        def described(recipe: Given | Derived | Product) -> str:
+            if isinstance(recipe, Product):
+                return f"matmul {self(recipe.operand)} {recipe.matrix}"
+            if isinstance(recipe, Derived):
+                return names([name_of(recipe.operation), *(self(i) for i, _ in recipe.operands)])
+            return str(recipe.key)
+
+        return "\n".join(f"k{n} = {described(s.recipe)}" for n, s in enumerate(self._origins))
+
     def _numbers(self, ids: Ids) -> np.ndarray:
         return np.searchsorted(self._starts, ~ids, side="right") - 1
 
-    def _sources_of(self, ids: Ids) -> list[Source]:
-        return [self._sources[n] for n in np.unique(self._numbers(ids))]
+    def _origins_of(self, ids: Ids) -> list[_Origin]:
+        return [self._origins[n] for n in np.unique(self._numbers(ids))]
 
 
-def _shared_operand(n: int, run: tuple[Source, Any]) -> Hashable:
+def _shared_operand(n: int, run: tuple[_Origin, Any]) -> Hashable:
     recipe = run[0].recipe
     if not isinstance(recipe, Product):
         return n
-    return recipe.operand.tobytes(), recipe.dtypes, recipe.precision, recipe.matrix.value.aval.dtype
+    return (
+        recipe.operand.tobytes(),
+        recipe.dtypes,
+        recipe.precision,
+        recipe.matrix.key.value.aval.dtype,
+    )
+
+
+def span(places: np.ndarray) -> str:
+    """Prints indices as a slice, if they make one."""
+    places = places.ravel()
+    if np.all(places == places[0]):
+        return str(places[0])
+    if not is_regular(places):
+        return f"{places.size} of {places.min()}:{places.max() + 1}"
+    step = places[1] - places[0]
+    return f"{places[0]}:{places[-1] + 1}" + f":{step}" * int(step > 1)
 
 
 def is_regular(places: np.ndarray) -> bool:
@@ -178,5 +220,5 @@ def pick(array: jax.Array, places: np.ndarray, axis: int) -> jax.Array:
 
 
 def side_by_side(arrays: Sequence[jax.Array]) -> jax.Array:
-    leading = functools.reduce(jnp.broadcast_shapes, (each.shape[:-1] for each in arrays))
+    leading = functools.reduce(jnp.broadcast_shapes, (a.shape[:-1] for a in arrays))
     return jnp.concatenate([jnp.broadcast_to(a, (*leading, a.shape[-1])) for a in arrays], -1)

@@ -12,19 +12,19 @@ import numpy as np
 
 from jax_cudnn import _recurrence
 from jax_cudnn._recurrence import Operands, Problem, ProductShape
-from jax_cudnn._scan import axes
-from jax_cudnn._scan.body import Value
-from jax_cudnn._scan.folding import UNIT_NUMBERS
-from jax_cudnn._scan.known import Ids
-from jax_cudnn._scan.reading import Gate, Plane
-from jax_cudnn._scan.staging import Recurrence, Result
+from jax_cudnn._scan.ir import axes
+from jax_cudnn._scan.ir.axes import Batched
+from jax_cudnn._scan.ir.body import Value
+from jax_cudnn._scan.ir.external import Ids
+from jax_cudnn._scan.ir.step import Gate, Plane, Recurrence, Result
 from jax_cudnn._shapes import Size, resize_units, typed_like
 from jax_cudnn._transforms import per_shard
+from jax_cudnn._transforms.kernel import Arrays, Function
 
 _run = jax.jit(_recurrence.run, static_argnums=0)
 
 
-def run(
+def run_kernel(
     recurrence: Recurrence,
     problem: Problem,
     steps: Size,
@@ -32,85 +32,105 @@ def run(
     at_hand: Callable[[Value], jax.Array],
 ) -> list[jax.Array]:
     """The cycle's final carries, and then its outputs at all steps."""
-    cycle, batches = recurrence.cycle, recurrence.batches
-    batch_shape = tuple(cycle.old[0].aval.shape[axis] for axis in batches[cycle.old[0]])
-    arrays, batch_axes = {}, list[int | None]()
-    batch: axes.Batch
-    reached = _keys_reached(recurrence)
-    for key in _keys_read(recurrence):
-        if isinstance(key, Value):  # a matrix
-            arrays[key], batch = at_hand(key), ()
+    region, arrays, batches = recurrence.region, [], []
+    keys, reached = _keys_read(recurrence), _keys_reached(recurrence)
+    for key in keys:
+        if isinstance(key, int):
+            array, batch = initial[key][None], region.batches[region.cycle.old[key]]
         else:
-            value, batch = (None, batches[cycle.old[key]]) if isinstance(key, int) else key
-            array = initial[key] if value is None else at_hand(value)
-            arrays[key] = axes.batch_first(
-                array if value and value.per_step else array[None], batch
-            )
-        if key not in reached:  # The kernel's zeros would meet the slopes of what made it.
-            arrays[key] = jax.lax.stop_gradient(arrays[key])
-        batch_axes.append(1 if any(axis is not None for axis in batch) else None)
-        if batch_axes[-1]:
-            steps_given, *shape = arrays[key].shape
-            whole = steps_given, *batch_shape, *shape[len(batch_shape) :]
-            arrays[key] = jnp.broadcast_to(arrays[key], whole)
+            array, batch = at_hand(key.value), key.batch
+            array = array if key.value.per_step else array[None]
+        # The kernel's zeros would meet the slopes of what made an array that no gradient reaches.
+        array = array if key in reached else jax.lax.stop_gradient(array)
+        arrays.append(axes.batch_first(array, batch))
+        batches.append(batch)
 
-    def on_shard(*local: jax.Array) -> tuple[jax.Array, ...]:
-        return _Shard(recurrence, steps, dict(zip(arrays, local, strict=True))).run(problem)
+    def one_member(*arrays: jax.Array) -> Arrays:
+        has_batch = [isinstance(key, int) or key.has_sequences(region.members) for key in keys]
+        rank = len(batches[0]) - len(region.members)
+        shape = arrays[keys.index(0)].shape[1 : 1 + rank]
+        whole = [
+            jnp.broadcast_to(a, (a.shape[0], *shape, *a.shape[1 + rank :])) if flag else a
+            for a, flag in zip(arrays, has_batch, strict=True)
+        ]
 
-    values = [*cycle.old, *cycle.outputs]
-    results = per_shard(
-        on_shard, list(arrays.values()), tuple(batch_axes), (1,) * len(values), len(batch_shape)
-    )
+        def on_shard(*local: jax.Array) -> tuple[jax.Array, ...]:
+            return _Shard(recurrence, steps, dict(zip(keys, local, strict=True)), rank).run(problem)
+
+        batch_axes = tuple(1 if flag and rank else None for flag in has_batch)
+        return per_shard(on_shard, whole, batch_axes, (1,) * len(recurrence.results), rank)
+
+    function: Function = one_member
+    for n in region.members:
+        function = _over_members(function, 1 + n, [batch[n] is not None for batch in batches])
 
     def as_in_body(n: int, value: Value, array: jax.Array) -> jax.Array:
-        places = [1 + axis for axis in batches[value] if axis is not None]
+        places = [1 + axis for axis in region.batches[value] if axis is not None]
         array = jnp.moveaxis(array, range(1, 1 + len(places)), places)
-        return typed_like(value.aval, array[0] if n < len(cycle.old) else array)
+        return typed_like(value.aval, array[0] if n < len(initial) else array)
 
-    return list(map(as_in_body, itertools.count(), values, results))
+    values = *region.cycle.old, *region.cycle.outputs
+    return list(map(as_in_body, itertools.count(), values, function(*arrays)))
+
+
+def _over_members(function: Function, axis: int, has_axis: Sequence[bool]) -> Function:
+    """Under `vmap`, a kernel takes any number of members with the same code."""
+
+    def mapped(*arrays: jax.Array) -> Arrays:
+        own = (a if flag else a.squeeze(axis) for a, flag in zip(arrays, has_axis, strict=True))
+        return jax.vmap(function, tuple(axis if flag else None for flag in has_axis), axis)(*own)
+
+    return mapped
 
 
 def _keys_read(recurrence: Recurrence) -> list[Any]:
-    """Each is a carry's number, a matrix's value, or a value with its batch axes."""
-    of_sums = (plane for each in recurrence.sums for plane in (*each.inputs, *each.biases))
+    """Each is a carry's number, or a value with its batch axes."""
+    of_sums = (plane for total in recurrence.sums for plane in (*total.inputs, *total.biases))
     planes = *recurrence.state, *of_sums, *recurrence.scalars, *recurrence.constants
-    keys = (key for each in planes if each for key in recurrence.known.arrays_for(each.ids))
-    rows = (row for gates in recurrence.gates for gate in gates for row in gate.rows)
-    return list(dict.fromkeys([*keys, *(row.matrix.value for row in rows if row.matrix)]))
+    return _keys(recurrence, [*planes, *itertools.chain.from_iterable(recurrence.gates)])
 
 
-def _keys_reached(recurrence: Recurrence) -> set[Any]:
+def _keys_reached(recurrence: Recurrence) -> set[int | Batched]:
     """Those that a gradient reaches, and the carries."""
-    planes = [*recurrence.state, *(p for p in recurrence.reached if isinstance(p, Plane))]
-    rows = (row for gate in recurrence.reached if isinstance(gate, Gate) for row in gate.rows)
-    keys = (key for plane in planes for key in recurrence.known.arrays_for(plane.ids))
-    return {*keys, *(row.matrix.value for row in rows if row.matrix)}
+    return set(_keys(recurrence, [*recurrence.state, *recurrence.reached]))
+
+
+def _keys(recurrence: Recurrence, parts: Sequence[Plane | Gate | None]) -> list[Any]:
+    keys: list[Any] = []
+    for part in parts:
+        if isinstance(part, Gate):
+            keys += (row.matrix.key for row in part.rows if row.matrix)
+        elif part:
+            keys += recurrence.region.inputs.externals.arrays_for(part.ids)
+    return list(dict.fromkeys(keys))
 
 
 class _Shard:
-    """One device's part of the batch."""
+    """One device's part of one member's batch, which has `rank` axes."""
 
-    def __init__(self, recurrence: Recurrence, steps: Size, arrays: dict[Any, jax.Array]) -> None:
+    def __init__(
+        self, recurrence: Recurrence, steps: Size, arrays: dict[Any, jax.Array], rank: int
+    ) -> None:
         self._recurrence, self._steps = recurrence, steps
-        rank = len(recurrence.batches[recurrence.cycle.old[0]])
-        self._batch = arrays[0].shape[1 : 1 + rank]
+        self._externals, self._batch = (
+            recurrence.region.inputs.externals,
+            arrays[0].shape[1 : 1 + rank],
+        )
         self._arrays = {
-            key: array
-            if isinstance(key, Value)
-            else array.reshape(*array.shape[: 1 + rank], math.prod(array.shape[1 + rank :]))
+            key: array.reshape(*array.shape[: 1 + rank], math.prod(array.shape[1 + rank :]))
             for key, array in arrays.items()
         }
 
     def run(self, problem: Problem) -> tuple[jax.Array, ...]:
         recurrence, cell, steps = self._recurrence, problem.cell, self._steps
-        inputs = [each.inputs for each in recurrence.sums[: cell.input_gates]]
-        biases = self._added([each.biases for each in recurrence.sums], jnp.float32)
+        inputs = [total.inputs for total in recurrence.sums[: cell.input_gates]]
+        biases = self._added([total.biases for total in recurrence.sums], jnp.float32)
         operands = Operands(
             from_input=self._by_head(self._added(inputs, problem.input_dtype), steps),
             matrices=tuple(map(self._matrix, recurrence.gates, problem.shapes)),
             flags=None,
             biases=biases.reshape(recurrence.heads, 1, -1) if cell.stages else None,
-            state=tuple(self._per_sequence([each]) for each in recurrence.state),
+            state=tuple(self._per_sequence([plane]) for plane in recurrence.state),
             scalars=self._by_head(self._planes(recurrence.scalars, jnp.float32, 1), steps)
             if recurrence.scalars
             else None,
@@ -119,7 +139,7 @@ class _Shard:
         outputs, state = _run(problem, operands)
         found: dict[Any, jax.Array] = {}
         for is_output, arrays in enumerate(
-            ([each.swapaxes(1, 2)[:, None] for each in state], outputs)
+            ([final.swapaxes(1, 2)[:, None] for final in state], outputs)
         ):
             for n, array in enumerate(arrays):
                 shape = array.shape[1], *self._batch, recurrence.heads * recurrence.hidden
@@ -128,29 +148,23 @@ class _Shard:
         def result(value: Value, ids: Ids) -> jax.Array:
             # Each head's part of a plane is one run.
             pieces = np.split(ids, np.flatnonzero(np.diff(ids) != -1) + 1)
-            array = recurrence.known.gather(
-                found, pieces if len(pieces) <= 64 else [ids], value.aval.dtype
-            )
-            shape = (
-                n
-                for axis, n in enumerate(value.aval.shape)
-                if axis not in recurrence.batches[value]
-            )
+            pieces = pieces if len(pieces) <= 64 else [ids]
+            array = self._externals.gather(found, pieces, value.aval.dtype)
+            shape = (n for axis, n in enumerate(value.aval.shape) if axis not in batches[value])
             return array.reshape(*array.shape[:-1], *shape)
 
-        return tuple(
-            map(result, (*recurrence.cycle.old, *recurrence.cycle.outputs), recurrence.results)
-        )
+        cycle, batches = recurrence.region.cycle, recurrence.region.batches
+        return tuple(map(result, (*cycle.old, *cycle.outputs), recurrence.results))
 
     def _planes(self, planes: Sequence[Plane | None], dtype: Any, width: int) -> jax.Array:
         """As `[time, *batch, heads, planes * width]`, with zeros for what is missing."""
-        heads, present = self._recurrence.heads, [each for each in planes if each]
+        heads, present = self._recurrence.heads, [plane for plane in planes if plane]
         if not present:
             return jnp.zeros((1,) * (1 + len(self._batch)) + (heads, len(planes) * width), dtype)
-        pieces = [each.ids[head] for head in range(heads) for each in present]
-        array = self._recurrence.known.gather(self._arrays, pieces, dtype)
+        pieces = [plane.ids[head] for head in range(heads) for plane in present]
+        array = self._externals.gather(self._arrays, pieces, dtype)
         array = array.reshape(*array.shape[:-1], heads, array.shape[-1] // heads)
-        sizes = [each.ids.shape[1] for each in present]
+        sizes = [plane.ids.shape[1] for plane in present]
         if sizes == [width] * len(planes):
             return array
         parts = iter(jax.lax.split(array, sizes, axis=-1))
@@ -168,7 +182,7 @@ class _Shard:
         """For each plane, the sum of its addends."""
         layers = list(itertools.zip_longest(*addends)) or [(None,) * len(addends)]
         wide = dtype if len(layers) == 1 else jnp.float32
-        arrays = (self._planes(each, wide, self._recurrence.hidden) for each in layers)
+        arrays = (self._planes(layer, wide, self._recurrence.hidden) for layer in layers)
         return functools.reduce(jnp.add, arrays).astype(dtype)
 
     def _by_head(self, array: jax.Array, steps: Size) -> jax.Array:
@@ -184,9 +198,9 @@ class _Shard:
     def _constants(self) -> jax.Array:
         planes, hidden = self._recurrence.constants, self._recurrence.hidden
         array = self._per_sequence(planes)
-        if UNIT_NUMBERS not in planes:
+        if None not in planes:
             return array
-        numbers = np.outer([each is UNIT_NUMBERS for each in planes], np.arange(hidden))
+        numbers = np.outer([plane is None for plane in planes], np.arange(hidden))
         return array + numbers.astype(np.float32).reshape(1, 1, 1, -1)
 
     def _matrix(self, gates: Sequence[Gate], shape: ProductShape) -> jax.Array:

@@ -1,56 +1,16 @@
-"""Which of a loop's products need all of float32's digits and range."""
+"""Finds the cells whose float32 matmuls may do with TF32's digits and a shared scale."""
 
 import enum
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
-from jax.lax import Precision
 
 from jax_cudnn._jax import jaxprs
-from jax_cudnn._precision import is_narrow, resolve_precision
-from jax_cudnn._recurrence import Cell, Kind, Point
-
-_ALLOW_TF32 = Precision.DEFAULT, Precision.HIGH
-
-
-def with_all_digits(equation: JaxprEqn, side: int | None, copies: int) -> JaxprEqn:
-    """Sets its narrow products to `"highest"`, which XLA gives one step's but not all steps'."""
-    if needs_all_digits(equation, side, copies):
-        return equation.replace(params=equation.params | {"precision": (Precision.HIGHEST,) * 2})
-
-    def rewritten(jaxpr: Any) -> Any:
-        equations = [with_all_digits(inner, None, copies) for inner in jaxpr.eqns]
-        is_same = all(map(operator.is_, equations, jaxpr.eqns))
-        return jaxpr if is_same else jaxpr.replace(eqns=equations)
-
-    return jaxprs.with_programs(equation, rewritten)
-
-
-def needs_all_digits(equation: JaxprEqn, side: int | None, copies: int) -> bool:
-    """Whether it is a product that allows TF32, but is too narrow for XLA to use that.
-
-    An outer `vmap` makes `copies` of the operand on `side`, if that is known.
-    """
-    if equation.primitive.name != "dot_general":
-        return False
-    types, parameters = jaxprs.operand_types(equation), equation.params
-    dtype = np.result_type(*(aval.dtype for aval in types if aval.dtype.kind in "fc"), np.bool_)
-    precision = resolve_precision(parameters["precision"] or Precision.DEFAULT, dtype)
-    if dtype not in (np.float32, np.complex64) or precision not in _ALLOW_TF32:
-        return False
-    contracted, heads = parameters["dimension_numbers"]
-    free = [
-        math.prod(size for n, size in enumerate(aval.shape) if n not in (*own, *shared))
-        for aval, own, shared in zip(types, contracted, heads, strict=True)
-    ]
-    if side is not None:
-        free[side] *= copies
-    return is_narrow(*free, math.prod(types[0].shape[n] for n in contracted[0]))
+from jax_cudnn._recurrence.cell import Cell, Kind, Point
 
 
 def may_be_quick(cell: Cell) -> bool:

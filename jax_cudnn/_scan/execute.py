@@ -1,6 +1,6 @@
-"""Runs a body that has been cut: each cycle as a whole, and all else on all steps at once."""
+"""Runs a partitioned body: each cycle as a whole, and all else on all steps at once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,11 +9,10 @@ import jax.numpy as jnp
 from jax_cudnn._dispatch import scan_unroll
 from jax_cudnn._jax import jaxprs
 from jax_cudnn._recurrence import Problem
-from jax_cudnn._scan import feeding
-from jax_cudnn._scan.body import Node, Value
-from jax_cudnn._scan.cut import Cycle
+from jax_cudnn._scan.ir.body import Cycle, Node, Partition, Value
+from jax_cudnn._scan.ir.step import Recurrence
 from jax_cudnn._scan.loop import Loop, Variant
-from jax_cudnn._scan.staging import Recurrence
+from jax_cudnn._scan.operands import run_kernel
 from jax_cudnn._shapes import typed_like
 from jax_cudnn._transforms import mapping
 
@@ -23,21 +22,21 @@ def run(
     variant: Variant | None,
     scan: jaxprs.Scan,
     problem_of: Callable[[Recurrence], Problem],
-    operands: Sequence[jax.Array],
+    *operands: jax.Array,
 ) -> list[jax.Array]:
     """The results of the scan's equation."""
     body, (constants, final, inputs) = loop.body, scan.split_operands(operands)
-    final = loop.packing.unpack(final) if loop.packing else final
+    final = body.source.packing.unpack(final)
     given = zip(
         (*body.constants, *body.old, *body.inputs), (*constants, *final, *inputs), strict=True
     )
     at_hand = {value: array for value, array in given if not value.carries}
-    values, recurrences = _Values(at_hand, scan, loop), loop.recurrences_for(variant)
-    for cycle in loop.cycles:
+    values, recurrences = _Values(at_hand, scan, loop.partition), loop.recurrences_for(variant)
+    for cycle in loop.partition.cycles:
         initial = [final[n] for n in cycle.carries]
         if recurrence := recurrences.get(cycle.carries):
             problem, found = problem_of(recurrence), cycle.outputs
-            results = feeding.run(recurrence, problem, scan.length, initial, values.get)
+            results = run_kernel(recurrence, problem, scan.length, initial, values.get)
             if variant:  # A kernel gives all its results a tangent, if it has any.
                 results = [
                     array if value in variant.moving else jax.lax.stop_gradient(array)
@@ -48,15 +47,14 @@ def run(
         for n, array in zip(cycle.carries, results, strict=False):
             final[n] = array
         values.arrays.update(zip(found, results[len(initial) :], strict=True))
-    final = loop.packing.pack(final) if loop.packing else final
-    return [*final, *map(values.at_each_step, body.outputs)]
+    return [*body.source.packing.pack(final), *map(values.at_each_step, body.outputs)]
 
 
 class _Values:
     """Finds the body's values when they are asked for. One that changes has an axis of steps."""
 
-    def __init__(self, arrays: dict[Value, Any], scan: jaxprs.Scan, loop: Loop) -> None:
-        self.arrays, self.scan, self._loop = arrays, scan, loop
+    def __init__(self, arrays: dict[Value, Any], scan: jaxprs.Scan, partition: Partition) -> None:
+        self.arrays, self.scan, self._partition = arrays, scan, partition
 
     def get(self, wanted: Value) -> Any:
         waiting = [wanted]
@@ -66,7 +64,7 @@ class _Values:
                 waiting.pop()
             elif value.node is None:
                 self.arrays[value] = jnp.asarray(value.constant, value.aval.dtype)
-            elif missing := [each for each in value.node.invars if each not in self.arrays]:
+            elif missing := [v for v in value.node.invars if v not in self.arrays]:
                 waiting += missing
             else:
                 self.arrays.update(zip(value.node.outvars, self._evaluate(value.node), strict=True))
@@ -77,19 +75,21 @@ class _Values:
         return array if value.per_step else jax.lax.broadcast(array, (self.scan.length,))
 
     def _evaluate(self, node: Node) -> list[jax.Array]:
+        is_stepwise = node in self._partition.stepwise
+
         def function(*operands: jax.Array) -> list[jax.Array]:
             with jaxprs.as_written(node.calls):
                 return jaxprs.evaluate(node.equation, *operands)
 
         def is_mapped(value: Value) -> bool:
-            is_nonlinear = node in self._loop.nonlinear and node not in self._loop.stepwise
+            is_nonlinear = node in self._partition.nonlinear and not is_stepwise
             return value.per_step or (is_nonlinear and jaxprs.is_float(value.aval))
 
         operands = [self.at_each_step(v) if is_mapped(v) else self.arrays[v] for v in node.invars]
         if not node.outvars[0].per_step:
             return function(*operands)
-        dims = tuple(0 if is_mapped(each) else None for each in node.invars)
-        if node in self._loop.stepwise:
+        dims = tuple(0 if is_mapped(v) else None for v in node.invars)
+        if is_stepwise:
             return list(mapping.loop(function, operands, dims))
         return jax.vmap(function, dims)(*operands)
 
@@ -101,7 +101,7 @@ def _run_without_kernels(cycle: Cycle, values: _Values, initial: list[Any]) -> l
         new = values.at_each_step(cycle.new[0])
     elif cycle.increment and jnp.issubdtype(initial[0].dtype, jnp.integer):
         increments, shape = values.at_each_step(cycle.increment), initial[0].shape
-        increments = jax.vmap(lambda each: jnp.broadcast_to(each, shape))(increments)
+        increments = jax.vmap(lambda step: jnp.broadcast_to(step, shape))(increments)
         new = initial[0][None] + jax.lax.cumsum(increments, reverse=reverse)
     else:
         return _scan_alone(cycle, values, initial)
@@ -112,17 +112,17 @@ def _run_without_kernels(cycle: Cycle, values: _Values, initial: list[Any]) -> l
 
 def _scan_alone(cycle: Cycle, values: _Values, initial: list[Any]) -> list[jax.Array]:
     """For keys and integers, which take a loop of their own."""
-    own = {*cycle.old, *(each for node in cycle.nodes for each in node.outvars)}
+    own = set(cycle.values)
     read = [v for v in dict.fromkeys(v for n in cycle.nodes for v in n.invars) if v not in own]
-    fixed = {each: values.get(each) for each in read if not each.per_step}
-    moving = [each for each in read if each.per_step]
+    fixed = {v: values.get(v) for v in read if not v.per_step}
+    moving = [v for v in read if v.per_step]
 
     def step(carries: list[Any], inputs: list[Any]) -> Any:
         now = fixed | dict(zip((*cycle.old, *moving), (*carries, *inputs), strict=True))
         for node in cycle.nodes:
-            results = jaxprs.evaluate(node.equation, *(now[each] for each in node.invars))
+            results = jaxprs.evaluate(node.equation, *(now[v] for v in node.invars))
             now.update(zip(node.outvars, results, strict=True))
-        return [now[each] for each in cycle.new], carries
+        return [now[v] for v in cycle.new], carries
 
     length, reverse = values.scan.length, values.scan.reverse
     inputs = list(map(values.get, moving))

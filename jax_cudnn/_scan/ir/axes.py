@@ -1,4 +1,4 @@
-"""How primitives treat their operands' axes, and which axes of a recurrence are its batch.
+"""How primitives treat their operands' axes.
 
 The parameters of primitives that move or contract data are read only here. An axis of size 1 is
 never a batch axis.
@@ -13,8 +13,7 @@ import numpy as np
 from jax.lax import Precision
 
 from jax_cudnn._recurrence.codegen.primitives import IDENTITIES
-from jax_cudnn._scan.body import Node, Value
-from jax_cudnn._scan.cut import Cycle
+from jax_cudnn._scan.ir.body import Node, NotACell, Value
 from jax_cudnn._shapes import is_symbolic
 
 MOVEMENTS = IDENTITIES | {
@@ -22,12 +21,13 @@ MOVEMENTS = IDENTITIES | {
     *("slice", "split", "concatenate", "stack", "unstack"),
 }
 REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min"}
+MOST_ELEMENTS = 1 << 21  # in one sequence's step
 
 Batch = tuple[int | None, ...]  # a value's axis for each of the batch's, or None if it has none
 
 
 class Dot(NamedTuple):
-    """A product, seen from one of its operands. The other is its matrix."""
+    """A matmul, seen from one of its operands. The other is its matrix."""
 
     side: int
     heads: tuple[int, ...]
@@ -60,7 +60,7 @@ def passed_axes(node: Node, operand: int) -> dict[int, int]:
     own, rank = range(len(shape)), node.outvars[0].aval.ndim
 
     def without(*gone: int) -> dict[int, int]:
-        return {axis: n for n, axis in enumerate(each for each in own if each not in gone)}
+        return {axis: n for n, axis in enumerate(a for a in own if a not in gone)}
 
     match node.name:
         case "broadcast_in_dim":
@@ -79,6 +79,7 @@ def passed_axes(node: Node, operand: int) -> dict[int, int]:
             dot = dot_of(node, operand)
             first = rank - len(dot.rest) if operand else len(dot.heads)
             pairs = {axis: first + n for n, axis in enumerate(dot.rest)}
+            pairs |= {axis: n for n, axis in enumerate(dot.heads)}
         case name if name in REDUCTIONS:
             pairs = without(*reduced_axes(node))
         case _:  # NumPy's broadcasting; or a cut or a joint, which changes its axis's size
@@ -86,7 +87,7 @@ def passed_axes(node: Node, operand: int) -> dict[int, int]:
     return {
         axis: to
         for axis, to in pairs.items()
-        if shape[axis] != 1 and all(each.aval.shape[to] == shape[axis] for each in node.outvars)
+        if shape[axis] != 1 and all(value.aval.shape[to] == shape[axis] for value in node.outvars)
     }
 
 
@@ -98,15 +99,40 @@ def _kept_by_reshape(old: Sequence[Any], new: Sequence[Any]) -> dict[int, int]:
     }
 
 
-def operand_batch(node: Node, operand: int, batch: Batch) -> Batch:
-    """From that of the node's results."""
-    back = {to: axis for axis, to in passed_axes(node, operand).items()}
-    return tuple(None if axis is None else back.get(axis) for axis in batch)
+class Batched(NamedTuple):
+    """A value, with its batch axes."""
+
+    value: Value
+    batch: Batch
+
+    @classmethod
+    def of_operand(cls, node: Node, operand: int, batch: Batch) -> "Batched":
+        """`batch` is that of the node's results."""
+        back = {to: axis for axis, to in passed_axes(node, operand).items()}
+        return cls(node.invars[operand], tuple(None if a is None else back.get(a) for a in batch))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Its shape for one sequence."""
+        return tuple(1 if n in self.batch else size for n, size in enumerate(self.value.aval.shape))
+
+    def checked_shape(self) -> tuple[int, ...]:
+        if is_symbolic(*self.shape):
+            raise NotACell("the number of the recurrence's units is symbolic")
+        check_size(math.prod(self.shape))
+        return self.shape
+
+    def has_sequences(self, members: Sequence[int]) -> bool:
+        """Whether it differs between the sequences of one member."""
+        return any(axis is not None for n, axis in enumerate(self.batch) if n not in members)
+
+    def __str__(self) -> str:
+        return str(self.value)
 
 
-def example_shape(value: Value, batch: Batch) -> tuple[int, ...]:
-    """Its shape for one sequence."""
-    return tuple(1 if n in batch else size for n, size in enumerate(value.aval.shape))
+def check_size(elements: int) -> None:
+    if elements > MOST_ELEMENTS:
+        raise NotACell(f"a sequence's step works on more than {MOST_ELEMENTS:,} values")
 
 
 def is_movement(node: Node) -> bool:
@@ -117,7 +143,7 @@ def is_movement(node: Node) -> bool:
 def move(node: Node, operands: Sequence[np.ndarray], batch: Batch) -> list[np.ndarray]:
     """Moves the elements of one sequence as the node does. `batch` is that of its results."""
     x, parameters = operands[0], node.equation.params
-    shape = example_shape(node.outvars[0], batch)
+    shape = Batched(node.outvars[0], batch).shape
     match node.name:
         case "broadcast_in_dim":
             places = parameters["broadcast_dimensions"]
@@ -130,7 +156,7 @@ def move(node: Node, operands: Sequence[np.ndarray], batch: Batch) -> list[np.nd
         case "slice":
             strides = parameters["strides"] or (1,) * x.ndim
             cuts = map(slice, parameters["start_indices"], parameters["limit_indices"], strides)
-            return [x[tuple(slice(None) if n in batch else each for n, each in enumerate(cuts))]]
+            return [x[tuple(slice(None) if n in batch else cut for n, cut in enumerate(cuts))]]
         case "split":
             return np.split(x, np.cumsum(parameters["sizes"][:-1], dtype=int), parameters["axis"])
         case "unstack":
@@ -140,43 +166,6 @@ def move(node: Node, operands: Sequence[np.ndarray], batch: Batch) -> list[np.nd
         case "stack":
             return [np.stack(operands, parameters["axis"])]
     return [x.reshape(shape)]
-
-
-def batches(cycle: Cycle) -> dict[Value, Batch]:
-    """For each of a recurrence's values. A batch axis passes whole through all of them, once."""
-    values = [*cycle.old, *(each for node in cycle.nodes for each in node.outvars)]
-    group = {(v, axis): {(v, axis)} for v in values for axis in range(v.aval.ndim)}
-    mixed = set()
-
-    def join(a: tuple[Value, int], b: tuple[Value, int]) -> None:
-        if group[a] is not group[b]:
-            larger, smaller = sorted((group[a], group[b]), key=len, reverse=True)
-            larger |= smaller
-            group.update(dict.fromkeys(smaller, larger))
-
-    for node in cycle.nodes:
-        for n, operand in enumerate(node.invars):
-            if (operand, 0) in group:
-                passed = passed_axes(node, n)
-                mixed |= {(operand, a) for a in range(operand.aval.ndim) if a not in passed}
-                for axis, to in passed.items():
-                    for result in node.outvars:
-                        join((operand, axis), (result, to))
-    for old, new in zip(cycle.old, cycle.new, strict=True):
-        for axis in range(old.aval.ndim):
-            join((old, axis), (new, axis))
-
-    first = cycle.old[0]
-    groups = [group[first, axis] for axis, size in enumerate(first.aval.shape) if size != 1]
-    free = [
-        dict(each)
-        for each in groups
-        if not each & mixed and len(each) == len(dict(each)) == len(values)
-    ]
-    # Where nothing mixes the units either, the last axis stands for them.
-    if free and len(free) == len(groups) and not is_symbolic(first.aval.shape[free[-1][first]]):
-        free.pop()
-    return {value: tuple(each[value] for each in free) for value in values}
 
 
 def batch_first(array: jax.Array, batch: Batch) -> jax.Array:

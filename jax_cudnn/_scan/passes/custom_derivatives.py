@@ -4,7 +4,7 @@ JAX ties a rule to the shapes of its call. So the rule is traced at those, and t
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,10 +13,26 @@ from jax.extend.core import JaxprEqn
 
 from jax_cudnn._errors import UnsupportedError
 from jax_cudnn._jax import jaxprs
+from jax_cudnn._jax.derivative_rules import trace_derivative, trace_rule
 from jax_cudnn._recurrence.codegen import primitives
-from jax_cudnn._scan.program import Program, Role, Term, Terms
+from jax_cudnn._scan.ir.body import names
+from jax_cudnn._scan.ir.region import Region
+from jax_cudnn._scan.ir.terms import Program, Read, Term, Terms
 
 _NOT_POINTWISE = "a function with its own derivative that is not pointwise"
+
+
+def custom_derivatives(region: Region) -> Region:
+    rules, customs = dict(region.flow.rules), {}
+    for node in region.cycle.nodes:
+        if jaxprs.has_own_rule(node.equation):
+            moves = rules.get(node, [value not in region.inputs.literals for value in node.invars])
+            with node.blamed():
+                customs[node] = [
+                    Custom(node.equation, moves, n, follows_rule=node in rules)
+                    for n in range(len(node.outvars))
+                ]
+    return region._replace(customs=customs)
 
 
 class Custom:
@@ -44,9 +60,9 @@ class Custom:
         self._result, self._own = results[result], slice(result, None, len(results))
         if self.is_reverse_only and len(results) > 1:
             raise UnsupportedError("a custom_vjp with several results")
-        if not all(jaxprs.is_float(each) and each.shape == results[0].shape for each in results):
+        if not all(jaxprs.is_float(aval) and aval.shape == results[0].shape for aval in results):
             raise UnsupportedError(_NOT_POINTWISE)
-        if not all(_spreads_to(each.shape, self._result.shape) for each in self._types):
+        if not all(_spreads_to(aval.shape, self._result.shape) for aval in self._types):
             raise UnsupportedError(_NOT_POINTWISE)
         if any(n < jaxprs.closed_over_count(equation) for n in self._moving):
             raise UnsupportedError("a function with its own derivative that closes over an array")
@@ -61,6 +77,10 @@ class Custom:
 
     def __hash__(self) -> int:
         return hash(self._key)
+
+    def __str__(self) -> str:
+        kind = "custom_vjp" if self.is_reverse_only else "custom_jvp"
+        return f"{kind}({names(op for op, operands in self._primal.instructions if operands)})"
 
     def __call__(self, *operands: jax.Array) -> jax.Array:
         def primal(*operands: jax.Array) -> jax.Array:
@@ -81,7 +101,9 @@ class Custom:
     @functools.cached_property
     def _forward(self) -> Program:
         """The value as its rule finds it."""
-        program = _trace(self._equation, self._moving, lambda f, given, _: jax.vjp(f, *given)[0])
+        program = trace_derivative(
+            self._equation, self._moving, lambda f, given, _: jax.vjp(f, *given)[0]
+        )
         return self._read(program, [self._result], rounds=True)
 
     @functools.cached_property
@@ -94,13 +116,13 @@ class Custom:
     def _read(self, program: Any, results: Sequence[Any], rounds: bool = False) -> Program:
         reader = _Reader(self._result.shape, rounds)
         count = len(program.in_avals)
-        operands = [_Read(reader.terms.make(Role.STATE, n)) for n in range(count)]
+        operands = [_Found(reader.terms.make(Read("old", n))) for n in range(count)]
         found = reader.inline(program, operands)[self._own]
-        for each, like in zip(found, results, strict=True):
+        for value, like in zip(found, results, strict=True):
             # The gradient of a broadcast operand is summed by the broadcast's own transpose.
-            if each.summed != reader.lacking(like.shape) and each.term is not reader.zero:
+            if value.summed != reader.lacking(like.shape) and value.term is not reader.zero:
                 raise UnsupportedError(_NOT_POINTWISE)
-        terms = [each.term for each in found]
+        terms = [value.term for value in found]
         return Program.of(reader.terms.needed_by(terms), terms)
 
 
@@ -109,32 +131,7 @@ def _spreads_to(shape: tuple[Any, ...], whole: tuple[Any, ...]) -> bool:
     return len(shape) <= len(whole) and all(own in (1, size) for own, size in pairs)
 
 
-def trace_rule(equation: JaxprEqn, moving: Sequence[int]) -> Any:
-    if jaxprs.is_reverse_only(equation):
-        return _trace(equation, moving, lambda f, primals, given: jax.vjp(f, *primals)[1](given))
-    return _trace(equation, moving, jax.jvp)
-
-
-def _trace(equation: JaxprEqn, moving: Sequence[int], differentiate: Callable[..., Any]) -> Any:
-    """`differentiate` takes a function of the moving operands, those, and (co)tangents."""
-    types = jaxprs.operand_types(equation)
-
-    def derivative(operands: list[jax.Array], given: list[jax.Array]) -> Any:
-        def function(*moved: jax.Array) -> list[jax.Array]:
-            replaced = dict(enumerate(operands)) | dict(zip(moving, moved, strict=True))
-            return jaxprs.evaluate(equation, *replaced.values())
-
-        return differentiate(function, [operands[n] for n in moving], given)
-
-    results = [each.aval.to_tangent_aval() for each in equation.outvars]
-    given = results if jaxprs.is_reverse_only(equation) else [types[n] for n in moving]
-    try:
-        return jax.make_jaxpr(derivative)(types, given)
-    except Exception as error:  # the user's own, which `jax.lax.scan` shows only under `grad`
-        raise UnsupportedError(f"a function whose derivative raises {error!r}") from None
-
-
-class _Read(NamedTuple):
+class _Found(NamedTuple):
     term: Term
     summed: tuple[int, ...] = ()  # the axes over which it is yet to be summed
 
@@ -152,24 +149,24 @@ class _Reader:
             raise UnsupportedError(_NOT_POINTWISE)
         return tuple(n for n, size in enumerate(self._shape) if padded[n] != size)
 
-    def inline(self, program: Any, operands: list[_Read]) -> list[_Read]:
+    def inline(self, program: Any, operands: list[_Found]) -> list[_Found]:
         return jaxprs.interpret(program, operands, self._apply, self._constant)
 
-    def _constant(self, value: Any, aval: Any) -> _Read:
+    def _constant(self, value: Any, aval: Any) -> _Found:
         if isinstance(value, jax.core.Tracer) or aval.shape != ():
             raise UnsupportedError("a function with its own derivative that closes over an array")
-        return _Read(self.terms.literal(value, aval.dtype))
+        return _Found(self.terms.literal(value, aval.dtype))
 
-    def _apply(self, equation: JaxprEqn, operands: list[_Read]) -> Sequence[_Read]:
+    def _apply(self, equation: JaxprEqn, operands: list[_Found]) -> Sequence[_Found]:
         if unknown := jaxprs.unknown_parameter(equation):
             raise UnsupportedError(f"a function with its own derivative that has {unknown}")
         name, shapes = jaxprs.name_of(equation), [t.shape for t in jaxprs.operand_types(equation)]
-        summed = next((each.summed for each in operands if each.summed), ())
-        terms = [each.term for each in operands]
+        summed = next((value.summed for value in operands if value.summed), ())
+        terms = [value.term for value in operands]
         if jaxprs.has_own_rule(equation) and not summed:
             moves, results = [True] * len(operands), range(len(equation.outvars))
             nested = (Custom(equation, moves, n, is_nested=True) for n in results)
-            return [_Read(self.terms.apply(each, *terms)) for each in nested]
+            return [_Found(self.terms.apply(custom, *terms)) for custom in nested]
         if called := jaxprs.called_program(equation):
             return self.inline(called, operands)
         if name in primitives.IDENTITIES or self._only_reshapes(equation, bool(summed)):
@@ -180,11 +177,11 @@ class _Reader:
                 raise UnsupportedError(_NOT_POINTWISE)
             return [operands[0]._replace(summed=axes)]
         operation = primitives.operation_of(equation, self._rounds)
-        others = [shape for shape, each in zip(shapes, operands, strict=True) if not each.summed]
+        others = [shape for shape, value in zip(shapes, operands, strict=True) if not value.summed]
         is_scaling = name in ("neg", "convert_element_type") or (name == "mul" and others == [()])
         if summed and not is_scaling:
             raise UnsupportedError(_NOT_POINTWISE)
-        return [_Read(self.terms.apply(operation, *terms), summed)]
+        return [_Found(self.terms.apply(operation, *terms), summed)]
 
     def _only_reshapes(self, equation: JaxprEqn, is_summed: bool) -> bool:
         """Whether it leaves each element in line with the shape's last axes."""

@@ -1,0 +1,129 @@
+"""Whether a scan runs on the kernels, and in what segments of time."""
+
+from typing import Any, Protocol
+
+from jax.extend.core import JaxprEqn
+
+from jax_cudnn._dispatch import warn_of_fallback, warn_of_fault
+from jax_cudnn._errors import CompilationError
+from jax_cudnn._jax import jaxprs
+from jax_cudnn._recurrence import device
+from jax_cudnn._scan.loop import Flags, Loop
+from jax_cudnn._scan.members import Members
+from jax_cudnn._scan.pipeline import compile_loop
+from jax_cudnn._select.costs import Backward, Cost, estimate, nominal
+from jax_cudnn._select.decision import Decision, Schedule
+from jax_cudnn._select.recurrence import reasons_xla_is_faster
+from jax_cudnn._select.thresholds import Fused, Scan
+from jax_cudnn._shapes import Size, is_symbolic
+
+EMPTY = "it is empty"
+
+
+def loop_or_reason(equation: JaxprEqn, is_named: bool, tiling: str | None = None) -> Loop | str:
+    """Compiles a scan that the kernels can run, unless it plainly can't gain and wasn't named."""
+    try:
+        return _loop_or_reason(equation, is_named, tiling)
+    except Exception as error:
+        warn_of_fault(equation, error)
+        return f"jax_cudnn failed to read it: {error!r}"
+
+
+def _loop_or_reason(equation: JaxprEqn, is_named: bool, tiling: str | None) -> Loop | str:
+    if unknown := jaxprs.unknown_parameter(equation):
+        return f"it has {unknown}, which is new to this version of jax_cudnn"
+    scan = jaxprs.scan_of(equation)
+    _, carries, _ = scan.split_operands(jaxprs.operand_types(equation))
+    sizes = [aval.size for aval in carries if jaxprs.is_float(aval)]
+    if scan.length == 0 or (sizes and all(size == 0 for size in sizes)):
+        return EMPTY
+    if not is_named and nominal(scan.length) < Fused.FEWEST_CHEAP_STEPS:
+        return f"it has fewer than {Fused.FEWEST_CHEAP_STEPS} steps"
+    if isinstance(loop := compile_loop(equation), str):
+        return loop
+    try:
+        kinds = ((r.layer, r.dtype, r.precision) for r in loop.recurrences.values())
+        reasons = [reason for kind in kinds for reason in device.refusals(*kind, tiling)]
+    except CompilationError as error:
+        if not is_named:
+            warn_of_fallback(error)
+        return str(error)
+    if not is_named and all(cycle.increment for cycle in loop.cycles):
+        return "its state is only a running sum, whose terms may be meant to come one at a time"
+    return "; ".join(dict.fromkeys(reasons)) or loop
+
+
+class Programs(Protocol):
+    """A call of loops, with each `vmap` around it. With no schedule, they run as written."""
+
+    @property
+    def members(self) -> Members: ...
+
+    def forward(self, schedule: Schedule | None) -> Any:
+        """Its closed jaxpr."""
+
+    def both_passes(self, schedule: Schedule | None, moves: Flags) -> tuple[Any, Backward]:
+        """The jaxprs of its forward and backward passes, as `estimate` takes them."""
+
+
+def decide(call: Programs, moves: Flags | None = None) -> Decision:
+    """For inference, or for training with gradients of the operands that move."""
+    loop, length = call.members.loop, jaxprs.scan_of(call.members.equations[0]).length
+    is_training, program = moves is not None, call.forward(Schedule(length))
+    whole = estimate(program)
+    # A derivative takes long to trace, and a small loop's costs only more launches on both sides.
+    is_small = whole.scratch + whole.results <= Scan.MOST_SMALL_BYTES
+
+    def cost(schedule: Schedule | None) -> Cost:
+        if moves is not None and not is_small:
+            return estimate(*call.both_passes(schedule, moves))
+        is_whole = schedule is not None and schedule.steps == length
+        return whole if is_whole else estimate(call.forward(schedule))
+
+    schedule = Schedule(length, recomputes=is_training and bool(loop.policies))
+    xla, ours = cost(None), cost(schedule)
+    most = Scan.MOST_GROWTH * xla.scratch + Scan.SPARE_BYTES
+    if ours.residuals > Scan.MOST_GROWTH * xla.residuals + Scan.SPARE_RESIDUAL_BYTES:
+        ours = cost(schedule := Schedule(length, recomputes=True))
+    for attempt in range(0 if is_symbolic(length) else Scan.ATTEMPTS):
+        if ours.scratch <= most or schedule.steps == 1:
+            break
+        # The first guess takes all scratch to grow with the steps.
+        steps = _even_segment(length, schedule.steps * most / ours.scratch / 2**attempt)
+        ours = cost(schedule := Schedule(steps, recomputes=is_training))
+
+    fits = ours.scratch <= most
+    reasons = _reasons_of_cells(program, loop, schedule.steps if fits else length, is_training)
+    if not fits:
+        reasons.append(
+            f"the kernels would need {ours.scratch / 1e6:,.0f} MB of scratch memory, where XLA's "
+            f"loop needs {xla.scratch / 1e6:,.0f}"
+        )
+    elif not reasons and ours.microseconds > Scan.MOST_TIME * xla.microseconds:
+        reasons.append(
+            "XLA's loop is about as fast, as its steps are large or unrolled: an estimated "
+            f"{xla.microseconds:,.0f} µs, against the kernels' {ours.microseconds:,.0f}"
+        )
+    is_fused = call.members.is_named or not reasons
+    decision = Decision("fused", "", schedule) if is_fused else Decision("xla", "; ".join(reasons))
+    loop.dump(f"{'training' if is_training else 'inference'}.txt", f"{decision}\n{ours=}\n{xla=}")
+    return decision
+
+
+def _even_segment(length: int, most: float) -> int:
+    """Up to `most` steps. Any that were left over would cost more code, and copies in training."""
+    longest = max(int(most), 1)
+    return next((n for n in range(longest, longest // 4, -1) if length % n == 0), longest)
+
+
+def _reasons_of_cells(program: Any, loop: Loop, steps: Size, is_training: bool) -> list[str]:
+    """The built-in layers' rules, at the sizes that each kernel has after all `vmap`s."""
+    cells = [recurrence.cell for recurrence in loop.recurrences.values()]
+    reasons: list[str] = []
+    for equation in jaxprs.all_equations(program.jaxpr):
+        problem = getattr(equation.params.get("kernel"), "problem", None)
+        if getattr(problem, "cell", None) in cells and problem and problem.shapes:
+            members, _, batch, *_ = jaxprs.operand_types(equation)[0].shape
+            kind = problem.layer, problem.dtype, problem.precision
+            reasons += reasons_xla_is_faster(*kind, steps, members, batch, is_training)
+    return list(dict.fromkeys(reasons))
