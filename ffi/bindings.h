@@ -23,7 +23,7 @@ namespace depthwise {
 void Expose(nanobind::module_ module);
 }
 
-namespace fused {
+namespace recurrence {
 void Expose(nanobind::module_ module);
 }
 

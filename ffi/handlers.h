@@ -13,10 +13,10 @@ void Forward(CudnnCall& call);
 void Backward(CudnnCall& call);
 }  // namespace rnn
 
-namespace fused {
+namespace recurrence {
 void Forward(Call& call);
 void Backward(Call& call);
-}  // namespace fused
+}  // namespace recurrence
 
 namespace conv {
 void Forward(CudnnCall& call);

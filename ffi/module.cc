@@ -42,8 +42,8 @@ nb::dict Handlers() {
   handlers["jax_cudnn_rnn_inference"] = Handler<rnn::Inference>();
   handlers["jax_cudnn_rnn_forward"] = Handler<rnn::Forward>();
   handlers["jax_cudnn_rnn_backward"] = Handler<rnn::Backward>();
-  handlers["jax_cudnn_fused_forward"] = Handler<fused::Forward>();
-  handlers["jax_cudnn_fused_backward"] = Handler<fused::Backward>();
+  handlers["jax_cudnn_fused_forward"] = Handler<recurrence::Forward>();
+  handlers["jax_cudnn_fused_backward"] = Handler<recurrence::Backward>();
   handlers["jax_cudnn_conv_forward"] = Handler<conv::Forward>();
   handlers["jax_cudnn_conv_backward_data"] = Handler<conv::BackwardData>();
   handlers["jax_cudnn_conv_backward_weights"] = Handler<conv::BackwardWeights>();
@@ -95,6 +95,6 @@ NB_MODULE(_native, module) {
   module.def("arena_bytes", ArenaBytes);
   conv::Expose(module.def_submodule("conv"));
   depthwise::Expose(module.def_submodule("depthwise"));
-  fused::Expose(module.def_submodule("fused"));
+  recurrence::Expose(module.def_submodule("fused"));
   jit::Expose(module.def_submodule("jit"));
 }

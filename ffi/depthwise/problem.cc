@@ -14,7 +14,7 @@ void RequireWithin(const char* name, int64_t value, int64_t least, int64_t most)
 }
 
 std::string Preamble(const std::string& dtype) {
-  return Concat("#include \"depthwise/form.h\"\n#include \"types.cuh\"\n",
+  return Concat("#include \"depthwise/form.h\"\n#include \"common/types.cuh\"\n",
                 "using namespace jax_cudnn::depthwise;\nusing Element = ", ElementOf(dtype), ";\n");
 }
 

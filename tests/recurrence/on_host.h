@@ -1,7 +1,7 @@
 // What an emitted cell calls, for a CPU.
 #include <math.h>
 
-#include "stage.h"
+#include "recurrence/stage.h"
 
 float FromBits(unsigned bits) { return __builtin_bit_cast(float, bits); }
 template <typename T>

@@ -190,9 +190,9 @@ def test_a_new_batch_size_or_length_compiles_nothing():
     assert len(set(counts)) == 1
 
 
-def test_the_fused_handlers_include_no_header_of_cudnn_s():
+def test_the_recurrence_handlers_include_no_header_of_cudnn_s():
     ffi = Path(__file__).parents[2] / "ffi"
-    seen, unread = set(), [*ffi.glob("fused/*"), *ffi.glob("jit/*")]
+    seen, unread = set(), [*ffi.glob("recurrence/*"), *ffi.glob("jit/*")]
     while unread:
         names = set(re.findall(r'#include [<"](.*)[>"]', unread.pop().read_text())) - seen
         unread += [ffi / name for name in names if (ffi / name).exists()]

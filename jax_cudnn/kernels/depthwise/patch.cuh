@@ -1,8 +1,8 @@
 // The part of an image that a thread reads or writes for one tile.
 #pragma once
 
+#include "common/pack.cuh"
 #include "depthwise/form.h"
-#include "pack.cuh"
 
 constexpr int kVector = kForm.vector, kChannels = kForm.Channels(), kTaps = kForm.Taps();
 constexpr int kRowStep = kForm.rows.Step(), kColumnStep = kForm.columns.Step();

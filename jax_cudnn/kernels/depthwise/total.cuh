@@ -1,8 +1,8 @@
 // Adds up the crews' shares of dw, always in the same order.
 #pragma once
 
+#include "common/pack.cuh"
 #include "depthwise/form.h"
-#include "pack.cuh"
 
 extern "C" __global__ void __launch_bounds__(Shares::kLanes* Shares::kTeams)
     Kernel(const __grid_constant__ Shares given) {

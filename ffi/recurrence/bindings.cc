@@ -1,0 +1,57 @@
+// Lets Python ask what a device can run, and compile a pass ahead of its first call.
+#include "bindings.h"
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <cmath>
+
+#include "recurrence/costs.h"
+#include "recurrence/plan.h"
+
+namespace jax_cudnn::recurrence {
+
+namespace nb = nanobind;
+
+void Expose(nb::module_ module) {
+  nb::class_<Limits>(module, "Limits")
+      .def(nb::init<std::string, int, int, std::vector<int>, int>(), nb::arg("target"),
+           nb::arg("registers"), nb::arg("shared_bytes"), nb::arg("resident_clusters"),
+           nb::arg("resident_blocks"))
+      .def_ro("target", &Limits::target)
+      .def_ro("resident_blocks", &Limits::resident_blocks);
+  nb::class_<Tiling>(module, "Tiling")
+      .def_prop_ro("name", NameOf)
+      .def_prop_ro("units", &Tiling::Units)
+      .def_ro("blocks", &Tiling::blocks)
+      .def_ro("sequences", &Tiling::sequences);
+  nb::class_<Problem>(module, "Problem")
+      .def("__init__", [](Problem* self, nb::dict attributes, int64_t members, int64_t batch) {
+        new (self) Problem(ReadProblem(Attributes{attributes}, members, batch));
+      });
+  module.def("limits_of", LimitsOf, nb::call_guard<nb::gil_scoped_release>());
+  module.def("pretend", Pretend);
+  module.def("tilings", [](const Limits& limits, int64_t hidden, const Products& products,
+                           int64_t reductions, int64_t reduction_size, bool is_exact) {
+    return Tilings(limits, LayerOf(hidden, products, reductions, reduction_size, is_exact));
+  });
+  module.def("exact_step_microseconds", [](const Limits& limits, int64_t hidden,
+                                           const Products& products, int64_t reductions,
+                                           int64_t reduction_size, int64_t networks,
+                                           int64_t batch) {
+    const Layer layer = LayerOf(hidden, products, reductions, reduction_size, /*is_exact=*/true);
+    float least = INFINITY;
+    for (const Tiling& tiling : Tilings(limits, layer)) {
+      const int64_t waves = Waves(limits, tiling, networks, batch);
+      least = std::min(least, waves * StepMicroseconds(layer, tiling, /*unit_registers=*/0));
+    }
+    return least;
+  });
+  module.def("solve", Solve);
+  module.def("source", Source);
+}
+
+}  // namespace jax_cudnn::recurrence

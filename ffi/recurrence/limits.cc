@@ -1,0 +1,80 @@
+#include "recurrence/limits.h"
+
+#include <future>
+#include <map>
+#include <mutex>
+#include <optional>
+
+#include "common/error.h"
+#include "common/owner.h"
+#include "jit/kernel.h"
+#include "recurrence/tiling.h"
+
+namespace jax_cudnn::recurrence {
+namespace {
+
+constexpr int kMostClusterBlocks = 16, kOldestArchitecture = 80;
+
+std::mutex mutex;
+auto& pretended = *new std::optional<Limits>;
+auto& measured = *new std::map<int, Limits>;
+
+// A process that has only a part of the GPU is refused sooner than the device's attributes say.
+int LargestGrid(const jit::Kernel& probe, int shared_bytes) {
+  if (!jit::DeviceAttribute(cudaDevAttrCooperativeLaunch)) return 0;
+  Stream stream;
+  JC_CHECK(cudaStreamCreateWithFlags(stream.Receive(), cudaStreamNonBlocking));
+  int blocks = jit::DeviceAttribute(cudaDevAttrMultiProcessorCount);
+  while (blocks > 0 && !probe.TryLaunch({blocks, 1, kThreads, shared_bytes, true}, stream))
+    --blocks;
+  return blocks;
+}
+
+Limits Measure(cudaStream_t stream) {
+  const int architecture = jit::Architecture();
+  Limits limits = {Concat("sm_", architecture),
+                   jit::DeviceAttribute(cudaDevAttrMaxRegistersPerBlock),
+                   jit::DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+                   {},
+                   0};
+  if (architecture < kOldestArchitecture) return limits;
+  // Asking for all of a block's shared memory keeps a second block off its multiprocessor.
+  const jit::Kernel probe("extern \"C\" __global__ void Kernel() {}", limits.target, stream);
+  limits.resident_blocks = LargestGrid(probe, limits.shared_bytes);
+  limits.resident_clusters = {jit::DeviceAttribute(cudaDevAttrMultiProcessorCount)};
+  if (!jit::DeviceAttribute(cudaDevAttrClusterLaunch)) return limits;
+  for (int blocks = 2; blocks <= kMostClusterBlocks; ++blocks) {
+    limits.resident_clusters.push_back(
+        probe.ResidentClusters({blocks, blocks, kThreads, limits.shared_bytes, false}));
+  }
+  return limits;
+}
+
+}  // namespace
+
+Limits CurrentLimits(cudaStream_t stream) {
+  const int device = jit::CurrentDevice();
+  std::unique_lock lock(mutex);
+  if (pretended) return *pretended;
+  if (measured.contains(device)) return measured.at(device);
+  lock.unlock();  // other devices must go on launching
+  const Limits limits = Measure(stream);
+  lock.lock();
+  return measured.emplace(device, limits).first->second;
+}
+
+Limits LimitsOf(int ordinal) {
+  // On a thread of its own, which leaves the caller's current device alone.
+  const auto measure = [ordinal] {
+    JC_CHECK(cudaSetDevice(ordinal));
+    return CurrentLimits(nullptr);
+  };
+  return std::async(std::launch::async, measure).get();
+}
+
+void Pretend(const Limits& limits) {
+  std::lock_guard lock(mutex);
+  pretended = limits;
+}
+
+}  // namespace jax_cudnn::recurrence

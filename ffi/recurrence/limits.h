@@ -1,0 +1,28 @@
+// What a device has room for.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <string>
+#include <vector>
+
+namespace jax_cudnn::recurrence {
+
+struct Limits {
+  std::string target;  // a real GPU's gives a cubin, as the driver may be too old for NVRTC's PTX
+  int registers, shared_bytes;  // of a block
+  // These two count one block to a multiprocessor. The first is for clusters of 1, 2, 3 and more
+  // blocks, and the second for a cooperative launch.
+  std::vector<int> resident_clusters;
+  int resident_blocks;
+};
+
+// Of the current device. They are measured once, for which `stream` is waited for.
+Limits CurrentLimits(cudaStream_t stream);
+
+Limits LimitsOf(int ordinal);
+
+// For tests and benchmarks: from now on, every device is taken for this smaller one.
+void Pretend(const Limits& limits);
+
+}  // namespace jax_cudnn::recurrence

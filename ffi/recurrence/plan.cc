@@ -1,0 +1,88 @@
+#include "recurrence/plan.h"
+
+#include <algorithm>
+
+#include "common/report.h"
+#include "common/tensor.h"
+#include "jit/plans.h"
+#include "recurrence/grid/layout.h"
+
+namespace jax_cudnn::recurrence {
+namespace {
+
+// What a kernel is put together from.
+struct Parts {
+  std::string exchange, cells, kernel;
+};
+
+Parts PartsOf(Exchange exchange, const std::string& pass) {
+  if (exchange == Exchange::kGrid) return {"kGrid", pass, "grid/kernel"};
+  if (exchange == Exchange::kCluster) return {"kCluster", pass, "cluster/" + pass};
+  if (exchange == Exchange::kChunks) return {"kChunks", pass + "_rows", "pointwise/chunks"};
+  return {"kNone", pass + "_rows", "pointwise/serial"};
+}
+
+}  // namespace
+
+std::string Source(const Problem& problem, const Tiling& tiling) {
+  const Layer layer = problem.ToLayer();
+  const std::string pass = problem.is_backward ? "backward" : "forward";
+  const auto [exchange, cells, kernel] = PartsOf(tiling.exchange, pass);
+  std::ostringstream text;
+  text << std::boolalpha << "#include \"recurrence/tiling.h\"\n#include \"common/types.cuh\"\n"
+       << "using namespace jax_cudnn::recurrence;\n"
+       << "using Element = " << ElementOf(problem.dtype) << ";\n"
+       << "using Input = " << ElementOf(problem.input_dtype) << ";\n";
+  text << "constexpr Layer kLayer = {" << layer.hidden << ", " << layer.directions << ", "
+       << layer.starts_reversed << ", " << layer.has_skips << ", " << layer.has_resets << ", "
+       << layer.is_training << ", " << layer.is_backward << ", " << layer.finds_dscalars << ", "
+       << layer.is_exact << ", " << layer.reductions << ", " << layer.reduction_size << ", "
+       << layer.product_count << ", {";
+  for (const auto& [gates, operand_units, result_units] : problem.products)
+    text << "{" << gates << ", " << operand_units << ", " << result_units << "}, ";
+  // Forward, no product has several planes to split.
+  text << "}};\nconstexpr Tiling kTiling = {Exchange::" << exchange << ", " << tiling.blocks << ", "
+       << tiling.block_units << ", " << tiling.sequences << ", "
+       << (problem.is_backward ? tiling.split : 1) << ", " << tiling.is_exact << "};\n";
+  text << "#include \"recurrence/cell_math.cuh\"\n"
+       << problem.cell_source << "#include \"recurrence/" << cells << ".cuh\"\n"
+       << "#include \"recurrence/" << kernel << ".cuh\"\n";
+  return text.str();
+}
+
+Plan::Plan(const Problem& problem, const Limits& limits, cudaStream_t stream)
+    : tiling_(Solve(limits, problem)),
+      kernel_(Source(problem, tiling_), limits.target, stream),
+      teams_(Narrow(Teams(problem, tiling_), "the number of teams")),
+      resident_teams_(ResidentTeams(limits, tiling_)),
+      shared_bytes_(SharedBytes(problem.ToLayer(), tiling_)) {
+  Narrow(int64_t{teams_} * tiling_.blocks, "the number of blocks");
+  if (tiling_.exchange == Exchange::kGrid)
+    team_mail_bytes_ = GridLayout{problem.ToLayer(), tiling_}.MailBytes(problem.products.size());
+  Report({problem.ToString(), jit::CurrentDevice(), "fused", NameOf(tiling_), 0, {}});
+}
+
+Plan Plan::For(const Problem& problem, cudaStream_t stream) {
+  return jit::PlanFor(problem, [&] { return Plan(problem, CurrentLimits(stream), stream); });
+}
+
+void Plan::Launch(Arguments arguments, std::span<char> mail, cudaStream_t stream) const {
+  const int blocks = tiling_.blocks;
+  if (tiling_.exchange == Exchange::kNone)
+    return kernel_.Launch({teams_ * blocks, 1, kCellThreads, 0, false}, &arguments, stream);
+  if (tiling_.exchange == Exchange::kChunks)
+    return kernel_.Launch({teams_ * blocks, 1, kChunkThreads, 0, false}, &arguments, stream);
+  if (tiling_.exchange == Exchange::kCluster) {
+    kernel_.Launch({teams_ * blocks, blocks, kThreads, shared_bytes_, false}, &arguments, stream);
+    return;
+  }
+  const int most = std::min<size_t>(resident_teams_, mail.size() / team_mail_bytes_);
+  arguments.mail = mail.data();
+  while (const int teams = std::min(most, teams_ - arguments.first_team)) {
+    JC_CHECK(cudaMemsetAsync(mail.data(), 0xff, size_t(teams) * team_mail_bytes_, stream));
+    kernel_.Launch({teams * blocks, 1, kThreads, shared_bytes_, true}, &arguments, stream);
+    arguments.first_team += teams;
+  }
+}
+
+}  // namespace jax_cudnn::recurrence

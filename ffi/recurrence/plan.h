@@ -1,0 +1,32 @@
+// A problem's kernel, compiled for its device.
+#pragma once
+
+#include <span>
+
+#include "jit/kernel.h"
+#include "recurrence/solver.h"
+
+namespace jax_cudnn::recurrence {
+
+std::string Source(const Problem& problem, const Tiling& tiling);
+
+class Plan {
+ public:
+  // For the current device. `stream` is waited for if the kernel has to be loaded.
+  static Plan For(const Problem& problem, cudaStream_t stream);
+
+  // A grid's blocks wait for each other, so it runs as many teams at a time as the device and
+  // `mail` hold.
+  void Launch(Arguments arguments, std::span<char> mail, cudaStream_t stream) const;
+
+  int team_mail_bytes() const { return team_mail_bytes_; }
+
+ private:
+  Plan(const Problem& problem, const Limits& limits, cudaStream_t stream);
+
+  Tiling tiling_;
+  jit::Kernel kernel_;
+  int teams_, resident_teams_, shared_bytes_, team_mail_bytes_ = 0;
+};
+
+}  // namespace jax_cudnn::recurrence

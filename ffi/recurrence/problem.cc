@@ -1,0 +1,53 @@
+#include "recurrence/problem.h"
+
+namespace jax_cudnn::recurrence {
+namespace {
+
+// Far more than any chip holds. They keep the layouts' arithmetic within 32 bits.
+constexpr int kMostHidden = 1 << 14, kMostGates = 32, kMostReductions = 32;
+
+}  // namespace
+
+Layer LayerOf(int64_t hidden, const Products& products, int64_t reductions, int64_t reduction_size,
+              bool is_exact) {
+  Require(products.size() <= kMostProducts, "a cell has up to ", kMostProducts, " products");
+  for (const int64_t count : {reductions, reduction_size})
+    Require(count >= 0 && count <= kMostReductions, "a cell has up to ", kMostReductions,
+            " reductions, of as many operands");
+  const auto checked = [](int64_t units, int64_t most) {
+    Require(units > 0 && units <= most && units % kUnitAlignment == 0,
+            "a width must be a multiple of ", kUnitAlignment, " up to ", most, ", got ", units);
+    return int(units);
+  };
+  Layer layer{};
+  layer.hidden = checked(hidden, kMostHidden);
+  layer.directions = 1;
+  layer.is_exact = is_exact;
+  layer.reductions = reductions, layer.reduction_size = reduction_size;
+  for (const auto& [gates, operand_units, result_units] : products) {
+    Require(gates > 0 && gates <= kMostGates, "a product can't have ", gates, " gates");
+    layer.products[layer.product_count++] = {int(gates), checked(operand_units, hidden),
+                                             checked(result_units, hidden)};
+  }
+  return layer;
+}
+
+Layer Problem::ToLayer() const {
+  Require(directions == 1 || directions == 2, "there are 1 or 2 directions");
+  Require(!has_exact_products || dtype == "float32", "exact products need float32");
+  Layer layer = LayerOf(hidden, products, reductions, reduction_size, has_exact_products);
+  layer.directions = directions;
+  layer.starts_reversed = starts_reversed;
+  layer.has_skips = has_skips, layer.has_resets = has_resets;
+  layer.is_training = is_training, layer.is_backward = is_backward;
+  layer.finds_dscalars = finds_dscalars;
+  return layer;
+}
+
+std::string Problem::ToString() const {
+  return Concat(cell_name, is_backward ? " backward " : " forward ", dtype, " members=", members,
+                " batch=", batch, " hidden=", hidden, " directions=", directions,
+                has_exact_products ? " exact" : "");
+}
+
+}  // namespace jax_cudnn::recurrence

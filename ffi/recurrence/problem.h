@@ -1,0 +1,85 @@
+// One pass of a recurrence, as Python describes it.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "common/error.h"
+#include "recurrence/arguments.h"
+
+namespace jax_cudnn::recurrence {
+
+// For each product: its gates, and the units of its operand and of each gate.
+using Products = std::vector<std::array<int64_t, 3>>;
+
+// A forward layer in one direction, which is all that decides whether a tiling fits.
+Layer LayerOf(int64_t hidden, const Products& products, int64_t reductions, int64_t reduction_size,
+              bool is_exact);
+
+// All that its kernel and launch depend on. It is also the key of its plan.
+struct Problem {
+  int64_t members, batch, directions, hidden;
+  Products products;
+  int64_t reductions, reduction_size;
+  int64_t unit_registers;  // roughly, what a cell thread needs for each of its units
+  bool is_affine;          // in its one state, with no stage
+  bool has_exact_products;
+  bool is_backward, is_training, finds_dscalars, starts_reversed, has_skips, has_resets;
+  std::string dtype, input_dtype;
+  std::string tiling;       // empty for the best
+  std::string cell_name;    // for reports alone
+  std::string cell_source;  // defines `Cell`
+
+  auto operator<=>(const Problem&) const = default;
+
+  Layer ToLayer() const;
+  std::string ToString() const;
+};
+
+// `source` is a handler's call, or the same attributes given ahead of it.
+template <typename Source>
+Problem ReadProblem(const Source& source, int64_t members, int64_t batch) {
+  const auto count = [&](const std::string& name) {
+    return source.template Attribute<int64_t>(name.c_str());
+  };
+  const auto flag = [&](const char* name) { return source.template Attribute<bool>(name); };
+  const auto text = [&](const char* name) {
+    return std::string(source.template Attribute<std::string_view>(name));
+  };
+  Products products;
+  for (int k = 0; k < count("products"); ++k) {
+    const std::string n = std::to_string(k);
+    products.push_back(
+        {count("gates_" + n), count("operand_units_" + n), count("result_units_" + n)});
+  }
+  const Problem problem = {
+      .members = Narrow(members, "the number of members"),
+      .batch = Narrow(batch, "the batch size"),
+      .directions = count("directions"),
+      .hidden = count("hidden"),
+      .products = products,
+      .reductions = count("reductions"),
+      .reduction_size = count("reduction_size"),
+      .unit_registers = 3 * (count("sums") + count("states") + count("constants")) +
+                        2 * (count("totals") + count("scalars")) + count("outputs"),
+      .is_affine = flag("is_affine"),
+      .has_exact_products = flag("has_exact_products"),
+      .is_backward = flag("is_backward"),
+      .is_training = flag("is_training"),
+      .finds_dscalars = flag("finds_dscalars"),
+      .starts_reversed = flag("starts_reversed"),
+      .has_skips = flag("has_skips"),
+      .has_resets = flag("has_resets"),
+      .dtype = text("dtype"),
+      .input_dtype = text("input_dtype"),
+      .tiling = text("tiling"),
+      .cell_name = text("cell_name"),
+      .cell_source = text("cell_source")};
+  problem.ToLayer();  // checks it
+  return problem;
+}
+
+}  // namespace jax_cudnn::recurrence

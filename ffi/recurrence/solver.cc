@@ -1,0 +1,136 @@
+#include "recurrence/solver.h"
+
+#include <algorithm>
+
+#include "recurrence/cluster/layout.h"
+#include "recurrence/costs.h"
+#include "recurrence/grid/layout.h"
+
+namespace jax_cudnn::recurrence {
+namespace {
+
+// A product thread's registers in a cluster: for each tile of weights, and for all else.
+constexpr int kClusterTileRegisters = 16, kOtherRegisters = 40;
+// A cell thread has registers for this many units, over all its groups.
+constexpr int kMostThreadCells = 8;
+
+bool FitsCluster(const Layer& layer, const Tiling& tiling) {
+  int registers = kOtherRegisters;
+  for (int k = 0; k < layer.product_count; ++k) {
+    const WeightTiles tiles = ClusterLayout{layer, tiling}.Weights(k);
+    const int warp_rows = tiles.WarpRows(), block_rows = tiling.block_units / 32;
+    // Backward, a warp's rows go to whole blocks or to a part of one.
+    const bool is_aligned =
+        !layer.is_backward || warp_rows % block_rows == 0 || block_rows % warp_rows == 0;
+    if (!is_aligned || tiles.rows % warp_rows != 0 || tiles.BusyWarps() > kProductWarps)
+      return false;
+    registers += kClusterTileRegisters * tiling.Width() * warp_rows * tiles.WarpColumns();
+  }
+  return registers <= kThreadRegisters;
+}
+
+bool FitsGrid(const Layer& layer, const Tiling& tiling) {
+  return tiling.split <= tiling.blocks && GridLayout{layer, tiling}.FreeRegisters() >= 0;
+}
+
+bool Fits(const Limits& limits, Layer layer, const Tiling& tiling) {
+  if (tiling.Units() < layer.hidden || tiling.ThreadUnits() > kUnitAlignment ||
+      tiling.ThreadUnits() * tiling.Groups() > kMostThreadCells ||
+      kThreadRegisters * kThreads > limits.registers || ResidentTeams(limits, tiling) == 0)
+    return false;
+  return std::ranges::all_of(std::array{false, true}, [&](bool is_backward) {
+    layer.is_backward = is_backward;
+    const auto fits = tiling.exchange == Exchange::kGrid ? FitsGrid : FitsCluster;
+    return fits(layer, tiling) && SharedBytes(layer, tiling) <= limits.shared_bytes;
+  });
+}
+
+// Each spreads the same work over more blocks than the one before.
+std::vector<Tiling> PointwiseTilings(const Layer& layer) {
+  std::vector<Tiling> tilings = {{Exchange::kNone, Ceiling(layer.hidden, 32), 32, 4, 1}};
+  for (const int units : {32, 16, 8})
+    tilings.push_back({Exchange::kChunks, Ceiling(layer.hidden, units), units, 1, 1});
+  return tilings;
+}
+
+}  // namespace
+
+std::string NameOf(const Tiling& tiling) {
+  if (tiling.exchange == Exchange::kNone) return "pointwise";
+  if (tiling.exchange == Exchange::kChunks) return Concat("chunks_", tiling.block_units);
+  return tiling.exchange == Exchange::kGrid
+             ? Concat("grid_", tiling.split, "x", tiling.block_units, "x", tiling.sequences)
+             : Concat("cluster_", tiling.blocks, "x", tiling.block_units, "x", tiling.sequences);
+}
+
+int SharedBytes(const Layer& layer, const Tiling& tiling) {
+  return tiling.exchange == Exchange::kGrid
+             ? GridLayout{layer, tiling}.SharedBytes(layer.product_count)
+             : ClusterLayout{layer, tiling}.SharedBytes(layer.product_count);
+}
+
+int64_t Teams(const Problem& problem, const Tiling& tiling) {
+  return problem.members * problem.directions * ((problem.batch - 1) / tiling.sequences + 1);
+}
+
+int ResidentTeams(const Limits& limits, const Tiling& tiling) {
+  if (tiling.exchange == Exchange::kGrid) return limits.resident_blocks / tiling.blocks;
+  // The blocks of the others wait for no other block.
+  return tiling.exchange == Exchange::kCluster ? limits.resident_clusters[tiling.blocks - 1] : 1;
+}
+
+int64_t Waves(const Limits& limits, const Tiling& tiling, int64_t networks, int64_t batch) {
+  const int64_t teams = networks * ((batch - 1) / tiling.sequences + 1);
+  return (teams - 1) / ResidentTeams(limits, tiling) + 1;
+}
+
+std::vector<Tiling> Tilings(const Limits& limits, const Layer& layer) {
+  if (!layer.HasStages() && !limits.resident_clusters.empty()) return PointwiseTilings(layer);
+  // Exact products cost the same for each sequence, so they also come in small and odd numbers.
+  const auto counts = [&](std::vector<int> always, std::vector<int> if_exact) {
+    if (layer.is_exact) always.insert(always.end(), if_exact.begin(), if_exact.end());
+    return always;
+  };
+  std::vector<Tiling> tilings;
+  for (int blocks = 1; blocks <= std::ssize(limits.resident_clusters); ++blocks) {
+    for (const int units : {32, 64, 128}) {
+      for (const int sequences : counts({4, 8, 16}, {1, 2, 12, 20}))
+        tilings.push_back({Exchange::kCluster, blocks, units, sequences, 1, layer.is_exact});
+    }
+  }
+  for (const int split : {1, 2, 4}) {
+    for (const int units : {16, 32, 64}) {
+      for (const int sequences : counts({8, 16, 24, 32}, {1, 2, 4}))
+        tilings.push_back({Exchange::kGrid, Ceiling(layer.hidden, units), units, sequences, split,
+                           layer.is_exact});
+    }
+  }
+  std::erase_if(tilings, [&](const Tiling& tiling) { return !Fits(limits, layer, tiling); });
+  return tilings;
+}
+
+Tiling Solve(const Limits& limits, const Problem& problem) {
+  const Layer layer = problem.ToLayer();
+  std::vector<Tiling> tilings = Tilings(limits, layer);
+  const auto is_grid = [](const Tiling& tiling) { return tiling.exchange == Exchange::kGrid; };
+  // A cluster's exchange is far quicker, but exact products may need more of the GPU.
+  const bool needs_no_grid = !layer.is_exact && !std::ranges::all_of(tilings, is_grid);
+  std::erase_if(tilings, [&](const Tiling& tiling) {
+    if (tiling.exchange == Exchange::kChunks && !problem.is_affine) return true;
+    return problem.tiling.empty() ? needs_no_grid && is_grid(tiling)
+                                  : problem.tiling != NameOf(tiling);
+  });
+  Require(!tilings.empty(), "no fused kernel ", problem.tiling,
+          " fits this cell, hidden size and device");
+  if (!layer.HasStages()) {
+    return *std::find_if(tilings.begin(), tilings.end() - 1, [&](const Tiling& tiling) {
+      return Teams(problem, tiling) * tiling.blocks >= limits.resident_blocks * 9 / 10;
+    });
+  }
+  return std::ranges::min(tilings, {}, [&](const Tiling& tiling) {
+    return StepMicroseconds(layer, tiling, problem.unit_registers) *
+           Waves(limits, tiling, problem.members * problem.directions, problem.batch);
+  });
+}
+
+}  // namespace jax_cudnn::recurrence

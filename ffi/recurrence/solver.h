@@ -1,0 +1,28 @@
+// Finds how to spread a recurrence over a GPU. It is plain arithmetic, and needs no GPU.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "recurrence/limits.h"
+#include "recurrence/problem.h"
+#include "recurrence/tiling.h"
+
+namespace jax_cudnn::recurrence {
+
+std::string NameOf(const Tiling& tiling);
+
+// Those with which a device can run both passes of a layer.
+std::vector<Tiling> Tilings(const Limits& limits, const Layer& layer);
+
+// The one that should finish first. It is estimated, not timed: tilings differ in their rounding,
+// and results must repeat bit for bit.
+Tiling Solve(const Limits& limits, const Problem& problem);
+
+int SharedBytes(const Layer& layer, const Tiling& tiling);
+int64_t Teams(const Problem& problem, const Tiling& tiling);
+int ResidentTeams(const Limits& limits, const Tiling& tiling);
+// How many times the teams fill the device. A network is one direction of one set of weights.
+int64_t Waves(const Limits& limits, const Tiling& tiling, int64_t networks, int64_t batch);
+
+}  // namespace jax_cudnn::recurrence

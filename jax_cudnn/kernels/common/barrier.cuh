@@ -1,0 +1,63 @@
+// Shared memory, and the barriers in it at which a block's warps wait for each other.
+#pragma once
+
+#include "common/types.cuh"
+
+inline uint32_t SharedAddress(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+template <typename T>
+T& InSharedMemory(int offset) {
+  extern __shared__ __align__(128) char memory[];
+  return *reinterpret_cast<T*>(memory + offset);
+}
+
+// No wait is endless. This many tries take seconds at the least, where a step takes a microsecond.
+template <int kMostTries, typename Function>
+void TryUntil(Function succeeds) {
+#pragma unroll 1
+  for (int tries = 0; !succeeds(); ++tries) {
+    if (tries == kMostTries) __trap();
+  }
+}
+
+// It completes a round whenever enough threads have arrived. Only a round's parity can be told.
+struct Barrier {
+  static constexpr int kBytes = 8, kMostTries = __CUDA_ARCH__ >= 900 ? 1 << 26 : 1 << 30;
+
+  void Open(int arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals));
+  }
+
+  // Lets it be opened again.
+  void Close() const { asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(address)); }
+
+  void Arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+
+#define JC_ASK(instruction)                            \
+  uint32_t is_done;                                    \
+  asm volatile("{ .reg .pred p; mbarrier." instruction \
+               ".b64 p, [%1], %2;"                     \
+               " selp.b32 %0, 1, 0, p; }"              \
+               : "=r"(is_done)                         \
+               : "r"(address), "r"(round & 1)          \
+               : "memory");                            \
+  return is_done
+
+  bool HasCompleted(int round) const { JC_ASK("test_wait.parity.shared::cta"); }
+
+  // These two may doze, and leave their turns to other warps.
+  bool CompletesSoon(int round) const { JC_ASK("try_wait.parity.shared::cta"); }
+  bool CompletesSoonAcrossBlocks(int round) const {
+    JC_ASK("try_wait.parity.acquire.cluster.shared::cta");
+  }
+#undef JC_ASK
+
+  void Wait(int round) const {
+    TryUntil<kMostTries>(
+        [&] { return __CUDA_ARCH__ >= 900 ? CompletesSoon(round) : HasCompleted(round); });
+  }
+
+  uint32_t address;
+};

@@ -1,0 +1,66 @@
+// What the host tells a recurrence kernel: a `Layer` when it compiles, and `Arguments` at launch.
+#pragma once
+
+namespace jax_cudnn::recurrence {
+
+// The most units that one thread moves at once. Every width must be a multiple of it.
+constexpr int kUnitAlignment = 4;
+constexpr int kMostStates = 6, kMostProducts = 4, kMostOutputs = 8;
+
+enum Flag { kSkip = 1, kReset = 2 };
+
+// What a product takes or gives for one sequence: the layer's first `units`, in a few planes.
+struct Side {
+  int planes, units;
+};
+
+struct ProductShape {
+  int gates, operand_units, result_units;
+};
+
+struct Layer {
+  int hidden, directions;
+  bool starts_reversed;  // a lone direction is the reverse one
+  bool has_skips, has_resets;
+  bool is_training, is_backward, finds_dscalars;
+  bool is_exact;                   // whether its products keep all of float32's digits
+  int reductions, reduction_size;  // how many stages, and the most operands of any
+  int product_count;
+  ProductShape products[kMostProducts];
+
+  constexpr bool HasStages() const { return product_count + reductions > 0; }
+
+  // The backward pass multiplies by the same matrices, transposed.
+  constexpr Side Operands(int k) const { return is_backward ? Gates(k) : Source(k); }
+  constexpr Side Results(int k) const { return is_backward ? Source(k) : Gates(k); }
+
+  constexpr Side Source(int k) const { return {1, products[k].operand_units}; }
+  constexpr Side Gates(int k) const { return {products[k].gates, products[k].result_units}; }
+};
+
+// For M sets of weights, T steps, B sequences, D directions and H units. What is no `float` is in
+// the layer's element type. Arrays that a pass doesn't use are null.
+struct Arguments {
+  int steps, batch;
+  int first_team;                      // of this launch
+  void* mail;                          // the grid exchange's, with all bits set
+  const void* weights[kMostProducts];  // [M, D, gates, result units, operand units]
+  const void* flags;                   // [M, T, B, D], a byte each
+  // [M, D, B, H]: the states that a pass starts from and ends with, or backward their gradients.
+  const float* first_states[kMostStates];
+  float* last_states[kMostStates];
+  // The backward pass reads or writes the gradient of each of these four.
+  void* from_input;                   // [M, T, B, D, input gates, H]: the input's product
+  void* from_product[kMostProducts];  // the same for each of the cell's, if its gradient differs
+  float* biases;                      // [M, D, sums, H]; its gradient is [M, D, B, sums, H]
+  void* outputs[kMostOutputs];        // [M, T, B, D, H]
+  const float *scalars, *constants;   // [M, T, B, D, scalars] and [M, D, B, constants, H]
+  void* dscalars;                     // [M, T, B, D, scalars, H]: each unit's share
+  float* dconstants;
+  // What training keeps of each step.
+  void* sums;                     // [M, T, B, D, sums, H]
+  float* totals;                  // [M, T, B, D, totals]
+  void* old_states[kMostStates];  // [M, T, B, D, H]; only those that a gradient needs
+};
+
+}  // namespace jax_cudnn::recurrence

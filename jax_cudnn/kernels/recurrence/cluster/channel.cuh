@@ -1,0 +1,178 @@
+// How a cluster's cell warps and product warps hand each other values, once a step for each group.
+#pragma once
+
+#include "common/barrier.cuh"
+#include "recurrence/cluster/layout.h"
+#include "recurrence/place.cuh"
+
+// Who hears a thread's sends, and how a reader waits. This reaches the thread's own block.
+struct WithinBlock {
+  template <typename Values>
+  static void Send(const Values& values, uint32_t to, uint32_t, int) {
+    values.StoreShared(to);
+  }
+
+  static void Finish(uint32_t barrier, int) { Barrier{barrier}.Arrive(); }
+  static void Wait(uint32_t barrier, int round) { Barrier{barrier}.Wait(round); }
+  static void Synchronize() { __syncthreads(); }
+
+  // Synchronises, and says whether any thread passed true.
+  static bool Any(bool vote) { return __syncthreads_or(vote); }
+};
+
+// This reaches every block of the cluster. The GPU always runs them at once, so none can deadlock.
+struct WithinCluster {
+  template <typename Values>
+  static void Send(const Values& values, uint32_t to, uint32_t barrier, int peer) {
+    values.StoreOnPeer(OnPeer(to, peer), OnPeer(barrier, peer));
+  }
+
+  // Bytes are counted as they land. A block gets as many as it sends.
+  static void Finish(uint32_t barrier, int bytes_sent) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier),
+                 "r"(bytes_sent)
+                 : "memory");
+  }
+
+  static void Wait(uint32_t barrier, int round) {
+    TryUntil<Barrier::kMostTries>(
+        [&] { return Barrier{barrier}.CompletesSoonAcrossBlocks(round); });
+  }
+
+  static void Synchronize() {
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  }
+
+  static bool Any(bool vote) {
+    uint32_t* votes = &InSharedMemory<uint32_t>(0);  // every message has been read by now
+    vote = __syncthreads_or(vote);
+    Synchronize();
+    if (threadIdx.x < kBlocks) {
+      const uint32_t to = OnPeer(SharedAddress(votes + BlockInTeam()), threadIdx.x);
+      asm volatile("st.shared::cluster.u32 [%0], %1;" ::"r"(to), "r"(int{vote}) : "memory");
+    }
+    Synchronize();
+    return __syncthreads_or(threadIdx.x < kBlocks && votes[threadIdx.x]);
+  }
+
+ private:
+  static uint32_t OnPeer(uint32_t address, int peer) {
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(peer));
+    return address;
+  }
+};
+
+// The one that reaches all blocks with units of this thread's sequences.
+using WithinTeam = Conditional<kBlocks == 1, WithinBlock, WithinCluster>;
+
+// Each group's message is `kItems` items, from `kSenders` threads of each block in `Reach`. Steps
+// alternate between two buffers. That is enough, as the two kinds of warp wait for each other in
+// turn: none sends step n + 2 until all have read n.
+template <typename Reach, typename Item, int kItems, int kSenders>
+class Channel {
+  struct alignas(128) Buffer {
+    Item items[kItems];
+    uint64_t barrier;
+  };
+
+ public:
+  void Open() {
+    if (threadIdx.x < 2 * kGroups) OwnBarrier().Open(kSenders);
+  }
+
+  void Close() {
+    if (threadIdx.x < 2 * kGroups) OwnBarrier().Close();
+  }
+
+  // One thread's end. It carries its addresses from step to step, which keeps the compiler from
+  // working them out again while other warps wait.
+  class Port {
+   public:
+    // The thread's own place is `offset` bytes into the message.
+    Port(Channel& channel, unsigned offset)
+        : place_(SharedAddress(channel.buffers_) + offset),
+          barrier_(SharedAddress(channel.buffers_) + kItems * sizeof(Item)) {}
+
+    // Writes to the thread's place in block `peer`, `item` items and `skip` bytes further on.
+    template <typename T, int N>
+    void Send(int group, const Pack<T, N>& values, int item = 0, int peer = 0, int skip = 0) const {
+      Reach::Send(values, Address(group, item) + skip, BarrierOf(group), peer);
+    }
+
+    // Every sender calls this after its last `Send`.
+    void Finish(int group, int bytes_sent = 0) const {
+      Reach::Finish(BarrierOf(group), bytes_sent);
+    }
+
+    void Wait(int group, int step) const { Reach::Wait(BarrierOf(group), step >> 1); }
+
+    template <typename T, int N>
+    Pack<T, N> Read(int group, int item = 0, int skip = 0) const {
+      return Pack<T, N>::LoadShared(Address(group, item) + skip);
+    }
+
+    void SwitchBuffersAfter(int step) {
+      const int jump = (step & 1 ? -kGroups : kGroups) * kBufferBytes;
+      place_ += jump, barrier_ += jump;
+    }
+
+   private:
+    uint32_t Address(int group, int item) const {
+      return place_ + group * kBufferBytes + item * int{sizeof(Item)};
+    }
+    uint32_t BarrierOf(int group) const { return barrier_ + group * kBufferBytes; }
+
+    uint32_t place_, barrier_;
+  };
+
+ private:
+  static constexpr int kBufferBytes = sizeof(Buffer);
+
+  Barrier OwnBarrier() const {
+    return {SharedAddress(&buffers_[threadIdx.x % 2][threadIdx.x / 2].barrier)};
+  }
+
+  Buffer buffers_[2][kGroups];
+};
+
+template <typename... Ports>
+void SwitchBuffersAfter(int group, int step, Ports&... ports) {
+  if (group == kGroups - 1) (ports.SwitchBuffersAfter(step), ...);
+}
+
+// One operand of a reduction: each block's part for each sequence.
+struct TotalTile {
+  float parts[kGroupSize][16];
+};
+using TotalChannel = Channel<WithinTeam, TotalTile, Most(kLayer.reduction_size, 1), kCellThreads>;
+
+inline TotalChannel& TotalsChannel(int reduction) {
+  constexpr int kBytes = ClusterLayout{kLayer, kTiling}.TotalBytes();
+  static_assert(kLayer.reductions == 0 || sizeof(TotalChannel) == kBytes);
+  return InSharedMemory<TotalChannel>(reduction * kBytes);
+}
+
+// Product `k`'s two channels: `operands` and `sums`.
+template <template <int> class Channels, int k>
+Channels<k>& SharedOf() {
+  constexpr ClusterLayout kLayout = {kLayer, kTiling};
+  constexpr int kStart = kLayout.SharedBytes(k);
+  static_assert(kStart + sizeof(Channels<k>) <= kLayout.SharedBytes(k + 1));
+  return InSharedMemory<Channels<k>>(kStart);
+}
+
+template <template <int> class Channels>
+void OpenChannels() {
+  ForEach<0, kLayer.reductions>([]<int r> { TotalsChannel(r).Open(); });
+  ForEach<0, kProducts>(
+      []<int k> { SharedOf<Channels, k>().operands.Open(), SharedOf<Channels, k>().sums.Open(); });
+  WithinTeam::Synchronize();
+}
+
+template <template <int> class Channels>
+void CloseChannels() {
+  ForEach<0, kLayer.reductions>([]<int r> { TotalsChannel(r).Close(); });
+  ForEach<0, kProducts>([]<int k> {
+    SharedOf<Channels, k>().operands.Close(), SharedOf<Channels, k>().sums.Close();
+  });
+}

@@ -1,0 +1,160 @@
+// A cluster's forward products. Each block sends its units' operands to every block, and
+// multiplies the whole operand by the weights of its own units.
+#pragma once
+
+#include "recurrence/cluster/totals.cuh"
+#include "recurrence/cluster/weights.cuh"
+#include "recurrence/roles.cuh"
+
+template <int k>
+struct Channels {
+  using Operands = Channel<WithinTeam, OperandTile, Weights<k>::kColumns + 1, kCellThreads>;
+  using Sums = Channel<WithinBlock, SumTile, Weights<k>::kParts * Weights<k>::kRows,
+                       Weights<k>::kBusyThreads>;
+  Operands operands;
+  Sums sums;
+};
+
+// A scaled operand goes to the product as float16. Finding a scale at each step would hold up the
+// product, so one scale is tried first. It serves while each block's largest is in this range.
+constexpr float kFixedScale = kIsScaled ? 0x1p10f : 1, kLeastOperand = 0x1p-20f, kMostOperand = 60;
+
+template <bool kScalesEachStep>
+struct Products {
+  template <int k>
+  class Link {
+    using W = Weights<k>;
+
+   public:
+    Link(const Arguments&, const Place& at, bool& has_left_range)
+        : at_(at), has_left_range_(has_left_range) {}
+
+    template <typename Function>
+    void Publish(int group, int step, Function operand) {
+      float values[kUnits], factor = kFixedScale;
+#pragma unroll
+      for (int u = 0; u < kUnits; ++u) values[u] = operand(0, u);
+      int bytes_sent = kBlocks * kUnits * sizeof(Operand);
+      if constexpr (kScalesEachStep) factor = PublishScale(group, values, bytes_sent);
+      const auto own = [&](int u) { return values[u] * factor; };
+      const auto pack = Pack<Operand, kPairing * kUnits>::Of(
+          [&](int u) { return kPairing == 1 ? own(u) : __shfl_sync(~0u, own(0), u, kPairing); });
+#pragma unroll
+      for (int first = 0; first < kBlocks; first += kPairing) {
+        // Each block starts with another peer, which spreads the traffic.
+        const unsigned n = first + threadIdx.x % kPairing;
+        if (n < kBlocks) operands_.Send(group, pack, 0, (BlockInTeam() + 1 + n) % kBlocks);
+      }
+      operands_.Finish(group, bytes_sent);
+      if (kIsScaled && !kScalesEachStep) CheckRange(group, values);
+      SwitchBuffersAfter(group, step, operands_, scales_);
+    }
+
+    template <typename Function>
+    void Collect(int group, int step, Function take) {
+      sums_.Wait(group, step);
+#pragma unroll
+      for (int gate = 0; gate < kLayer.products[k].gates; ++gate) {
+        float results[kUnits];
+        AddUp<W::kParts>(results, [&](int part) {
+          return sums_.template Read<float, kUnits>(group, part * W::kRows + gate * kBlockTiles);
+        });
+#pragma unroll
+        for (int u = 0; u < kUnits; ++u) take(gate, u, results[u]);
+      }
+      SwitchBuffersAfter(group, step, sums_);
+    }
+
+   private:
+    // The least that can be sent is 4 bytes, so threads with one unit pair up and share out the
+    // peers.
+    static constexpr int kPairing = kBlocks > 1 && kUnits == 1 ? 2 : 1;
+
+    float PublishScale(int group, const float (&values)[kUnits], int& bytes_sent) const {
+      float largest = 0;
+#pragma unroll
+      for (const float value : values) largest = MaxFiniteMagnitude(largest, value);
+      const Scale scale = Scale::For(at_.MaxOverSequence(largest));
+      if (at_.lane < kBlocks) {
+        scales_.Send(group, Pack<float, 1>{__float_as_uint(scale.inverse)}, 0, at_.lane);
+        bytes_sent += sizeof(float);
+      }
+      return scale.factor;
+    }
+
+    void CheckRange(int group, const float (&values)[kUnits]) {
+      float largest = 0;
+#pragma unroll
+      for (const float value : values) largest = fmaxf(largest, fabsf(value));
+      largest = at_.MaxOverSequence(largest);
+      has_left_range_ |= at_.HasSequence(group) &
+                         (((largest > 0) & (largest < kLeastOperand)) | (largest > kMostOperand));
+    }
+
+    const Place& at_;
+    bool& has_left_range_;
+    Channels<k>::Operands::Port operands_{
+        SharedOf<Channels, k>().operands,
+        OperandTile::Offset(at_.sequence, at_.unit / kPairing * kPairing)};
+    Channels<k>::Operands::Port scales_{SharedOf<Channels, k>().operands,
+                                        OperandTile::ScaleOffset(W::kColumns, at_.sequence) +
+                                            BlockInTeam() * OperandTile::kBlockScaleBytes};
+    Channels<k>::Sums::Port sums_{SharedOf<Channels, k>().sums,
+                                  SumTile::Offset(at_.sequence, at_.block_unit)};
+  };
+
+  template <int k>
+  class Multiplier {
+    using W = Weights<k>;
+
+   public:
+    static bool IsIdle() { return W::IsIdle(); }
+
+    explicit Multiplier(const Arguments& arguments) : weights_(arguments) {}
+
+    bool IsStreamed() const { return weights_.IsStreamed(); }
+
+    template <bool kStreams>
+    void Multiply(int group, int step) {
+      operands_.Wait(group, step);
+      weights_.template Multiply<kStreams, kScalesEachStep ? 1 : W::kWarpColumns>(
+          operands_, group,
+          [&](int column, int n) {
+            if (!kScalesEachStep) return 1 / kFixedScale;
+            const int skip = W::Column(column) / kBlockTiles * OperandTile::kBlockScaleBytes;
+            return scales_.template Read<float, kLaneSequences>(group, 0, skip)[n];
+          },
+          [&](int row, int n, auto value) {
+            sums_.Send(group, value, row, 0, n * sizeof(SumTile::lanes[0]));
+          });
+      sums_.Finish(group);
+      SwitchBuffersAfter(group, step, operands_, scales_, sums_);
+    }
+
+   private:
+    const W weights_;
+    Channels<k>::Operands::Port operands_{SharedOf<Channels, k>().operands, W::OperandOffset()};
+    Channels<k>::Operands::Port scales_{SharedOf<Channels, k>().operands,
+                                        OperandTile::ScaleOffset(W::kColumns, W::FirstSequence())};
+    Channels<k>::Sums::Port sums_{SharedOf<Channels, k>().sums, W::ForwardSumOffset()};
+  };
+
+  // Returns whether this thread met an operand that the fixed scale doesn't serve.
+  static bool Run(const Arguments& arguments) {
+    OpenChannels<Channels>();
+    bool has_left_range = false;
+    RunRoles<Link, Multiplier>(arguments, has_left_range);
+    return has_left_range;
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    Kernel(const __grid_constant__ Arguments arguments) {
+  const bool has_left_range = Products<false>::Run(arguments);
+  if constexpr (kIsScaled && kProducts > 0) {
+    if (!WithinTeam::Any(has_left_range)) return;
+    CloseChannels<Channels>();
+    Products<kIsScaled>::Run(arguments);
+  }
+  WithinTeam::Synchronize();  // a block's shared memory must outlive every send
+}

@@ -1,0 +1,59 @@
+// What each block of a cluster holds.
+#pragma once
+
+#include "recurrence/tiling.h"
+
+namespace jax_cudnn::recurrence {
+
+// A block's weights for one product, in tiles of 32 by 32, spread over its product warps.
+struct WeightTiles {
+  int rows, columns;
+  bool is_exact;
+  int lane_rows;  // With 3, a warp takes 8 units of all three gates, so that no warp is idle.
+
+  // Warps share out the rows. With few rows, or more columns than a warp can hold, they also halve
+  // the columns, and each sum has two parts. Exact products are worth every warp that they can use.
+  constexpr int Parts() const {
+    if (!is_exact) return columns % 2 == 0 && (rows < 4 || columns > 8) ? 2 : 1;
+    int parts = 1;
+    while (columns % (2 * parts) == 0 && 2 * parts * rows <= kProductWarps) parts *= 2;
+    return parts;
+  }
+  constexpr int WarpRows() const { return Ceiling(rows * Parts(), kProductWarps); }
+  constexpr int WarpColumns() const { return columns / Parts(); }
+  constexpr int BusyWarps() const { return rows / WarpRows() * Parts() * 4 / lane_rows; }
+};
+
+struct ClusterLayout {
+  Layer layer;
+  Tiling tiling;
+
+  // Forward, the rows are the block's gates and the columns are the whole operand. Backward, it is
+  // the same matrix, transposed.
+  constexpr WeightTiles Weights(int k) const {
+    const int own = layer.products[k].gates * tiling.block_units / 32, all = tiling.Units() / 32;
+    if (layer.is_backward) return {all, own, layer.is_exact, 4};
+    const bool is_by_gate = layer.is_exact && layer.products[k].gates == 3 && own <= 6;
+    return {own, all, layer.is_exact, is_by_gate ? 3 : 4};
+  }
+
+  // A reduction's channel: two steps' parts from up to 16 blocks, each with its barrier.
+  constexpr int TotalBytes() const {
+    return 2 * tiling.Groups() * (64 * tiling.GroupSize() * layer.reduction_size + 128);
+  }
+
+  // For the reductions and the first few products: two steps' operands, scales and sums, each with
+  // its barrier.
+  constexpr int SharedBytes(int products) const {
+    int bytes = layer.reductions * TotalBytes();
+    for (int k = 0; k < products; ++k) {
+      const WeightTiles tiles = Weights(k);
+      const int sequence_bytes =
+          64 * tiling.Width() * (tiles.columns + 1) + 128 * tiles.rows * tiles.Parts();
+      bytes += 2 * tiling.Groups() * (tiling.GroupSize() * sequence_bytes + 256);
+    }
+    return bytes;
+  }
+};
+
+}  // namespace jax_cudnn::recurrence

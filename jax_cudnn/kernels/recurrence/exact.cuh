@@ -1,0 +1,51 @@
+// Products with all of float32's digits and range. They are plain multiply-adds, since a tensor
+// core rounds its sums towards zero, which a long memory adds up.
+#pragma once
+
+#include "recurrence/product.cuh"
+
+// A lane's sums for `kRows` rows, over its own columns, for each sequence of a group.
+template <int kRows>
+class ExactSums {
+ public:
+  // Takes four more columns. `weights(row)` and `operands(sequence)` each give four floats.
+  template <typename Weights, typename Operands>
+  void Add(Weights weights, Operands operands) {
+    Pack<float, 4> values[kSlots];
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) values[slot] = operands(slot ^ FirstSequence());
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      const Pack<float, 4> own = weights(row);
+#pragma unroll
+      for (int i = 0; i < 4 * kSlots; ++i) {
+        float& sum = sums_[i % kSlots][row];
+        sum = fmaf(own[i / kSlots], values[i % kSlots][i / kSlots], sum);
+      }
+    }
+  }
+
+  // Adds up the four lanes that share these rows. Each keeps the sequences that an `mma` would
+  // leave it, and sends the others.
+  void AddOverLanes() {
+    ForEach<0, 2>([&]<int n> {
+      constexpr int kReach = 2 >> n, kKept = Least(kReach * kLaneSequences, kSlots);
+#pragma unroll
+      for (int i = 0; i < kKept * kRows; ++i) {
+        const float sent = sums_[(i / kRows + kKept) % kSlots][i % kRows];
+        sums_[i / kRows][i % kRows] += __shfl_xor_sync(~0u, sent, 8 * kReach);
+      }
+    });
+  }
+
+  // For the lane's sequence `n`. An idle sequence gets the sums of another.
+  float Total(int n, int row) const { return sums_[n % kSlots][row]; }
+
+ private:
+  static constexpr int kSlots = kTiling.GroupSequences();
+
+  // Each lane numbers the sequences from its own on, so that all keep and send the same registers.
+  static unsigned FirstSequence() { return ColumnLane() * kLaneSequences % kSlots; }
+
+  float sums_[kSlots][kRows] = {};
+};

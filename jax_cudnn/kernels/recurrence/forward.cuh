@@ -1,0 +1,113 @@
+// The cell warps' forward pass. Each step, they hand each stage its operands and add its results
+// to their sums, and then step their units.
+#pragma once
+
+#include "recurrence/forward_rows.cuh"
+
+template <typename Links>
+class Cells {
+ public:
+  Cells(const Arguments& arguments, const Place& at, Links& links)
+      : arguments_(arguments), at_(at), links_(links) {}
+
+  void Run() {
+    Rows::Inputs inputs[kGroups] = {};
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      if (at_.IsReal(group)) rows_.Load(group, inputs[group]);
+      PublishFirst(group, 0, inputs[group]);
+    }
+    for (int step = 0; step < arguments_.steps; ++step) {
+      rows_.AdvanceLoads();
+      Record records[kGroups];
+      ForEach<0, Cell::kStages>([&]<int s> {
+#pragma unroll
+        for (int group = 0; group < kGroups; ++group) {
+          // Only what lies from `Collect` to a `Publish` holds up the product warps.
+          Record& record = records[group];
+          if constexpr (s == 0) record = Prepare(group, step, inputs[group]);
+          Collect<s>(group, step, record);
+          if constexpr (s + 1 < Cell::kStages) {
+            Publish<s + 1>(group, step, record);
+          } else {
+            Finish(group, step, record, inputs[group]);
+          }
+        }
+      });
+      rows_.AdvanceStores();
+    }
+    states_.WriteOut(arguments_, at_);
+  }
+
+ private:
+  struct Record {
+    Cell::Point points[kUnits];
+    Flags::Step flags;
+  };
+
+  // Takes this step's inputs, and asks for the next one's.
+  Record Prepare(int group, int step, Rows::Inputs& inputs) const {
+    Record record = {.flags = rows_.FlagsOf(inputs)};
+#pragma unroll
+    for (int u = 0; u < kUnits; ++u) {
+      Cell::Point& point = record.points[u] = rows_.PointOf(group, u, inputs, states_);
+#pragma unroll
+      for (int n = 0; n < Cell::kStates; ++n)
+        point.old[n] = record.flags.IfReset(Cell::AfterReset(n), point.old[n]);
+#pragma unroll
+      for (int n = 0; n < Cell::kInputGates; ++n) point.sums[n] = ComputeNow(point.sums[n]);
+    }
+    if (at_.IsReal(group) && step + 1 < arguments_.steps) rows_.Load(group, inputs);
+    if (at_.IsReal(group) && step + 1 + kPrefetchSteps < arguments_.steps) rows_.Prefetch(group);
+    return record;
+  }
+
+  // It goes out at the end of the step before, and knows nothing yet of a skip or a reset.
+  void PublishFirst(int group, int step, const Rows::Inputs& inputs) {
+    Record record = {.flags = {.is_skipped = !at_.HasUnits()}};
+#pragma unroll
+    for (int u = 0; u < kUnits; ++u) record.points[u] = rows_.PointOf(group, u, inputs, states_);
+    Publish<0>(group, step, record);
+  }
+
+  template <int s>
+  void Publish(int group, int step, const Record& record) {
+    Cell::Stepped stepped[kUnits];
+#pragma unroll
+    for (int u = 0; u < kUnits; ++u) stepped[u] = Cell::Step(record.points[u]);
+    links_.template Get<s>().Publish(group, step, [&](int n, int u) {
+      const float operand = stepped[u].operands[Cell::StageAt(s).first_operand + n];
+      return s > 0 || kHasIdleUnits ? record.flags.IfSkipped(0, operand) : operand;
+    });
+  }
+
+  template <int s>
+  void Collect(int group, int step, Record& record) {
+    links_.template Get<s>().Collect(group, step, [&](int n, int u, float result) {
+      float& sum = record.points[u].sums[Cell::SumOf(s, n)];
+      const float added = Cell::StageAt(s).IsReduction() ? result : sum + result;
+      sum = s == 0 ? record.flags.IfReset(sum, added) : added;
+    });
+  }
+
+  void Finish(int group, int step, const Record& record, const Rows::Inputs& next) {
+    Cell::Stepped stepped[kUnits];
+#pragma unroll
+    for (int u = 0; u < kUnits; ++u) {
+      stepped[u] = Cell::Step(record.points[u]);
+#pragma unroll
+      for (int n = 0; n < Cell::kStates; ++n)
+        states_[group][u][n] = record.flags.IfSkipped(record.points[u].old[n], stepped[u].state[n]);
+    }
+    if (step + 1 < arguments_.steps) PublishFirst(group, step + 1, next);
+    if (!at_.IsReal(group)) return;
+    if (kLayer.has_skips && record.flags.is_skipped) return rows_.SaveZeros(group);
+    rows_.Save(group, record.points, stepped);
+  }
+
+  const Arguments& arguments_;
+  const Place& at_;
+  Links& links_;
+  States states_{arguments_, at_};
+  Rows rows_{arguments_, at_};
+};

@@ -1,0 +1,96 @@
+// What a cell thread reads and writes at each step of the forward pass.
+#pragma once
+
+#include "recurrence/states.cuh"
+
+class Rows {
+ public:
+  struct Inputs {
+    Pack<Input, kUnits> from_input[Cell::kInputGates];
+    Scalars<Cell::kScalars>::Loaded scalars;
+    Flags::Loaded flags;
+  };
+
+  Rows(const Arguments& arguments, const Place& at) : arguments_(arguments), at_(at) {
+    if (!at.IsReal(0)) return;
+    const float* biases = arguments.biases + Network(arguments) * kOwnSums * kHidden;
+#pragma unroll
+    for (int i = 0; i < kOwnSums * kUnits; ++i)
+      biases_[i % kUnits][i / kUnits] = biases[i / kUnits * kHidden + at.unit + i % kUnits];
+  }
+
+  void Load(int group, Inputs& inputs) const {
+#pragma unroll
+    for (int gate = 0; gate < Cell::kInputGates; ++gate)
+      inputs.from_input[gate] = from_input_.Load(group, gate);
+    scalars_.Load(group, inputs.scalars);
+    inputs.flags = flags_.Load(group);
+  }
+
+  void Prefetch(int group) const {
+    from_input_.Prefetch(group), scalars_.Prefetch(group), flags_.Prefetch(group);
+  }
+
+  void AdvanceLoads(int steps = 1) {
+    from_input_.Advance(steps), scalars_.Advance(steps), flags_.Advance(steps);
+  }
+
+  Flags::Step FlagsOf(const Inputs& inputs) const { return flags_.Decode(inputs.flags); }
+
+  // Before any stage.
+  Cell::Point PointOf(int group, int u, const Inputs& inputs, const States& states) const {
+    Cell::Point point = {};
+#pragma unroll
+    for (int n = 0; n < Cell::kSums; ++n) {
+      const float input = n < Cell::kInputGates ? inputs.from_input[n][u] : -0.f;
+      point.sums[n] = n < kOwnSums ? input + biases_[u][n] : input;
+    }
+    Copy<Cell::kStates>(states[group][u], point.old);
+    Copy<Cell::kScalars>(inputs.scalars, point.scalars);
+    Copy<Cell::kConstants>(constants_[group][u], point.constants);
+    return point;
+  }
+
+  void Save(int group, const Cell::Point (&at)[kUnits], const Cell::Stepped (&to)[kUnits]) const {
+    outputs_.Store(group, [&](int n, int u) { return to[u].outputs[n]; });
+    if (!kLayer.is_training) return;
+    SaveOldStates(group, [&](int n, int u) { return at[u].old[n]; });
+    sums_.Store(group, [&](int n, int u) { return at[u].sums[n]; });
+    if (at_.unit == 0)
+      totals_.Store(group, [&](int n, int) { return at[0].sums[Cell::kSums + n]; });
+  }
+
+  void SaveZeros(int group) const {
+    outputs_.StoreZeros(group);
+    if (!kLayer.is_training) return;
+    SaveOldStates(group, [](int, int) { return 0.f; });
+    sums_.StoreZeros(group);
+  }
+
+  void AdvanceStores(int steps = 1) {
+    outputs_.Advance(steps), old_states_.Advance(steps);
+    sums_.Advance(steps), totals_.Advance(steps);
+  }
+
+ private:
+  template <typename Function>
+  void SaveOldStates(int group, Function value) const {
+#pragma unroll
+    for (int n = 0; n < Cell::kStates; ++n) {
+      if (Cell::KeepsState(n)) old_states_[n].Store(group, [&](int, int u) { return value(n, u); });
+    }
+  }
+
+  const Arguments& arguments_;
+  const Place& at_;
+  float biases_[kUnits][Cell::kSums] = {};
+  const Constants constants_{arguments_, at_};
+
+  Flags flags_{arguments_, at_};
+  Scalars<Cell::kScalars> scalars_{arguments_.scalars, at_};
+  Sequence<Cell::kInputGates, Input> from_input_{arguments_.from_input, at_};
+  Sequences<Cell::kOutputs> outputs_{arguments_.outputs, at_};
+  Sequences<Cell::kStates> old_states_{arguments_.old_states, at_};
+  Sequence<kOwnSums> sums_{arguments_.sums, at_};
+  Scalars<Cell::kTotals> totals_{arguments_.totals, at_};
+};

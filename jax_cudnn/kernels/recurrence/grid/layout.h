@@ -1,0 +1,125 @@
+// What each block of a grid holds, and what its team keeps in global memory.
+#pragma once
+
+#include "recurrence/tiling.h"
+
+namespace jax_cudnn::recurrence {
+
+// Operands travel in words of 8 values. A chunk is 4 words for each of a group's 8 sequences.
+constexpr int kWordUnits = 8, kChunkWords = 4, kWordBytes = 16;
+constexpr int kChunkBytes = 8 * kChunkWords * kWordBytes;
+// A band is 16 rows of a matrix. Its sums for a group are in float32.
+constexpr int kBandRows = 16, kBandBytes = 512;
+// A tile of weights is one band by one chunk. Like a chunk's, its sizes are for 16 bits.
+constexpr int kTileRegisters = 8, kTileBytes = 4 * kTileRegisters * 32;
+
+// One product's share of a block. Its warps share out the block's chunks, and then its bands.
+struct GridProduct {
+  Tiling tiling;
+  Side operands, results;
+
+  constexpr int PlaneWords() const { return Ceiling(operands.units, kWordUnits); }
+  constexpr int Words() const { return operands.planes * PlaneWords(); }
+  constexpr int Chunks() const { return Ceiling(Words(), kChunkWords); }
+  constexpr int PlaneBands() const { return Ceiling(results.units, kBandRows); }
+
+  // Unsplit, a block reads all operands and finds the results of its own units. Split, it reads a
+  // few and finds a share of more results, which takes a second hop but far less traffic.
+  constexpr int Split() const { return operands.planes > 1 ? tiling.split : 1; }
+  constexpr int BlockChunks() const { return Ceiling(Chunks(), Split()); }
+  constexpr int BlockBands() const {
+    return Split() > 1 ? Ceiling(PlaneBands(), tiling.blocks / Split())
+                       : results.planes * tiling.block_units / kBandRows;
+  }
+
+  // Each sum has this many parts. The more there are, the fewer warps read the same chunk.
+  constexpr int Parts() const {
+    // An exact product holds a band's sums for all its sequences in every lane.
+    const int most = tiling.is_exact ? Least(128 / tiling.GroupSequences(), 64) : 64;
+    int parts = kProductWarps;
+    while (parts > 1 && (parts >= 2 * BlockChunks() || BlockBands() * parts > most)) parts /= 2;
+    return parts;
+  }
+  constexpr int WarpChunks() const { return Ceiling(BlockChunks(), Parts()); }
+  constexpr int WarpBands() const { return Ceiling(BlockBands(), kProductWarps / Parts()); }
+  constexpr int WarpTiles() const { return WarpBands() * WarpChunks(); }
+
+  // Where reading weights from shared memory bounds a step, each read serves two groups. Their
+  // operands are too many for the registers, so they come in stages.
+  constexpr int TurnGroups() const {
+    return !tiling.is_exact && tiling.Groups() == 4 && WarpTiles() >= 28 && WarpBands() <= 4 ? 2
+                                                                                             : 1;
+  }
+  constexpr int StageChunks() const { return TurnGroups() > 1 ? 2 : WarpChunks(); }
+
+  // A product thread's, for operands and sums. One stage travels while another is multiplied.
+  constexpr int WorkingRegisters() const {
+    if (tiling.is_exact) return 8 * WarpChunks() + (2 * WarpBands() + 6) * tiling.GroupSequences();
+    const int chunks = Least(2 * StageChunks(), WarpChunks());
+    return 4 * TurnGroups() * chunks + 4 * Most(TurnGroups() * WarpBands(), 4);
+  }
+
+  constexpr int SumBuffers() const { return Least(tiling.Groups(), 2); }
+  // In an exact product, a warp shows its operands to all its lanes.
+  constexpr int WarpOperandBytes() const {
+    return tiling.is_exact ? 4 * kWordUnits * kChunkWords * WarpChunks() * tiling.GroupSequences()
+                           : 0;
+  }
+  // For those, for the sums' parts, for operands on their way into words, and for barriers.
+  constexpr int WorkingBytes() const {
+    return kProductWarps * (WarpOperandBytes() + SumBuffers() * WarpBands() * kBandBytes) +
+           4 * tiling.GroupSize() * operands.planes * tiling.block_units + 128;
+  }
+
+  // One group's message of one step: its operands, and then its shares.
+  constexpr int OperandBytes() const { return Chunks() * kChunkBytes * tiling.Width(); }
+  constexpr int MessageBytes() const {
+    return OperandBytes() + (Split() > 1 ? Split() * PlaneBands() * kBandBytes : 0);
+  }
+};
+
+struct GridLayout {
+  Layer layer;
+  Tiling tiling;
+
+  constexpr GridProduct Product(int k) const {
+    return {tiling, layer.Operands(k), layer.Results(k)};
+  }
+
+  constexpr int FreeRegisters() const {
+    int working = 0;
+    for (int k = 0; k < layer.product_count; ++k)
+      working = Most(working, Product(k).WorkingRegisters());
+    return kThreadRegisters - working - kLoopRegisters - kProductRegisters * layer.product_count;
+  }
+
+  // A warp's tiles go to registers while there are any, and the rest to shared memory.
+  constexpr int HeldTiles(int k) const {
+    int room = FreeRegisters() / (kTileRegisters * tiling.Width());
+    for (int n = 0; n < k; ++n) room -= Product(n).WarpTiles();
+    return Most(Least(room, Product(k).WarpTiles()), 0);
+  }
+  constexpr int SharedTiles(int k) const { return Product(k).WarpTiles() - HeldTiles(k); }
+
+  // One group's message for one reduction: 8 bytes from each block, for each operand and sequence.
+  constexpr int TotalBytes() const { return 64 * tiling.blocks * layer.reduction_size; }
+
+  // These two are for the first few products. The reductions' mail comes before theirs.
+  constexpr int SharedBytes(int products) const {
+    int bytes = 0;
+    for (int k = 0; k < products; ++k)
+      bytes +=
+          Product(k).WorkingBytes() + SharedTiles(k) * kProductWarps * kTileBytes * tiling.Width();
+    return bytes;
+  }
+  constexpr int MailBytes(int products) const {
+    int bytes = 2 * tiling.Groups() * layer.reductions * TotalBytes();
+    for (int k = 0; k < products; ++k) bytes += 2 * tiling.Groups() * Product(k).MessageBytes();
+    return bytes;
+  }
+
+  // For counters, addresses, and weights on their way from shared memory.
+  static constexpr int kLoopRegisters = 24, kProductRegisters = 8;
+};
+
+}  // namespace jax_cudnn::recurrence

@@ -1,0 +1,97 @@
+// How the blocks of a grid hand each other values: through global memory, with no barrier or fence.
+//
+// Steps alternate between two slots. One bit of everything that is posted says on which lap it was,
+// and a reader polls until that bit is right. Data never touches the bit, so no NaN can stall it.
+// Two slots are enough, as no block can post step n + 2 until all have used step n.
+#pragma once
+
+#include "common/barrier.cuh"
+#include "recurrence/grid/words.cuh"
+
+constexpr GridLayout kLayout = {kLayer, kTiling};
+constexpr int kMostPolls = 1 << 24;
+
+// The mail starts with all bits set, which is the lap before the first.
+inline uint32_t LapOf(int step) { return step >> 1 & 1; }
+
+// A block's part of `N` results. Each gives up its last bit for the lap.
+template <int N>
+struct Share {
+  static Share Of(const float (&values)[N], uint32_t lap) {
+    Share share;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      share.bits[i] = lap | (kHasExactProducts ? WithLastBitClear(values[i])
+                                               : __float_as_uint(values[i]) & ~1u);
+    }
+    return share;
+  }
+
+  void Post(char* to) const {
+    static_assert(N == 4);
+    asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(bits[0]),
+                 "r"(bits[1]), "r"(bits[2]), "r"(bits[3]));
+  }
+
+  void Poll(const char* from) {
+    if constexpr (N == 1) {
+      asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];" : "=r"(bits[0]) : "l"(from));
+    } else {
+      asm volatile("ld.relaxed.gpu.global.v2.b32 {%0, %1}, [%2];"
+                   : "=r"(bits[0]), "=r"(bits[1])
+                   : "l"(from));
+    }
+  }
+
+  bool IsOfLap(uint32_t lap) const { return ((bits[0] & 1) == lap) & ((bits[N - 1] & 1) == lap); }
+
+  Pack<float, N> Values() const {
+    return Pack<float, N>::Of([&](int i) { return __uint_as_float(bits[i] & ~1u); });
+  }
+
+  uint32_t bits[N];
+};
+
+// Polls each letter that is still of the last lap, at `address(n)`, until the warp has them all.
+template <typename Letter, int N, typename Function>
+void AwaitAll(Letter (&letters)[N], uint32_t lap, Function address) {
+  TryUntil<kMostPolls>([&] {
+    bool has_all = true;
+#pragma unroll
+    for (int n = 0; n < N; ++n) has_all &= letters[n].IsOfLap(lap);
+    if (__all_sync(~0u, has_all)) return true;
+#pragma unroll
+    for (int n = 0; n < N; ++n) {
+      if (!letters[n].IsOfLap(lap)) letters[n].Poll(address(n));
+    }
+    return false;
+  });
+}
+
+// A team's messages for product `k`: the operands, and after them the shares.
+template <int k>
+class Mailbox {
+  static constexpr GridProduct kProduct = kLayout.Product(k);
+  static constexpr int kMessageBytes = kProduct.MessageBytes();
+  static constexpr int kTeamBytes = kLayout.MailBytes(kProducts), kStart = kLayout.MailBytes(k);
+  static constexpr int kOperandBytes = kProduct.OperandBytes();
+  static constexpr int kShareBytes = kProduct.PlaneBands() * kBandBytes;
+
+ public:
+  explicit Mailbox(const Arguments& arguments)
+      : start_(static_cast<char*>(arguments.mail) + blockIdx.x / kBlocks * kTeamBytes + kStart) {}
+
+  // `offset` bytes into a group's message.
+  char* At(int group, int step, unsigned offset) const {
+    return start_ + ((step & 1) * kGroups * kMessageBytes + offset) + group * kMessageBytes;
+  }
+
+  static unsigned WordOffset(unsigned sequence, unsigned word) {
+    return word / kChunkWords * kChunkBytes * kTiling.Width() +
+           (sequence * kChunkWords + word % kChunkWords) * kWordBytes;
+  }
+  static unsigned ShareOffset(unsigned share) { return kOperandBytes + share * kShareBytes; }
+
+ private:
+  char* start_;
+};

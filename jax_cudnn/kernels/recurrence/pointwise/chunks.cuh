@@ -1,0 +1,143 @@
+// For a cell that is affine in its one state. A block takes a few units of one sequence, in rounds.
+// In each, its threads take successive chunks of time. Each finds the map that its chunk makes of
+// the state, and then steps from what the earlier chunks' maps give.
+#pragma once
+
+#include "recurrence/pointwise/step.cuh"
+
+static_assert(Cell::kStates == 1);
+constexpr int kChunks = kChunkThreads / kBlockUnits;
+constexpr int kRun = Least(Most(48 / kStepValues, 2), 16), kRoundSteps = kChunks * kRun;
+
+// A chunk that starts from `start + d` ends at `end + slope * d`.
+struct alignas(16) Map {
+  float start, end, slope;
+};
+
+template <typename R>
+float SlopeOf(const R& rows, const typename R::Inputs& inputs, const States& any) {
+  Cell::Slopes slopes;
+  if constexpr (Cell::Stepped unused; kLayer.is_backward) {
+    rows.Linearize(0, 0, inputs, slopes, unused);
+  } else {
+    Cell::Linearize(rows.PointOf(0, 0, inputs, any), slopes);
+  }
+  Cell::Held held;
+  return Cell::Transpose(slopes, {.state = {1}}, held).old[0];
+}
+
+class Chunk {
+ public:
+  Chunk(const Arguments& arguments, const Place& at) : arguments_(arguments), at_(at) {}
+
+  void Run() {
+    States first(arguments_, at_);  // of a round
+    Rows::Inputs next[kRun] = {};
+    rows_.AdvanceLoads(number_ * kRun), rows_.AdvanceStores(number_ * kRun);
+    LoadRun(rows_, next, OwnSteps(arguments_.steps));
+    for (int left = arguments_.steps; left > 0; left -= kRoundSteps) {
+      count_ = OwnSteps(left);
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) run_[i] = next[i];
+      rows_.AdvanceLoads(kRoundSteps - kRun);
+      LoadRun(rows_, next, OwnSteps(left - kRoundSteps));
+
+      States own = first, last = first;
+      if (!FindByMaps(own, last)) FindInTurn(own = first, last = first);
+      StepAll<true>(own);
+      if (count_ > 0 && count_ <= kRun) own.WriteOut(arguments_, at_);
+      rows_.AdvanceStores(kRoundSteps - kRun);
+      first = last;
+    }
+    WriteOutSums(rows_, [&](float& sum) { return AddOverChunks(sum); });
+  }
+
+ private:
+  // How many lie at or after the start of this chunk, if so many do in its round.
+  int OwnSteps(int left) const { return at_.IsReal(0) ? left - number_ * kRun : 0; }
+
+  template <bool kSaves>
+  void StepAll(States& states) {
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      if (i < count_) Step<kSaves>(rows_, run_[i], states);
+    }
+  }
+
+  // Both start as the round's first state. They become this chunk's first, and the round's last.
+  // A slope is rounded alike in every chunk, which a long memory would add up. So maps from 0 give
+  // only a guess, from which the chunks step again.
+  bool FindByMaps(States& own, States& last) {
+    const float first = own[0][0][0];
+    float slope = 1;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      if (i < count_) slope *= SlopeOf(rows_, run_[i], own);
+    }
+    float& guess = own[0][0][0] = 0;
+    Compose<0>(first, slope, guess, last);
+    // Steps too small to move a large state can't correct a guess either, so it stays where it is.
+    if (fabsf(guess - first) <= 0x1p-13f * fabsf(first)) guess = first;
+    return __syncthreads_and(Compose<1>(first, slope, guess, last));
+  }
+
+  // Steps from `start`, and corrects it. Fails if errors would grow, or near float32's range, where
+  // a slope of 0 would not stop a NaN as a reset does.
+  template <int kPass>
+  bool Compose(float first, float slope, float& start, States& last) {
+    __shared__ Map maps[kChunks][kBlockUnits];
+    float& state = last[0][0][0] = start;
+    StepAll<false>(last);
+    maps[number_][at_.lane] = {start, state, slope};
+    __syncthreads();
+    bool is_safe = fabsf(slope) <= 2;
+    state = first;
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      if (chunk == number_) start = state;
+      const Map map = maps[chunk][at_.lane];
+      state = map.end + map.slope * (state - map.start);
+      is_safe &= fabsf(state) < 1e30f;
+    }
+    return is_safe;
+  }
+
+  // The same, with each chunk waiting for the one before.
+  void FindInTurn(States& own, States& last) {
+    __shared__ float handed[kBlockUnits];
+#pragma unroll 1
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      if (chunk == number_) {
+        own = last;
+        StepAll<false>(last);
+        handed[at_.lane] = last[0][0][0];
+      }
+      __syncthreads();
+      last[0][0][0] = handed[at_.lane];
+      __syncthreads();
+    }
+  }
+
+  // Says whether this thread is the one that has the total.
+  bool AddOverChunks(float& sum) const {
+    __shared__ float sums[kChunks][kBlockUnits];
+    __syncthreads();
+    sums[number_][at_.lane] = sum;
+    __syncthreads();
+    for (int chunk = 1; chunk < kChunks; ++chunk) sum += sums[chunk][at_.lane];
+    return number_ == 0;
+  }
+
+  const Arguments& arguments_;
+  const Place& at_;
+  const int number_ = threadIdx.x / kBlockUnits;
+  Rows rows_{arguments_, at_};
+  Rows::Inputs run_[kRun];
+  int count_;
+};
+
+extern "C" __global__ void __launch_bounds__(kChunkThreads)
+    Kernel(const __grid_constant__ Arguments arguments) {
+  const Place at(arguments);
+  Chunk(arguments, at).Run();
+}

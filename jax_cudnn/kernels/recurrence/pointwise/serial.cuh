@@ -1,0 +1,34 @@
+// Each thread steps one unit of one sequence, and waits for nothing but memory.
+#pragma once
+
+#include "recurrence/pointwise/step.cuh"
+
+// So many steps are on their way from memory while as many are stepped.
+constexpr int kRun = Least(Most(80 / kStepValues, 2), 32);
+
+extern "C" __global__ void __launch_bounds__(kCellThreads)
+    Kernel(const __grid_constant__ Arguments arguments) {
+  const Place at(arguments);
+  if (!at.IsReal(0)) return;
+  States states(arguments, at);
+  Rows rows(arguments, at);
+  Rows::Inputs now[kRun] = {}, next[kRun] = {};
+  int left = arguments.steps;
+  LoadRun(rows, now, left);
+  for (; left >= kRun; left -= kRun) {
+    LoadRun(rows, next, left - kRun);
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) Step<true>(rows, now[i], states);
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) now[i] = next[i];
+  }
+  // One copy of the step serves the few that remain.
+#pragma unroll 1
+  for (; left > 0; --left) {
+    Step<true>(rows, now[0], states);
+#pragma unroll
+    for (int i = 1; i < kRun; ++i) now[i - 1] = now[i];
+  }
+  states.WriteOut(arguments, at);
+  WriteOutSums(rows, [](float) { return true; });
+}

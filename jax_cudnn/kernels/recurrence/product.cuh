@@ -1,0 +1,58 @@
+// What every product is made of: a matrix in memory, a warp's lanes, and sums in a fixed order.
+#pragma once
+
+#include "recurrence/place.cuh"
+
+// A warp's lanes are 8 along a tile's rows by 4 along its columns. An `mma` fixes their order. In
+// an exact product, neighbours share their columns, since shared memory then serves them at once.
+inline unsigned RowLane() { return kHasExactProducts ? threadIdx.x % 8 : threadIdx.x % 32 / 4; }
+inline unsigned ColumnLane() { return kHasExactProducts ? threadIdx.x % 32 / 8 : threadIdx.x % 4; }
+
+// Each lane ends with the sums of one or two sequences.
+constexpr int kLaneSequences = kGroupSize / 4;
+
+// Product `k`'s matrix for this team, in which weights past the real widths are 0.
+template <int k>
+class Matrix {
+  static constexpr ProductShape kShape = kLayer.products[k];
+
+ public:
+  explicit Matrix(const Arguments& arguments)
+      : weights_(static_cast<const Element*>(arguments.weights[k]) +
+                 Network(arguments) * kShape.gates * kShape.result_units * kShape.operand_units) {}
+
+  // The weights to one unit of a gate, from `N` neighbouring units.
+  template <int N>
+  Pack<Element, N> Load(int gate, int to, int from) const {
+    const int index = (gate * kShape.result_units + to) * kShape.operand_units + from;
+    const bool is_real = (kShape.result_units == kTiling.Units() && !kIsGrid) ||
+                         (gate < kShape.gates && to < kShape.result_units);
+    const bool has_source =
+        (kShape.operand_units == kTiling.Units() && !kIsGrid) || from < kShape.operand_units;
+    return is_real && has_source ? *reinterpret_cast<const Pack<Element, N>*>(weights_ + index)
+                                 : Pack<Element, N>{};
+  }
+
+ private:
+  // A grid pads its tiles, even where every unit is real.
+  static constexpr bool kIsGrid = kTiling.exchange == Exchange::kGrid;
+
+  const Element* weights_;
+};
+
+// Adds up `part(0)` to `part(kParts - 1)`. Always in one order, so that results repeat bit for bit.
+template <int kParts, int N, typename Function>
+void AddUp(float (&total)[N], Function part) {
+  constexpr int kChains = kParts < 4 ? 1 : 2;
+  float chains[kChains][N];
+#pragma unroll
+  for (int n = 0; n < kParts; ++n) {
+    const Pack<float, N> values = part(n);
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      chains[n % kChains][i] = n < kChains ? values[i] : chains[n % kChains][i] + values[i];
+  }
+#pragma unroll
+  for (int i = 0; i < N; ++i)
+    total[i] = kChains == 1 ? chains[0][i] : chains[0][i] + chains[kChains - 1][i];
+}

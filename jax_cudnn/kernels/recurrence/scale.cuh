@@ -1,0 +1,29 @@
+// float16 has TF32's precision in half the registers. It serves float32 once scaled into its range.
+#pragma once
+
+#include "common/pack.cuh"
+
+constexpr bool kHasExactProducts = kLayer.is_exact;
+constexpr bool kIsScaled = kIsSame<Element, float> && !kHasExactProducts;
+using Operand = Conditional<kIsScaled, Half, Element>;
+
+// A power of two that brings a magnitude to [2^14, 2^15), and its inverse.
+struct Scale {
+  float factor = 1, inverse = 1;
+
+  static Scale For(float magnitude) {
+    const int exponent = max(__float_as_int(magnitude) >> 23, 15);
+    return {__int_as_float((268 - exponent) << 23), __int_as_float((exponent - 14) << 23)};
+  }
+};
+
+// Leaves out NaN and infinity, which no scale can hold and which must not cost the rest their
+// digits.
+inline float MaxFiniteMagnitude(float so_far, float value) {
+  return fmaxf(so_far, isinf(value) ? 0 : fabsf(value));
+}
+
+// Non-negative floats are ordered as their bits are.
+inline float MaxOverWarp(float magnitude) {
+  return __uint_as_float(__reduce_max_sync(~0u, __float_as_uint(magnitude)));
+}

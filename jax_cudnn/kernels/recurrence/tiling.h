@@ -1,0 +1,48 @@
+// How a layer is spread over blocks. The host solves for a tiling, and the kernels follow it.
+#pragma once
+
+#include "recurrence/arguments.h"
+
+namespace jax_cudnn::recurrence {
+
+// A block's first warps step the cells and move the data. The others only multiply.
+constexpr int kCellThreads = 128, kProductWarps = 8, kProductThreads = 32 * kProductWarps;
+constexpr int kThreads = kCellThreads + kProductThreads;
+constexpr int kThreadRegisters = 168;
+
+constexpr int Ceiling(int count, int each) { return (count + each - 1) / each; }
+constexpr int Least(int a, int b) { return a < b ? a : b; }
+constexpr int Most(int a, int b) { return a < b ? b : a; }
+
+// How a step's values reach the other blocks. A lone block is a cluster that any GPU has.
+// A cell with no stage needs none, and if it is affine a block's threads can share out the steps.
+enum class Exchange { kCluster, kGrid, kNone, kChunks };
+constexpr int kChunkThreads = 256;
+
+// A team of blocks serves a few sequences, for one direction of one set of weights. Its blocks
+// share out the units. The sequences form groups of 4 or 8, which take turns: while one is
+// multiplied, another is stepped or on its way. A cell thread owns a few units, of one sequence in
+// each group. Exact products cost the same for each sequence, so their lone group may be part full.
+struct Tiling {
+  Exchange exchange;
+  int blocks, block_units, sequences;
+  int split;  // how many blocks of a grid share out the operands of a product with several planes
+  bool is_exact = false;
+
+  constexpr int GroupSize() const {
+    if (exchange == Exchange::kGrid) return 8;
+    if (is_exact) return 4;
+    // A wide cluster's exchange is long enough to hide a second group.
+    return sequences > (blocks > 8 ? 4 : 8) ? sequences / 2 : sequences;
+  }
+  constexpr int Groups() const { return Ceiling(sequences, GroupSize()); }
+  constexpr int GroupSequences() const { return Least(sequences, GroupSize()); }
+  constexpr int SequenceLanes() const {
+    return exchange == Exchange::kChunks ? block_units : kCellThreads / GroupSize();
+  }
+  constexpr int ThreadUnits() const { return block_units / SequenceLanes(); }
+  constexpr int Width() const { return is_exact ? 2 : 1; }  // of operands and weights, in 16 bits
+  constexpr int Units() const { return blocks * block_units; }
+};
+
+}  // namespace jax_cudnn::recurrence
