@@ -10,16 +10,16 @@
 namespace jax_cudnn::recurrence {
 namespace {
 
-// What a kernel is put together from.
-struct Parts {
-  std::string exchange, cells, kernel;
+struct Variant {
+  std::string exchange;  // as `Exchange` spells it
+  std::string header;    // which defines the kernel
 };
 
-Parts PartsOf(Exchange exchange, const std::string& pass) {
-  if (exchange == Exchange::kGrid) return {"kGrid", pass, "grid/kernel"};
-  if (exchange == Exchange::kCluster) return {"kCluster", pass, "cluster/" + pass};
-  if (exchange == Exchange::kChunks) return {"kChunks", pass + "_rows", "pointwise/chunks"};
-  return {"kNone", pass + "_rows", "pointwise/serial"};
+Variant VariantOf(Exchange exchange, const std::string& pass) {
+  if (exchange == Exchange::kGrid) return {"kGrid", "grid/kernel"};
+  if (exchange == Exchange::kCluster) return {"kCluster", "cluster/" + pass};
+  if (exchange == Exchange::kChunks) return {"kChunks", "pointwise/chunks"};
+  return {"kNone", "pointwise/serial"};
 }
 
 }  // namespace
@@ -27,7 +27,7 @@ Parts PartsOf(Exchange exchange, const std::string& pass) {
 std::string Source(const Problem& problem, const Tiling& tiling) {
   const Layer layer = problem.ToLayer();
   const std::string pass = problem.is_backward ? "backward" : "forward";
-  const auto [exchange, cells, kernel] = PartsOf(tiling.exchange, pass);
+  const auto [exchange, header] = VariantOf(tiling.exchange, pass);
   std::ostringstream text;
   text << std::boolalpha << "#include \"recurrence/tiling.h\"\n#include \"common/types.cuh\"\n"
        << "using namespace jax_cudnn::recurrence;\n"
@@ -45,8 +45,7 @@ std::string Source(const Problem& problem, const Tiling& tiling) {
        << tiling.block_units << ", " << tiling.sequences << ", "
        << (problem.is_backward ? tiling.split : 1) << ", " << tiling.is_exact << "};\n";
   text << "#include \"recurrence/cell_math.cuh\"\n"
-       << problem.cell_source << "#include \"recurrence/" << cells << ".cuh\"\n"
-       << "#include \"recurrence/" << kernel << ".cuh\"\n";
+       << problem.cell_source << "#include \"recurrence/" << header << ".cuh\"\n";
   return text.str();
 }
 

@@ -4,6 +4,8 @@
 
 #include "recurrence/backward_rows.cuh"
 
+namespace backward {
+
 template <typename Links>
 class Cells {
  public:
@@ -147,3 +149,5 @@ class Cells {
   bool is_cut_off_[kGroups] = {};  // whether what the first stage gives back is to be dropped
   Rows rows_{arguments_, at_};
 };
+
+}  // namespace backward

@@ -1,7 +1,10 @@
 // What a cell thread reads and writes at each step of the backward pass.
 #pragma once
 
+#include "recurrence/roles.cuh"
 #include "recurrence/states.cuh"
+
+namespace backward {
 
 class Rows {
  public:
@@ -119,3 +122,7 @@ class Rows {
   Sequence<kLayer.finds_dscalars ? Cell::kScalars : 0> dscalars_{arguments_.dscalars, at_};
   Series<ProductGradients, kProducts> dfrom_products_{arguments_, at_};
 };
+
+static_assert(role::Rows<Rows>);
+
+}  // namespace backward

@@ -4,6 +4,8 @@
 
 #include "recurrence/forward_rows.cuh"
 
+namespace forward {
+
 template <typename Links>
 class Cells {
  public:
@@ -111,3 +113,5 @@ class Cells {
   States states_{arguments_, at_};
   Rows rows_{arguments_, at_};
 };
+
+}  // namespace forward

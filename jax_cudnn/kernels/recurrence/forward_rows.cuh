@@ -1,7 +1,10 @@
 // What a cell thread reads and writes at each step of the forward pass.
 #pragma once
 
+#include "recurrence/roles.cuh"
 #include "recurrence/states.cuh"
+
+namespace forward {
 
 class Rows {
  public:
@@ -94,3 +97,7 @@ class Rows {
   Sequence<kOwnSums> sums_{arguments_.sums, at_};
   Scalars<Cell::kTotals> totals_{arguments_.totals, at_};
 };
+
+static_assert(role::Rows<Rows>);
+
+}  // namespace forward

@@ -1,49 +1,59 @@
-// A block's two kinds of warp. The source has defined `Cells`, for one pass, and an exchange gives
-// these two for each product:
+// The roles from which a recurrence kernel is put together.
 //
-//   Link<k>        A cell thread's end. `Publish(group, step, operand)` sends `operand(plane, u)`
-//                  for its units, and `Collect(group, step, take)` waits for the product and calls
-//                  `take(plane, u, result)`. Each is called once for each group of each step.
-//   Multiplier<k>  A product warp's end, which holds weights. `Multiply<kStreams>(group, step)`
-//                  answers, and `IsStreamed()` says which of its two forms the weights need.
+// A pass (namespace `forward` or `backward`) supplies `Rows` and `Cells`. An exchange (namespace
+// `cluster` or `grid`) supplies a `Link` and a `Multiplier` for each product, and `Totals` for each
+// reduction. Neither side knows more of the other than these concepts say.
 #pragma once
 
-#include "recurrence/stages.cuh"
+#include "common/types.cuh"
 
-template <bool kStreams, template <int> class Multiplier>
-void MultiplyAll(const Arguments& arguments, Series<Multiplier, kProducts>& multipliers) {
-  for (int step = 0; step < arguments.steps; ++step) {
-    ForEach<0, kProducts>([&]<int n> {
-      constexpr int k = kLayer.is_backward ? kProducts - 1 - n : n;
-      if (kProducts > 1 && Multiplier<k>::IsIdle()) return;
-#pragma unroll
-      for (int group = 0; group < kGroups; ++group)
-        multipliers.template Get<k>().template Multiply<kStreams>(group, step);
-    });
-  }
-}
+namespace role {
 
-template <template <int> class Multiplier>
-void RunProducts(const Arguments& arguments) {
-  bool is_idle = true;
-  ForEach<0, kProducts>([&]<int k> { is_idle &= Multiplier<k>::IsIdle(); });
-  if (is_idle) return;
-  Series<Multiplier, kProducts> multipliers(arguments);
-  if constexpr (kIsScaled) {
-    // A loop of its own costs the usual one no registers.
-    bool streams = false;
-    ForEach<0, kProducts>([&]<int k> { streams |= multipliers.template Get<k>().IsStreamed(); });
-    if (streams) return MultiplyAll<true>(arguments, multipliers);
-  }
-  MultiplyAll<false>(arguments, multipliers);
-}
+template <typename A, typename B>
+concept Same = kIsSame<A, B>;
 
-// Each link is made from the arguments, the thread's place, and `more`.
-template <template <int> class Link, template <int> class Multiplier, typename... More>
-void RunRoles(const Arguments& arguments, More&... more) {
-  if (threadIdx.x >= kCellThreads) return RunProducts<Multiplier>(arguments);
-  const Place at(arguments);
-  using Links = StagesWith<Link>::Links;
-  Links links(arguments, at, more...);
-  Cells<Links>(arguments, at, links).Run();
-}
+// A cell thread's loads and stores. The two have their own cursors, because loads run ahead.
+template <typename T>
+concept Rows = requires(T rows, typename T::Inputs inputs, int group, int steps) {
+  rows.Load(group, inputs);
+  rows.Prefetch(group);
+  rows.FlagsOf(inputs);
+  rows.SaveZeros(group);
+  rows.AdvanceLoads(steps);
+  rows.AdvanceStores(steps);
+};
+
+// A cell thread's whole pass. It is built from the arguments, the thread's place and its links.
+template <typename T, typename... Given>
+concept Cells = requires(Given&... given) { T(given...).Run(); };
+
+// A cell thread's end of a stage. `Publish` sends `operand(plane, unit)` for the thread's units.
+// `Collect` waits for the stage, and calls `take(plane, unit, result)`. Each is called once for
+// each group of each step.
+template <typename T>
+concept Link = requires(T link, int group, int step, float (*operand)(int, int),
+                        void (*take)(int, int, float)) {
+  link.Publish(group, step, operand);
+  link.Collect(group, step, take);
+};
+
+// A product warp's end of a product, which holds the weights. `Multiply<kStreams>` answers one
+// `Publish`, and `IsStreamed` says which of its two forms the weights need. A warp that `IsIdle`
+// has no part in this product.
+template <typename T>
+concept Multiplier = requires(T multiplier, int group, int step) {
+  { T::IsIdle() } -> Same<bool>;
+  { multiplier.IsStreamed() } -> Same<bool>;
+  multiplier.template Multiply<false>(group, step);
+  multiplier.template Multiply<true>(group, step);
+};
+
+// Reduces `kSize` values over the blocks of a team. `Publish` sends this block's partial results,
+// and `Collect` waits for those of all blocks and combines them.
+template <typename T, int kSize>
+concept Totals = requires(T totals, int group, int step, float (&values)[kSize]) {
+  totals.Publish(group, step, values);
+  totals.Collect(group, step, values);
+};
+
+}  // namespace role

@@ -2,11 +2,7 @@
 #pragma once
 
 #include "recurrence/place.cuh"
-
-// An exchange defines this for reduction `s`, where the team has several blocks.
-// `Publish(group, step, parts)` sends the block's, and `Collect(group, step, totals)` combines all.
-template <int s>
-class Totals;
+#include "recurrence/roles.cuh"
 
 template <int s>
 struct Reduction {
@@ -26,9 +22,10 @@ struct Reduction {
 };
 
 // Gives every unit of a sequence the sums, or the maxima, of all their operands.
-template <int s>
+template <int s, template <int> class Totals>
 class Reducer {
   using R = Reduction<s>;
+  static_assert(role::Totals<Totals<s>, R::kSize>);
   static constexpr bool kIsIdle = kLayer.is_backward && R::kStage.kind == Stage::kMax;
 
  public:
@@ -90,15 +87,17 @@ class Keeper {
 };
 
 // The link of each stage, given that of each product.
-template <template <int> class Link>
+template <template <int> class Link, template <int> class Totals>
 struct StagesWith {
   template <int s, Stage::Kind kKind = Cell::StageAt(s).kind>
   struct Choose {
-    using Type = Conditional<kKind == Stage::kKeep, Keeper<s>, Reducer<s>>;
+    using Type = Conditional<kKind == Stage::kKeep, Keeper<s>, Reducer<s, Totals>>;
+    static_assert(role::Link<Type>);
   };
   template <int s>
   struct Choose<s, Stage::kProduct> {
     using Type = Link<Cell::StageAt(s).index>;
+    static_assert(role::Link<Type>);
   };
 
   template <int s>

@@ -2,9 +2,12 @@
 // transposed. That gives its share of every unit's result, which it sends to the unit's block.
 #pragma once
 
+#include "recurrence/backward.cuh"
 #include "recurrence/cluster/totals.cuh"
 #include "recurrence/cluster/weights.cuh"
-#include "recurrence/roles.cuh"
+#include "recurrence/warps.cuh"
+
+namespace cluster::backward {
 
 template <int k>
 struct Channels {
@@ -108,9 +111,12 @@ class Multiplier {
                                   W::SumOffset(Share() * kBlockTiles + W::Row(0) % kBlockTiles)};
 };
 
+}  // namespace cluster::backward
+
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     Kernel(const __grid_constant__ Arguments arguments) {
-  OpenChannels<Channels>();
-  RunRoles<Link, Multiplier>(arguments);
-  WithinTeam::Synchronize();  // a block's shared memory must outlive every send
+  using cluster::backward::Channels, cluster::backward::Link, cluster::backward::Multiplier;
+  cluster::OpenChannels<Channels>();
+  RunWarps<backward::Cells, Link, Multiplier, cluster::Totals>(arguments);
+  cluster::WithinTeam::Synchronize();  // a block's shared memory must outlive every send
 }

@@ -5,6 +5,8 @@
 #include "recurrence/cluster/layout.h"
 #include "recurrence/place.cuh"
 
+namespace cluster {
+
 // Who hears a thread's sends, and how a reader waits. This reaches the thread's own block.
 struct WithinBlock {
   template <typename Values>
@@ -176,3 +178,5 @@ void CloseChannels() {
     SharedOf<Channels, k>().operands.Close(), SharedOf<Channels, k>().sums.Close();
   });
 }
+
+}  // namespace cluster

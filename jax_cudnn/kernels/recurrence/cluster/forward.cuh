@@ -4,7 +4,10 @@
 
 #include "recurrence/cluster/totals.cuh"
 #include "recurrence/cluster/weights.cuh"
-#include "recurrence/roles.cuh"
+#include "recurrence/forward.cuh"
+#include "recurrence/warps.cuh"
+
+namespace cluster::forward {
 
 template <int k>
 struct Channels {
@@ -143,17 +146,20 @@ struct Products {
   static bool Run(const Arguments& arguments) {
     OpenChannels<Channels>();
     bool has_left_range = false;
-    RunRoles<Link, Multiplier>(arguments, has_left_range);
+    RunWarps<::forward::Cells, Link, Multiplier, Totals>(arguments, has_left_range);
     return has_left_range;
   }
 };
 
+}  // namespace cluster::forward
+
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     Kernel(const __grid_constant__ Arguments arguments) {
+  using cluster::WithinTeam, cluster::forward::Channels, cluster::forward::Products;
   const bool has_left_range = Products<false>::Run(arguments);
   if constexpr (kIsScaled && kProducts > 0) {
     if (!WithinTeam::Any(has_left_range)) return;
-    CloseChannels<Channels>();
+    cluster::CloseChannels<Channels>();
     Products<kIsScaled>::Run(arguments);
   }
   WithinTeam::Synchronize();  // a block's shared memory must outlive every send

@@ -4,6 +4,8 @@
 #include "recurrence/cluster/layout.h"
 #include "recurrence/product.cuh"
 
+namespace cluster {
+
 // 32 operands for each sequence of a group. A lane multiplies 8 of them.
 struct OperandTile {
   Operand values[kGroupSize][32];
@@ -92,3 +94,5 @@ class WarpTiles {
  private:
   static unsigned Warp() { return (threadIdx.x - kCellThreads) / 32; }
 };
+
+}  // namespace cluster

@@ -4,6 +4,8 @@
 #include "recurrence/cluster/channel.cuh"
 #include "recurrence/stages.cuh"
 
+namespace cluster {
+
 template <int s>
 class Totals {
   using R = Reduction<s>;
@@ -42,3 +44,5 @@ class Totals {
   const Place& at_;
   TotalChannel::Port port_;
 };
+
+}  // namespace cluster

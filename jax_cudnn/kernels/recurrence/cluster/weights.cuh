@@ -9,6 +9,8 @@
 #include "recurrence/exact.cuh"
 #include "recurrence/mma.cuh"
 
+namespace cluster {
+
 template <int kProduct>
 class QuickWeights : public WarpTiles<kProduct> {
   using Tiles = WarpTiles<kProduct>;
@@ -205,3 +207,5 @@ class ExactGateWeights : public WarpTiles<kProduct> {
 template <int k>
 using Weights = Conditional<WarpTiles<k>::kLaneRows == 3, ExactGateWeights<k>,
                             Conditional<kHasExactProducts, ExactWeights<k>, QuickWeights<k>>>;
+
+}  // namespace cluster

@@ -3,9 +3,13 @@
 // A split one's are shares, which are posted too.
 #pragma once
 
+#include "recurrence/backward.cuh"
+#include "recurrence/forward.cuh"
 #include "recurrence/grid/totals.cuh"
 #include "recurrence/grid/weights.cuh"
-#include "recurrence/roles.cuh"
+#include "recurrence/warps.cuh"
+
+namespace grid {
 
 // Addresses in the shared memory of product `k`.
 template <int k>
@@ -329,9 +333,14 @@ class Multiplier {
   Word words_[kTurnGroups * kStageChunks];
 };
 
+template <typename Links>
+using Cells = Conditional<kLayer.is_backward, backward::Cells<Links>, forward::Cells<Links>>;
+
+}  // namespace grid
+
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     Kernel(const __grid_constant__ Arguments arguments) {
-  ForEach<0, kProducts>([]<int k> { Room<k>::Open(); });
+  ForEach<0, kProducts>([]<int k> { grid::Room<k>::Open(); });
   __syncthreads();
-  RunRoles<Link, Multiplier>(arguments);
+  RunWarps<grid::Cells, grid::Link, grid::Multiplier, grid::Totals>(arguments);
 }

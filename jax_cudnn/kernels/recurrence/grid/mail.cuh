@@ -8,6 +8,8 @@
 #include "common/barrier.cuh"
 #include "recurrence/grid/words.cuh"
 
+namespace grid {
+
 constexpr GridLayout kLayout = {kLayer, kTiling};
 constexpr int kMostPolls = 1 << 24;
 
@@ -95,3 +97,5 @@ class Mailbox {
  private:
   char* start_;
 };
+
+}  // namespace grid

@@ -4,6 +4,8 @@
 #include "recurrence/grid/mail.cuh"
 #include "recurrence/product.cuh"
 
+namespace grid {
+
 // In bytes, where a sum lies in a run of bands. Two rows of two sequences lie together, as a lane
 // of an `mma` ends with them. Each pair of sequences is rotated, which spreads them over the banks.
 inline unsigned SumOffset(unsigned sequence, unsigned row) {
@@ -93,3 +95,5 @@ class WarpTiles {
 
   uint32_t shared_;
 };
+
+}  // namespace grid

@@ -4,6 +4,8 @@
 #include "recurrence/grid/mail.cuh"
 #include "recurrence/stages.cuh"
 
+namespace grid {
+
 // A value with all its bits, beside its lap.
 struct Part {
   void Post(char* to) const {
@@ -72,3 +74,5 @@ class Totals {
   const Place& at_;
   char* const start_;
 };
+
+}  // namespace grid

@@ -5,6 +5,8 @@
 #include "recurrence/grid/tiles.cuh"
 #include "recurrence/mma.cuh"
 
+namespace grid {
+
 template <int k>
 class QuickWeights : public WarpTiles<k> {
   using Tiles = WarpTiles<k>;
@@ -213,3 +215,5 @@ class ExactWeights : public WarpTiles<k> {
 
 template <int k>
 using Weights = Conditional<kHasExactProducts, ExactWeights<k>, QuickWeights<k>>;
+
+}  // namespace grid

@@ -4,6 +4,8 @@
 #include "recurrence/grid/layout.h"
 #include "recurrence/place.cuh"
 
+namespace grid {
+
 // As one 128-bit value, it is written and read whole.
 struct Bits {
   void Post(char* to) const {
@@ -156,3 +158,5 @@ struct ExactWord {
 };
 
 using Word = Conditional<kHasExactProducts, ExactWord, QuickWord>;
+
+}  // namespace grid

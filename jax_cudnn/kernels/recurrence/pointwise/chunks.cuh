@@ -5,6 +5,8 @@
 
 #include "recurrence/pointwise/step.cuh"
 
+namespace pointwise {
+
 static_assert(Cell::kStates == 1);
 constexpr int kChunks = kChunkThreads / kBlockUnits;
 constexpr int kRun = Least(Most(48 / kStepValues, 2), 16), kRoundSteps = kChunks * kRun;
@@ -14,7 +16,7 @@ struct alignas(16) Map {
   float start, end, slope;
 };
 
-template <typename R>
+template <role::Rows R>
 float SlopeOf(const R& rows, const typename R::Inputs& inputs, const States& any) {
   Cell::Slopes slopes;
   if constexpr (Cell::Stepped unused; kLayer.is_backward) {
@@ -136,8 +138,10 @@ class Chunk {
   int count_;
 };
 
+}  // namespace pointwise
+
 extern "C" __global__ void __launch_bounds__(kChunkThreads)
     Kernel(const __grid_constant__ Arguments arguments) {
   const Place at(arguments);
-  Chunk(arguments, at).Run();
+  pointwise::Chunk(arguments, at).Run();
 }

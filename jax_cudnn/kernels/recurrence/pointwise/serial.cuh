@@ -3,11 +3,16 @@
 
 #include "recurrence/pointwise/step.cuh"
 
+namespace pointwise {
+
 // So many steps are on their way from memory while as many are stepped.
 constexpr int kRun = Least(Most(80 / kStepValues, 2), 32);
 
+}  // namespace pointwise
+
 extern "C" __global__ void __launch_bounds__(kCellThreads)
     Kernel(const __grid_constant__ Arguments arguments) {
+  using namespace pointwise;
   const Place at(arguments);
   if (!at.IsReal(0)) return;
   States states(arguments, at);

@@ -1,12 +1,19 @@
-// One step of either pass of a cell with no stage, for one unit. The source has defined `Rows`, for
-// the pass. Backward, the states are their gradients.
+// One step of either pass of a cell with no stage, for one unit. Backward, the states are their
+// gradients.
 #pragma once
+
+#include "recurrence/backward_rows.cuh"
+#include "recurrence/forward_rows.cuh"
+
+namespace pointwise {
+
+using Rows = Conditional<kLayer.is_backward, backward::Rows, forward::Rows>;
 
 // What a thread loads for a step.
 constexpr int kStepValues =
     Cell::kSums + Cell::kScalars + (kLayer.is_backward ? Cell::kStates + Cell::kOutputs : 0);
 
-template <bool kSaves, typename R>
+template <bool kSaves, role::Rows R>
 void Step(R& rows, const typename R::Inputs& inputs, States& states) {
   if constexpr (kLayer.is_backward) {
     Cell::Slopes slopes;
@@ -27,7 +34,7 @@ void Step(R& rows, const typename R::Inputs& inputs, States& states) {
 }
 
 // Asks memory for the first `count` steps of a run.
-template <int kRun, typename R>
+template <int kRun, role::Rows R>
 void LoadRun(R& rows, typename R::Inputs (&run)[kRun], int count) {
 #pragma unroll
   for (int i = 0; i < kRun; ++i) {
@@ -36,7 +43,7 @@ void LoadRun(R& rows, typename R::Inputs (&run)[kRun], int count) {
 }
 
 // `total(sum)` may add other threads' sums to this one's, and says whether to write it.
-template <typename R, typename Function>
+template <role::Rows R, typename Function>
 void WriteOutSums(R& rows, Function total) {
   if constexpr (kLayer.is_backward && Cell::kConstants > 0) {
     bool writes;
@@ -44,3 +51,5 @@ void WriteOutSums(R& rows, Function total) {
     if (writes) rows.WriteOutSums();
   }
 }
+
+}  // namespace pointwise

@@ -1,0 +1,48 @@
+// Splits a block into cell warps and product warps, and runs each kind's loop over the steps.
+#pragma once
+
+#include "recurrence/roles.cuh"
+#include "recurrence/stages.cuh"
+
+template <bool kStreams, template <int> class Multiplier>
+void MultiplyAll(const Arguments& arguments, Series<Multiplier, kProducts>& multipliers) {
+  for (int step = 0; step < arguments.steps; ++step) {
+    ForEach<0, kProducts>([&]<int n> {
+      constexpr int k = kLayer.is_backward ? kProducts - 1 - n : n;
+      if (kProducts > 1 && Multiplier<k>::IsIdle()) return;
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group)
+        multipliers.template Get<k>().template Multiply<kStreams>(group, step);
+    });
+  }
+}
+
+template <template <int> class Multiplier>
+void RunProducts(const Arguments& arguments) {
+  bool is_idle = true;
+  ForEach<0, kProducts>([&]<int k> {
+    static_assert(role::Multiplier<Multiplier<k>>);
+    is_idle &= Multiplier<k>::IsIdle();
+  });
+  if (is_idle) return;
+  Series<Multiplier, kProducts> multipliers(arguments);
+  if constexpr (kIsScaled) {
+    // A loop of its own costs the usual one no registers.
+    bool streams = false;
+    ForEach<0, kProducts>([&]<int k> { streams |= multipliers.template Get<k>().IsStreamed(); });
+    if (streams) return MultiplyAll<true>(arguments, multipliers);
+  }
+  MultiplyAll<false>(arguments, multipliers);
+}
+
+// Each link is made from the arguments, the thread's place, and `more`.
+template <template <typename> class Cells, template <int> class Link,
+          template <int> class Multiplier, template <int> class Totals, typename... More>
+void RunWarps(const Arguments& arguments, More&... more) {
+  if (threadIdx.x >= kCellThreads) return RunProducts<Multiplier>(arguments);
+  const Place at(arguments);
+  using Links = StagesWith<Link, Totals>::Links;
+  static_assert(role::Cells<Cells<Links>, const Arguments, const Place, Links>);
+  Links links(arguments, at, more...);
+  Cells<Links>(arguments, at, links).Run();
+}
