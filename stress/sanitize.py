@@ -16,8 +16,8 @@ OPTIONS = (
     *("--report-api-errors", "no", "--target-processes", "application-only"),
     *("--error-exitcode", "1", "--print-limit", "5"),
     *("--launch-timeout", "0"),  # on busy cores, JAX takes longer to start than it would wait
-    # Every kernel that we compile at run time has this name. XLA's would take most of the time.
-    *("--kernel-name", "kne=Kernel"),
+    # Only the kernels that we compile at run time are checked. XLA's would take most of the time.
+    *("--kernel-name", "kns=recurrence_", "--kernel-name", "kns=depthwise_"),
 )
 
 

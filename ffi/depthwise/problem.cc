@@ -59,15 +59,19 @@ std::array<int, 22> Problem::Fields() const {
           form.has_residual, form.has_relu};
 }
 
-std::string Problem::Source() const {
+jit::Source Problem::Source() const {
+  const char* name = form.finds_y     ? "depthwise_forward"
+                     : !form.finds_dw ? "depthwise_input_gradient"
+                     : !form.finds_dx ? "depthwise_weight_gradient"
+                                      : "depthwise_gradients";
   std::string fields;
   for (const int field : Fields()) fields += Concat(field, ", ");
-  return Concat(Preamble(dtype), "constexpr Form kForm = {", fields, "};\n",
-                "#include \"depthwise/kernel.cuh\"\n");
+  return {name, Concat(Preamble(dtype), "constexpr Form kForm = {", fields, "};\n",
+                       "#include \"depthwise/kernel.cuh\"\n")};
 }
 
-std::string Problem::SourceOfTotal() const {
-  return Preamble(dtype) + "#include \"depthwise/total.cuh\"\n";
+jit::Source Problem::SourceOfTotal() const {
+  return {"depthwise_weight_gradient_sum", Preamble(dtype) + "#include \"depthwise/total.cuh\"\n"};
 }
 
 std::string Problem::ToString() const {

@@ -7,6 +7,7 @@
 
 #include "common/error.h"
 #include "depthwise/form.h"
+#include "jit/source.h"
 
 namespace jax_cudnn::depthwise {
 
@@ -18,8 +19,8 @@ struct Problem {
   // Refuses what the kernels can't run.
   void Check() const;
 
-  std::string Source() const;
-  std::string SourceOfTotal() const;
+  jit::Source Source() const;
+  jit::Source SourceOfTotal() const;  // of the kernel that adds up the shares of dw
 
   std::string ToString() const;
   std::string TilingName() const;

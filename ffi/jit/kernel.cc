@@ -32,13 +32,13 @@ class LaunchConfig : public cudaLaunchConfig_t {
   cudaLaunchAttribute attributes_[2] = {};
 };
 
-cudaKernel_t Load(const std::string& source, const std::string& target, cudaStream_t stream) {
-  const auto cubin = Compile(source, target);
+cudaKernel_t Load(const Source& source, const std::string& target, cudaStream_t stream) {
+  const auto cubin = Compile(source.Text(), target);
   if (stream) JC_CHECK(cudaStreamSynchronize(stream));
   cudaLibrary_t library;
   cudaKernel_t function;
   JC_CHECK(cudaLibraryLoadData(&library, cubin->data(), nullptr, nullptr, 0, nullptr, nullptr, 0));
-  JC_CHECK(cudaLibraryGetKernel(&function, library, "Kernel"));
+  JC_CHECK(cudaLibraryGetKernel(&function, library, source.name.c_str()));
   // These also load the code, which the first launch would otherwise do.
   cudaFuncAttributes own;
   JC_CHECK(cudaFuncGetAttributes(&own, function));
@@ -69,10 +69,10 @@ int Architecture() {
          DeviceAttribute(cudaDevAttrComputeCapabilityMinor);
 }
 
-Kernel::Kernel(const std::string& source, const std::string& target, cudaStream_t stream) {
+Kernel::Kernel(const Source& source, const std::string& target, cudaStream_t stream) {
   static std::mutex mutex;
   static auto& loaded = *new std::map<std::pair<int, std::string>, cudaKernel_t>;
-  const auto key = std::pair(CurrentDevice(), target + source);
+  const auto key = std::pair(CurrentDevice(), target + source.Text());
   std::unique_lock lock(mutex);
   if (!loaded.contains(key)) {
     lock.unlock();  // other devices must go on launching

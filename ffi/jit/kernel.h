@@ -5,6 +5,8 @@
 
 #include <string>
 
+#include "jit/source.h"
+
 namespace jax_cudnn::jit {
 
 struct Grid {
@@ -16,13 +18,13 @@ int CurrentDevice();
 int DeviceAttribute(cudaDeviceAttr attribute);  // of the current device
 int Architecture();                             // of the current device, such as 90
 
-// The function named `Kernel` in some source. It stays loaded for good, since a graph of XLA's may
+// The kernel that a source defines. It stays loaded for good, since a graph of XLA's may
 // launch it at any later time.
 class Kernel {
  public:
   // For the current device. Loading first waits for `stream`, if there is one, lest it deadlock
   // with a collective that is still queued there.
-  Kernel(const std::string& source, const std::string& target, cudaStream_t stream);
+  Kernel(const Source& source, const std::string& target, cudaStream_t stream);
 
   // How many of the grid's clusters the device runs at once. It may be 0.
   int ResidentClusters(const Grid& grid) const;

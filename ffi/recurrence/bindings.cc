@@ -51,7 +51,12 @@ void Expose(nb::module_ module) {
     return least;
   });
   module.def("solve", Solve);
-  module.def("source", Source);
+  module.def("source", [](const Problem& problem, const Tiling& tiling) {
+    return SourceOf(problem, tiling).Text();
+  });
+  module.def("kernel_name", [](const Problem& problem, const Tiling& tiling) {
+    return SourceOf(problem, tiling).name;
+  });
 }
 
 }  // namespace jax_cudnn::recurrence

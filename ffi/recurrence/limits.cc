@@ -39,7 +39,8 @@ Limits Measure(cudaStream_t stream) {
                    0};
   if (architecture < kOldestArchitecture) return limits;
   // Asking for all of a block's shared memory keeps a second block off its multiprocessor.
-  const jit::Kernel probe("extern \"C\" __global__ void Kernel() {}", limits.target, stream);
+  const jit::Source empty = {"occupancy_probe", "extern \"C\" __global__ void JC_KERNEL_NAME() {}"};
+  const jit::Kernel probe(empty, limits.target, stream);
   limits.resident_blocks = LargestGrid(probe, limits.shared_bytes);
   limits.resident_clusters = {jit::DeviceAttribute(cudaDevAttrMultiProcessorCount)};
   if (!jit::DeviceAttribute(cudaDevAttrClusterLaunch)) return limits;

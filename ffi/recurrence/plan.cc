@@ -11,23 +11,24 @@ namespace jax_cudnn::recurrence {
 namespace {
 
 struct Variant {
+  std::string name;      // which ends the kernel's name
   std::string exchange;  // as `Exchange` spells it
   std::string header;    // which defines the kernel
 };
 
 Variant VariantOf(Exchange exchange, const std::string& pass) {
-  if (exchange == Exchange::kGrid) return {"kGrid", "grid/kernel"};
-  if (exchange == Exchange::kCluster) return {"kCluster", "cluster/" + pass};
-  if (exchange == Exchange::kChunks) return {"kChunks", "pointwise/chunks"};
-  return {"kNone", "pointwise/serial"};
+  if (exchange == Exchange::kGrid) return {"grid", "kGrid", "grid/kernel"};
+  if (exchange == Exchange::kCluster) return {"cluster", "kCluster", "cluster/" + pass};
+  if (exchange == Exchange::kChunks) return {"chunks", "kChunks", "pointwise/chunks"};
+  return {"pointwise", "kNone", "pointwise/serial"};
 }
 
 }  // namespace
 
-std::string Source(const Problem& problem, const Tiling& tiling) {
+jit::Source SourceOf(const Problem& problem, const Tiling& tiling) {
   const Layer layer = problem.ToLayer();
   const std::string pass = problem.is_backward ? "backward" : "forward";
-  const auto [exchange, header] = VariantOf(tiling.exchange, pass);
+  const auto [name, exchange, header] = VariantOf(tiling.exchange, pass);
   std::ostringstream text;
   text << std::boolalpha << "#include \"recurrence/tiling.h\"\n#include \"common/types.cuh\"\n"
        << "using namespace jax_cudnn::recurrence;\n"
@@ -46,12 +47,12 @@ std::string Source(const Problem& problem, const Tiling& tiling) {
        << (problem.is_backward ? tiling.split : 1) << ", " << tiling.is_exact << "};\n";
   text << "#include \"recurrence/cell_math.cuh\"\n"
        << problem.cell_source << "#include \"recurrence/" << header << ".cuh\"\n";
-  return text.str();
+  return {Concat("recurrence_", pass, "_", name), text.str()};
 }
 
 Plan::Plan(const Problem& problem, const Limits& limits, cudaStream_t stream)
     : tiling_(Solve(limits, problem)),
-      kernel_(Source(problem, tiling_), limits.target, stream),
+      kernel_(SourceOf(problem, tiling_), limits.target, stream),
       teams_(Narrow(Teams(problem, tiling_), "the number of teams")),
       resident_teams_(ResidentTeams(limits, tiling_)),
       shared_bytes_(SharedBytes(problem.ToLayer(), tiling_)) {

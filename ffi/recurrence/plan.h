@@ -8,7 +8,8 @@
 
 namespace jax_cudnn::recurrence {
 
-std::string Source(const Problem& problem, const Tiling& tiling);
+// The kernel is named for its pass and exchange, as in "recurrence_forward_cluster".
+jit::Source SourceOf(const Problem& problem, const Tiling& tiling);
 
 class Plan {
  public:

@@ -7,7 +7,7 @@
 constexpr bool kFilters = kForm.finds_y || kForm.finds_dx, kFindsDw = kForm.finds_dw;
 
 extern "C" __global__ void __launch_bounds__(kForm.Threads(), kForm.blocks)
-    Kernel(const __grid_constant__ Arguments arguments) {
+    JC_KERNEL_NAME(const __grid_constant__ Arguments arguments) {
   constexpr unsigned kSlabs = kForm.Slabs(), kLanes = kForm.lanes, kTeams = kForm.teams;
   constexpr int kThreadChannels = kVector * kForm.Turns();
   const unsigned slab = blockIdx.x % kSlabs, crew = blockIdx.x / kSlabs;

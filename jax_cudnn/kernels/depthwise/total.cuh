@@ -5,7 +5,7 @@
 #include "depthwise/form.h"
 
 extern "C" __global__ void __launch_bounds__(Shares::kLanes* Shares::kTeams)
-    Kernel(const __grid_constant__ Shares given) {
+    JC_KERNEL_NAME(const __grid_constant__ Shares given) {
   __shared__ float sums[Shares::kTeams][Shares::kLanes];
   const int lane = threadIdx.x % Shares::kLanes, team = threadIdx.x / Shares::kLanes;
   const int index = blockIdx.x * Shares::kLanes + lane;

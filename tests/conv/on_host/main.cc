@@ -1,9 +1,11 @@
 // Follows a pass's source. Its arguments are the batch, the sizes of x and y, and the crews. It
 // reads the handler's operands, and writes its results.
 
-#define Kernel Total
+constexpr auto kPass = JC_KERNEL_NAME;
+
+#undef JC_KERNEL_NAME
+#define JC_KERNEL_NAME Total
 #include "depthwise/total.cuh"
-#undef Kernel
 
 // Each array has an allocation of its own, for a sanitizer, and starts as NaN.
 void* Fresh(size_t bytes) { return memset(malloc(bytes), 0xff, bytes); }
@@ -37,7 +39,7 @@ int main(int, char** words) {
     a.dx = Fresh(x_bytes);
     a.shares = static_cast<float*>(Fresh(sizeof(float) * crews * kTaps * kChannels));
   }
-  Launch<Kernel>(crews * kForm.Slabs(), kForm.Threads(), a);
+  Launch<kPass>(crews * kForm.Slabs(), kForm.Threads(), a);
   if (kForm.finds_y) fwrite(a.y, 1, y_bytes, stdout);
   if (kForm.finds_dx) fwrite(a.dx, 1, x_bytes, stdout);
   if (kForm.finds_dw) {

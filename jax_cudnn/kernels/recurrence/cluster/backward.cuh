@@ -114,7 +114,7 @@ class Multiplier {
 }  // namespace cluster::backward
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    Kernel(const __grid_constant__ Arguments arguments) {
+    JC_KERNEL_NAME(const __grid_constant__ Arguments arguments) {
   using cluster::backward::Channels, cluster::backward::Link, cluster::backward::Multiplier;
   cluster::OpenChannels<Channels>();
   RunWarps<backward::Cells, Link, Multiplier, cluster::Totals>(arguments);

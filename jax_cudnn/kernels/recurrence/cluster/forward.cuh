@@ -154,7 +154,7 @@ struct Products {
 }  // namespace cluster::forward
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    Kernel(const __grid_constant__ Arguments arguments) {
+    JC_KERNEL_NAME(const __grid_constant__ Arguments arguments) {
   using cluster::WithinTeam, cluster::forward::Channels, cluster::forward::Products;
   const bool has_left_range = Products<false>::Run(arguments);
   if constexpr (kIsScaled && kProducts > 0) {

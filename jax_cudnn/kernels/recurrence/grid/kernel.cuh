@@ -339,7 +339,7 @@ using Cells = Conditional<kLayer.is_backward, backward::Cells<Links>, forward::C
 }  // namespace grid
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    Kernel(const __grid_constant__ Arguments arguments) {
+    JC_KERNEL_NAME(const __grid_constant__ Arguments arguments) {
   ForEach<0, kProducts>([]<int k> { grid::Room<k>::Open(); });
   __syncthreads();
   RunWarps<grid::Cells, grid::Link, grid::Multiplier, grid::Totals>(arguments);

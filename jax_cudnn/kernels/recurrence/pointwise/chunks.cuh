@@ -141,7 +141,7 @@ class Chunk {
 }  // namespace pointwise
 
 extern "C" __global__ void __launch_bounds__(kChunkThreads)
-    Kernel(const __grid_constant__ Arguments arguments) {
+    JC_KERNEL_NAME(const __grid_constant__ Arguments arguments) {
   const Place at(arguments);
   pointwise::Chunk(arguments, at).Run();
 }

@@ -11,7 +11,7 @@ constexpr int kRun = Least(Most(80 / kStepValues, 2), 32);
 }  // namespace pointwise
 
 extern "C" __global__ void __launch_bounds__(kCellThreads)
-    Kernel(const __grid_constant__ Arguments arguments) {
+    JC_KERNEL_NAME(const __grid_constant__ Arguments arguments) {
   using namespace pointwise;
   const Place at(arguments);
   if (!at.IsReal(0)) return;
