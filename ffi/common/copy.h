@@ -22,7 +22,7 @@ struct Copies {
     if (copy.to && copy.from && copy.bytes) list[count++] = copy;
   }
   void Launch(cudaStream_t stream) const;
-  // Otherwise the first launch would.
+  // Loads the kernel, which its first launch would otherwise do.
   static void LoadKernel();
 
   Copy list[kMost] = {};

@@ -7,7 +7,7 @@
 
 namespace jax_cudnn {
 
-// A map that knows which entry was used longest ago.
+// A map that knows its least recently used entry.
 template <typename Key, typename Value>
 class LruCache {
  public:

@@ -16,7 +16,7 @@ OutOfMemory NoRoomFor(size_t bytes) {
 
 }  // namespace
 
-// The pool takes ten seconds to refuse, so it is not asked for as much again in every run.
+// The pool takes ten seconds to refuse, so a refused size is not requested again in every run.
 struct Memory::Refusal {
   size_t bytes = std::numeric_limits<size_t>::max();
   Backoff backoff;

@@ -7,7 +7,7 @@ namespace jax_cudnn {
 // waits belongs to the first stage: in the second it could deadlock with another GPU's collective.
 enum class Stage { kInitialize, kExecute };
 
-// That of this thread's last call on cuDNN. A run begins where it goes back to initializing.
+// The stage of this thread's last call on cuDNN. A run begins when it returns to `kInitialize`.
 inline thread_local Stage last_stage = Stage::kExecute;
 
 }  // namespace jax_cudnn

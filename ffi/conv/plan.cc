@@ -55,7 +55,7 @@ void Plan::Prepare(CudnnCall& call) {
   Choose(call);
 }
 
-// Only when something has gone wrong since `Prepare` does this choose again.
+// This chooses an engine again only if something has gone wrong since `Prepare`.
 void Plan::Run(CudnnCall& call, const Addresses& at) {
   if (!chosen_) Prepare(call);
   for (;;) {
@@ -130,7 +130,7 @@ void Plan::Audit(CudnnCall& call, Candidate& candidate) {
   }
 }
 
-// The audit that a full GPU may still have room for.
+// A smaller audit, for which a full GPU may still have room.
 bool Plan::IsWrongOnOneExample(CudnnCall& call, const Candidate& candidate) const {
   if (problem_.x[0] == 1) return false;
   Problem example = problem_;

@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kAxes = Probe::kAxes, kThreads = 256;
 constexpr float kMagnitude = 0.25f;  // of each operand, which keeps long sums inside float16
-// Of a sum and its typical size together. Rounding to bfloat16 takes a quarter of it at most.
+// The error is relative to a sum plus its typical size. bfloat16's rounding uses a quarter at most.
 constexpr float kTolerance = 1.f / 64;
 constexpr int64_t kProductBudget = int64_t{1} << 28, kFewestSamples = 64, kMostSamples = 1 << 16;
 

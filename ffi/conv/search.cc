@@ -55,7 +55,7 @@ void Plan::Search(CudnnCall& call) {
   candidates_.sort([](const auto& a, const auto& b) { return a.milliseconds < b.milliseconds; });
 }
 
-// Nothing stands for all.
+// An empty optional means that no engine is ruled out.
 Plan::Families Plan::ScreenFamilies(CudnnCall& call) const {
   const Problem part = PartOf(problem_);
   if (part == problem_) return std::nullopt;

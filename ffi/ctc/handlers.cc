@@ -9,11 +9,11 @@
 namespace jax_cudnn::ctc {
 namespace {
 
-// Told of fewer labels, cuDNN writes past the end of its shared memory.
+// If cuDNN is told of fewer labels than this, it writes past the end of its shared memory.
 constexpr int kFewestLabels = 15;
 constexpr int kMostLabels = 2047, kMostDeterministicLabels = 255;
-// cuDNN fails from 65,536 of either. Well before that, our own kernel is faster on so many
-// sequences, and so many frames give a loss that it must redo anyway.
+// cuDNN fails at 65,536 sequences or frames. Well before that, our own kernel is faster on many
+// sequences, and many frames give a loss that it must redo anyway.
 constexpr int kMostSequences = 1024, kMostFrames = 16384;
 
 struct Problem {

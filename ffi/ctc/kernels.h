@@ -31,7 +31,7 @@ void Pack(const Batch& batch, const Packed& packed, cudaStream_t stream);
 void Rescue(const Batch& batch, bool takes_all, double* workspace, cudaStream_t stream);
 size_t RescueWorkspaceBytes(const Batch& batch);
 
-// Otherwise their first launches would.
+// Loads the kernels, which their first launches would otherwise do.
 void LoadKernels();
 
 }  // namespace jax_cudnn::ctc

@@ -10,10 +10,10 @@ namespace jax_cudnn::depthwise {
 
 class Plan {
  public:
-  // For the current device. `stream` is waited for if a kernel has to be loaded.
+  // Builds the plan for the current device. If a kernel must be loaded, this waits for `stream`.
   Plan(const Problem& problem, cudaStream_t stream);
 
-  // For dw, `arguments.shares` has room for `most_shares`.
+  // If the pass computes dw, `arguments.shares` must hold `most_shares` partial sums.
   void Launch(const Arguments& arguments, void* dw, int64_t most_shares, cudaStream_t stream) const;
 
  private:

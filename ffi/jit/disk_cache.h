@@ -1,4 +1,4 @@
-// Keeps compiled kernels from one process to the next. Whatever goes wrong, it is only a miss.
+// Keeps compiled kernels from one process to the next. Any failure counts as a cache miss.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,8 @@ namespace jax_cudnn::jit {
 
 class DiskCache {
  public:
-  // An empty `folder` keeps nothing. Past `most_bytes`, the entries used longest ago go.
+  // An empty `folder` keeps nothing. Past `most_bytes`, the least recently used entries are
+  // removed.
   DiskCache(std::filesystem::path folder, uintmax_t most_bytes)
       : folder_(std::move(folder)), most_bytes_(most_bytes) {}
 

@@ -22,8 +22,8 @@ int Architecture();                             // of the current device, such a
 // launch it at any later time.
 class Kernel {
  public:
-  // For the current device. Loading first waits for `stream`, if there is one, lest it deadlock
-  // with a collective that is still queued there.
+  // Loads the kernel on the current device. It first waits for `stream`, if there is one, because
+  // loading could deadlock with a collective that is still queued there.
   Kernel(const Source& source, const std::string& target, cudaStream_t stream);
 
   // How many of the grid's clusters the device runs at once. It may be 0.
@@ -32,7 +32,7 @@ class Kernel {
   // The kernel's only parameter is `*arguments`.
   void Launch(const Grid& grid, const void* arguments, cudaStream_t stream) const;
 
-  // For a kernel with no parameter. Returns whether the launch was accepted.
+  // Launches a kernel that has no parameter, and returns whether the launch was accepted.
   bool TryLaunch(const Grid& grid, cudaStream_t stream) const;
 
  private:

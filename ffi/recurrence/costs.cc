@@ -9,7 +9,7 @@
 namespace jax_cudnn::recurrence {
 namespace {
 
-// Fitted on an H200, within 13%.
+// This was fitted on an H200, and is within 13% there.
 float InCluster(const Layer& layer, const Tiling& tiling, int k) {
   struct Cost {
     float fixed, per_tile, per_unit, per_peer_sequence, second_group, per_unit_of_second_group;
@@ -63,7 +63,7 @@ float ExactlyInGrid(const Layer& layer, const Tiling& tiling, int k) {
 }  // namespace
 
 float StepMicroseconds(const Layer& layer, const Tiling& tiling, int unit_registers) {
-  // These two are estimates. Past this many registers, a thread's units spill.
+  // `kMostRegisters` and `hop` are estimates. Past this many registers, a thread's units spill.
   constexpr float kMostRegisters = 192;
   const int cells = tiling.ThreadUnits() * tiling.Groups();
   const float crowding = std::max(1.f, cells * unit_registers / kMostRegisters);

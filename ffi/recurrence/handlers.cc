@@ -85,7 +85,7 @@ class Pass {
     }
   }
 
-  // The last result is the mail.
+  // Takes the last result, which is the mail, and runs the pass.
   void Run() {
     const int64_t mail_bytes = ShapeOf(call_.Result(results_taken_), "mail", 2)[0] * kMailRow;
     void* mail = Next(Role::kResult, "mail", DataType::U32, {mail_bytes / kMailRow, kMailRow / 4});
@@ -110,7 +110,7 @@ class Pass {
     return buffer.untyped_data();
   }
 
-  // A call leaves out an array of which its cell has none.
+  // Returns null for an empty array, which the call leaves out.
   float* Floats(Role role, const char* name, const Shape& shape) {
     if (shape.back() == 0) return nullptr;
     return static_cast<float*>(Next(role, name, DataType::F32, shape));
@@ -137,9 +137,8 @@ class Pass {
 
 }  // namespace
 
-// From `(from_input, *weights, flags, biases, *states, scalars, constants)` to `(*outputs,
-// *states)`, and in training also `(sums, totals, *the old states that are kept)`, and last the
-// mail.
+// From `(from_input, *weights, flags, biases, *states, scalars, constants)` to `(*outputs, *states,
+// *residuals, mail)`. Only training has residuals: `(sums, totals, *some old states)`.
 void Forward(Call& call) {
   Pass pass(call, /*is_backward=*/false);
   pass.TakeFromInput();

@@ -19,7 +19,8 @@ std::mutex mutex;
 auto& pretended = *new std::optional<Limits>;
 auto& measured = *new std::map<int, Limits>;
 
-// A process that has only a part of the GPU is refused sooner than the device's attributes say.
+// Finds the largest cooperative launch by trying. A process that has only a part of the GPU gets
+// fewer blocks than the device's attributes say.
 int LargestGrid(const jit::Kernel& probe, int shared_bytes) {
   if (!jit::DeviceAttribute(cudaDevAttrCooperativeLaunch)) return 0;
   Stream stream;
@@ -65,7 +66,7 @@ Limits CurrentLimits(cudaStream_t stream) {
 }
 
 Limits LimitsOf(int ordinal) {
-  // On a thread of its own, which leaves the caller's current device alone.
+  // A separate thread measures, so that the caller's current device doesn't change.
   const auto measure = [ordinal] {
     JC_CHECK(cudaSetDevice(ordinal));
     return CurrentLimits(nullptr);

@@ -1,4 +1,4 @@
-// What a device has room for.
+// The resources of a device that limit the choice of a tiling.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -17,12 +17,12 @@ struct Limits {
   int resident_blocks;
 };
 
-// Of the current device. They are measured once, for which `stream` is waited for.
+// Returns the current device's limits. The first call measures them, and waits for `stream`.
 Limits CurrentLimits(cudaStream_t stream);
 
 Limits LimitsOf(int ordinal);
 
-// For tests and benchmarks: from now on, every device is taken for this smaller one.
+// For tests and benchmarks: from now on, every device is treated as having these smaller limits.
 void Pretend(const Limits& limits);
 
 }  // namespace jax_cudnn::recurrence

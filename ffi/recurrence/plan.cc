@@ -41,7 +41,7 @@ jit::Source SourceOf(const Problem& problem, const Tiling& tiling) {
        << layer.product_count << ", {";
   for (const auto& [gates, operand_units, result_units] : problem.products)
     text << "{" << gates << ", " << operand_units << ", " << result_units << "}, ";
-  // Forward, no product has several planes to split.
+  // A forward product's operand has one plane, so it is never split.
   text << "}};\nconstexpr Tiling kTiling = {Exchange::" << exchange << ", " << tiling.blocks << ", "
        << tiling.block_units << ", " << tiling.sequences << ", "
        << (problem.is_backward ? tiling.split : 1) << ", " << tiling.is_exact << "};\n";

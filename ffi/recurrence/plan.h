@@ -13,7 +13,7 @@ jit::Source SourceOf(const Problem& problem, const Tiling& tiling);
 
 class Plan {
  public:
-  // For the current device. `stream` is waited for if the kernel has to be loaded.
+  // Returns the plan for the current device. If the kernel must be loaded, this waits for `stream`.
   static Plan For(const Problem& problem, cudaStream_t stream);
 
   // A grid's blocks wait for each other, so it runs as many teams at a time as the device and

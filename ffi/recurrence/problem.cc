@@ -3,7 +3,7 @@
 namespace jax_cudnn::recurrence {
 namespace {
 
-// Far more than any chip holds. They keep the layouts' arithmetic within 32 bits.
+// These limits are far above what any GPU holds. They keep the layouts' arithmetic within 32 bits.
 constexpr int kMostHidden = 1 << 14, kMostGates = 32, kMostReductions = 32;
 
 }  // namespace

@@ -19,7 +19,7 @@ using Products = std::vector<std::array<int64_t, 3>>;
 Layer LayerOf(int64_t hidden, const Products& products, int64_t reductions, int64_t reduction_size,
               bool is_exact);
 
-// All that its kernel and launch depend on. It is also the key of its plan.
+// Everything that a kernel and its launch depend on. It is also the key of the plan.
 struct Problem {
   int64_t members, batch, directions, hidden;
   Products products;
@@ -39,7 +39,7 @@ struct Problem {
   std::string ToString() const;
 };
 
-// `source` is a handler's call, or the same attributes given ahead of it.
+// `source` is a handler's call, or the same attributes as Python gives them ahead of the call.
 template <typename Source>
 Problem ReadProblem(const Source& source, int64_t members, int64_t batch) {
   const auto count = [&](const std::string& name) {

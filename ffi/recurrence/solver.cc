@@ -45,7 +45,7 @@ bool Fits(const Limits& limits, Layer layer, const Tiling& tiling) {
   });
 }
 
-// Each spreads the same work over more blocks than the one before.
+// Each of these spreads the same work over more blocks than the one before.
 std::vector<Tiling> PointwiseTilings(const Layer& layer) {
   std::vector<Tiling> tilings = {{Exchange::kNone, Ceiling(layer.hidden, 32), 32, 4, 1}};
   for (const int units : {32, 16, 8})
@@ -75,7 +75,7 @@ int64_t Teams(const Problem& problem, const Tiling& tiling) {
 
 int ResidentTeams(const Limits& limits, const Tiling& tiling) {
   if (tiling.exchange == Exchange::kGrid) return limits.resident_blocks / tiling.blocks;
-  // The blocks of the others wait for no other block.
+  // The blocks of a pointwise tiling never wait for each other, so any positive number will do.
   return tiling.exchange == Exchange::kCluster ? limits.resident_clusters[tiling.blocks - 1] : 1;
 }
 
@@ -86,7 +86,7 @@ int64_t Waves(const Limits& limits, const Tiling& tiling, int64_t networks, int6
 
 std::vector<Tiling> Tilings(const Limits& limits, const Layer& layer) {
   if (!layer.HasStages() && !limits.resident_clusters.empty()) return PointwiseTilings(layer);
-  // Exact products cost the same for each sequence, so they also come in small and odd numbers.
+  // An exact product's cost grows with each sequence, so small and odd counts are worth having too.
   const auto counts = [&](std::vector<int> always, std::vector<int> if_exact) {
     if (layer.is_exact) always.insert(always.end(), if_exact.begin(), if_exact.end());
     return always;

@@ -12,11 +12,11 @@ namespace jax_cudnn::recurrence {
 
 std::string NameOf(const Tiling& tiling);
 
-// Those with which a device can run both passes of a layer.
+// Lists the tilings with which a device can run both passes of a layer.
 std::vector<Tiling> Tilings(const Limits& limits, const Layer& layer);
 
-// The one that should finish first. It is estimated, not timed: tilings differ in their rounding,
-// and results must repeat bit for bit.
+// Picks the tiling that should finish first. It estimates instead of timing, because tilings round
+// differently and results must repeat bit for bit.
 Tiling Solve(const Limits& limits, const Problem& problem);
 
 int SharedBytes(const Layer& layer, const Tiling& tiling);

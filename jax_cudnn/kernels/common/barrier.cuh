@@ -11,7 +11,8 @@ T& InSharedMemory(int offset) {
   return *reinterpret_cast<T*>(memory + offset);
 }
 
-// No wait is endless. This many tries take seconds at the least, where a step takes a microsecond.
+// Traps after `kMostTries`, so that no wait is endless. The callers' limits take seconds at least,
+// whereas a step takes a microsecond.
 template <int kMostTries, typename Function>
 void TryUntil(Function succeeds) {
 #pragma unroll 1
@@ -20,7 +21,8 @@ void TryUntil(Function succeeds) {
   }
 }
 
-// It completes a round whenever enough threads have arrived. Only a round's parity can be told.
+// An `mbarrier`. It completes a phase whenever enough threads have arrived. A waiting thread can
+// see only the phase's parity.
 struct Barrier {
   static constexpr int kBytes = 8, kMostTries = __CUDA_ARCH__ >= 900 ? 1 << 26 : 1 << 30;
 
@@ -28,7 +30,7 @@ struct Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals));
   }
 
-  // Lets it be opened again.
+  // This must come before the barrier is initialized again.
   void Close() const { asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(address)); }
 
   void Arrive() const {
@@ -47,7 +49,7 @@ struct Barrier {
 
   bool HasCompleted(int round) const { JC_ASK("test_wait.parity.shared::cta"); }
 
-  // These two may doze, and leave their turns to other warps.
+  // These two may suspend the thread for a while, which lets other warps run.
   bool CompletesSoon(int round) const { JC_ASK("try_wait.parity.shared::cta"); }
   bool CompletesSoonAcrossBlocks(int round) const {
     JC_ASK("try_wait.parity.acquire.cluster.shared::cta");

@@ -10,7 +10,7 @@ struct alignas(N * sizeof(T) < 4 ? 4 : N * sizeof(T)) Pack {
   static constexpr int kBytes = N * sizeof(T), kWords = (kBytes + 3) / 4;
   uint32_t words[kWords];
 
-  // Volatile, so that the compiler doesn't sink a load that is meant to run a step ahead.
+  // The load is volatile, so that the compiler doesn't delay one that is meant to run a step ahead.
   static Pack Load(const T* from) {
     Pack pack;
     uint32_t* w = pack.words;
@@ -31,7 +31,8 @@ struct alignas(N * sizeof(T) < 4 ? 4 : N * sizeof(T)) Pack {
   }
 
 #define JC_IF(operand) "{.reg .pred p; setp.ne.b32 p, %" #operand ", 0; @p "
-  // Zeros unless `condition`. A branch would keep the loads around it from overlapping.
+  // Returns zeros unless `condition` holds. The load is predicated, because a branch would keep the
+  // loads around it from overlapping.
   static Pack LoadIf(bool condition, const T* from) {
     Pack pack = {};
     uint32_t *w = pack.words, on = condition;
@@ -67,7 +68,7 @@ struct alignas(N * sizeof(T) < 4 ? 4 : N * sizeof(T)) Pack {
   }
 #undef JC_IF
 
-  // Rounds `value(0)` to `value(N - 1)`.
+  // Packs `value(0)` to `value(N - 1)`, each rounded to T.
   template <typename Function>
   static Pack Of(Function value) {
     Pack pack;
@@ -95,7 +96,8 @@ struct alignas(N * sizeof(T) < 4 ? 4 : N * sizeof(T)) Pack {
     }
   }
 
-  // By address, since nvcc 13.0 can hang on a pointer into shared memory that a loop carries.
+  // Takes an address, because nvcc 13.0 can hang on a pointer into shared memory that a loop
+  // carries.
   static Pack LoadShared(uint32_t from) {
     Pack pack;
     uint32_t* w = pack.words;

@@ -44,7 +44,7 @@ void Copy(const float* from, float* to) {
   for (int n = 0; n < kCount; ++n) to[n] = from[n];
 }
 
-// A `T<n>` for each n below `kCount`, all made from the same arguments.
+// A tuple with a `T<n>` for each n below `kCount`, all built from the same arguments.
 template <template <int> class T, int kCount>
 struct Series : Series<T, kCount - 1> {
   template <typename... Given>

@@ -1,4 +1,4 @@
-// Finds a tile of y from x, or one of dx from dy.
+// Computes a tile of y from x, or a tile of dx from dy.
 #pragma once
 
 #include "depthwise/patch.cuh"

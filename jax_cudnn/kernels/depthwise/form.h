@@ -22,14 +22,15 @@ struct Axis {
   int window, stride, dilation, before;
   int tile;  // outputs
 
-  // Only one input in so many is read at all.
+  // The spacing of the inputs that some window reads. Those in between are never read.
   constexpr int Gap() const { return CommonFactor(stride, dilation); }
   constexpr int Phases() const { return dilation / Gap(); }
   constexpr int Step() const { return stride / Gap(); }
 
   constexpr Range OwnOutputs() const { return {0, tile}; }
   constexpr Range InputsRead() const { return {0, (tile - 1) * Step() + window}; }
-  // Those whose gradients it finds. They start as late as leaves none before the first tiles.
+  // The inputs whose gradients the tile computes. They start as late as they can, without leaving
+  // any input before the first tiles.
   constexpr Range OwnInputs() const {
     const int slack = before + dilation - Gap() - (Phases() - 1) * stride;
     return {int(DivideDown(slack, dilation)), tile * Step()};
@@ -47,15 +48,15 @@ struct Axis {
   }
 };
 
-// Each channel of the weights joins a channel of x to one of y. Where either has fewer, neighbours
-// share one.
+// Each channel of the weights joins a channel of x to one of y. If x or y has fewer channels,
+// neighbouring weights share one.
 struct Form {
   Axis rows, columns;
   int x_channels, y_channels;
   // A thread takes `vector` channels of one tile at a time. A block has `teams` of `lanes` threads,
   // and each team has tiles of its own.
   int vector, lanes, teams;
-  int blocks;  // that must fit in a multiprocessor, which limits the registers
+  int blocks;  // This many must fit in a multiprocessor, which limits the registers.
   bool finds_y, finds_dx, finds_dw;
   bool has_bias, has_residual, has_relu;
 
@@ -66,9 +67,9 @@ struct Form {
   constexpr int Summands() const {
     return finds_y ? Channels() / y_channels : finds_dx ? Channels() / x_channels : 1;
   }
-  // One thread takes all of those, a vector at a time.
+  // One thread adds up all of those, in this many turns of one vector each.
   constexpr int Turns() const { return DivideUp(Summands(), vector); }
-  // Blocks that lie side by side across the channels. They make a crew.
+  // The number of blocks that together cover the channels. Such a set of blocks is a crew.
   constexpr int Slabs() const { return DivideUp(Channels() / (vector * Turns()), lanes); }
 
   constexpr long long Tiles(Axis axis, long long inputs, long long outputs) const {
@@ -90,7 +91,7 @@ struct Arguments {
   unsigned all_tiles;
 };
 
-// For the kernel that adds up the shares.
+// The arguments of the kernel that adds up the shares.
 struct Shares {
   static constexpr int kLanes = 16, kTeams = 16;
 

@@ -24,9 +24,9 @@ class Gradient {
     });
   }
 
-  // Where a tile overhangs dy, `Add` multiplies x by zeros, and so may carry a NaN or an
-  // infinity to a tap that never meets it. Guarding each product would cost every call, so instead
-  // a tap that has come out as NaN is added up again, with care.
+  // Where a tile overhangs dy, `Add` multiplies x by zeros, which may carry a NaN or an infinity to
+  // a tap that never meets it. Guarding each multiplication would slow every call, so a tap that
+  // has come out as NaN is instead computed again with bounds checks.
   template <typename ForEachTile>
   void RecountNans(ForEachTile for_each_tile) {
     float probe = 0;

@@ -7,7 +7,7 @@
 constexpr int kVector = kForm.vector, kChannels = kForm.Channels(), kTaps = kForm.Taps();
 constexpr int kRowStep = kForm.rows.Step(), kColumnStep = kForm.columns.Step();
 
-// A lone value serves all of a vector's channels.
+// A single value is broadcast to all of a vector's channels.
 template <int kCount>
 float Channel(const Pack<Element, kCount>& values, int v) {
   return values[v % kCount];
@@ -31,7 +31,8 @@ struct Tile {
   int channel;                    // of the weights
 };
 
-// Positions count from its corner. Those outside the image read as zeros, and are not written.
+// A rectangle of an image, indexed from its corner. Positions outside the image read as zeros, and
+// are not written.
 template <bool kIsInput, Range kRowRange, Range kColumnRange>
 class Patch {
  public:
@@ -91,7 +92,7 @@ class Patch {
     return origin * kScale + kOffset;
   }
 
-  // A position before the start wraps around to one past the end.
+  // A negative position wraps around to a huge one, so one comparison checks both ends.
   bool Holds(int down, int across) const {
     return left_ + across < (top_ + down < size_.rows ? size_.columns : 0);
   }

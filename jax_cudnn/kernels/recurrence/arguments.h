@@ -3,13 +3,14 @@
 
 namespace jax_cudnn::recurrence {
 
-// The most units that one thread moves at once. Every width must be a multiple of it.
+// A thread loads or stores up to this many units at once, so every width must be a multiple of it.
 constexpr int kUnitAlignment = 4;
 constexpr int kMostStates = 6, kMostProducts = 4, kMostOutputs = 8;
 
 enum Flag { kSkip = 1, kReset = 2 };
 
-// What a product takes or gives for one sequence: the layer's first `units`, in a few planes.
+// The shape of a product's operand or result for one sequence: a few planes, each of which has the
+// layer's first `units`.
 struct Side {
   int planes, units;
 };
@@ -38,18 +39,19 @@ struct Layer {
   constexpr Side Gates(int k) const { return {products[k].gates, products[k].result_units}; }
 };
 
-// For M sets of weights, T steps, B sequences, D directions and H units. What is no `float` is in
-// the layer's element type. Arrays that a pass doesn't use are null.
+// The shapes are for M sets of weights, T steps, B sequences, D directions and H units. An array
+// that isn't declared as `float` has the layer's element type. Arrays that a pass doesn't use are
+// null.
 struct Arguments {
   int steps, batch;
   int first_team;                      // of this launch
-  void* mail;                          // the grid exchange's, with all bits set
+  void* mail;                          // a grid's mailboxes, which start with all bits set
   const void* weights[kMostProducts];  // [M, D, gates, result units, operand units]
   const void* flags;                   // [M, T, B, D], a byte each
   // [M, D, B, H]: the states that a pass starts from and ends with, or backward their gradients.
   const float* first_states[kMostStates];
   float* last_states[kMostStates];
-  // The backward pass reads or writes the gradient of each of these four.
+  // In the backward pass, these four point to the gradients of the arrays that they name.
   void* from_input;                   // [M, T, B, D, input gates, H]: the input's product
   void* from_product[kMostProducts];  // the same for each of the cell's, if its gradient differs
   float* biases;                      // [M, D, sums, H]; its gradient is [M, D, B, sums, H]
@@ -57,7 +59,7 @@ struct Arguments {
   const float *scalars, *constants;   // [M, T, B, D, scalars] and [M, D, B, constants, H]
   void* dscalars;                     // [M, T, B, D, scalars, H]: each unit's share
   float* dconstants;
-  // What training keeps of each step.
+  // What a training forward pass saves of each step for the backward pass.
   void* sums;                     // [M, T, B, D, sums, H]
   float* totals;                  // [M, T, B, D, totals]
   void* old_states[kMostStates];  // [M, T, B, D, H]; only those that a gradient needs

@@ -25,7 +25,7 @@ class Cells {
         constexpr int s = Cell::kStages - 1 - n;
 #pragma unroll
         for (int group = 0; group < kGroups; ++group) {
-          // Only what lies from a `Collect` to `Publish` holds up the product warps.
+          // The product warps wait only for the code between a `Collect` and `Publish`.
           Record& record = records[group];
           if constexpr (n == 0) {
             record = Prepare(group, step, inputs[group]);
@@ -63,14 +63,15 @@ class Cells {
     Flags::Step flags;
   };
 
-  // A step's gradients, less what its first stage gives back while the next step begins.
+  // A step's gradients, without the part that comes through its first stage. That part arrives
+  // during the next step.
   struct Unfinished {
     Cell::Point dat[kUnits];
     Cell::Held held[kUnits];
     Flags::Step flags;
   };
 
-  // Takes this step's inputs, and asks for the next one's.
+  // Linearizes this step from its inputs, and starts to load those of the next.
   Record Prepare(int group, int step, Rows::Inputs& inputs) const {
     Record record = {.flags = rows_.FlagsOf(inputs)};
 #pragma unroll
@@ -81,7 +82,8 @@ class Cells {
     return record;
   }
 
-  // A stage's sums have their gradients once the operands of all later stages do.
+  // The gradients of a stage's sums are valid once those of all later stages' operands have
+  // arrived.
   static Unfinished Transpose(const Record& record) {
     Unfinished result = {.flags = record.flags};
 #pragma unroll
@@ -113,7 +115,7 @@ class Cells {
     for (int u = 0; u < kUnits; ++u) {
       Copy<Cell::kStates>(gradients_[group][u], last.dat[u].old);
       Cell::TransposeFirst(last.held[u], dto[u], last.dat[u]);
-      // Only the first state of a cell with flags reaches its first stage.
+      // In a cell with flags, only the first state feeds the first stage.
       float& first = last.dat[u].old[0];
       if (kHasFlags) first = Select(is_cut_off_[group], gradients_[group][u][0], first);
       Copy<Cell::kStates>(last.dat[u].old, gradients_[group][u]);
@@ -146,7 +148,7 @@ class Cells {
   Links& links_;
   States gradients_{arguments_, at_};
   Unfinished unfinished_[kGroups] = {};
-  bool is_cut_off_[kGroups] = {};  // whether what the first stage gives back is to be dropped
+  bool is_cut_off_[kGroups] = {};  // whether a skip or reset drops the first stage's gradient
   Rows rows_{arguments_, at_};
 };
 

@@ -48,7 +48,7 @@ class Rows {
 
   Flags::Step FlagsOf(const Inputs& inputs) const { return flags_.Decode(inputs.flags); }
 
-  // Does all of a unit's step that needs no gradient from a later step.
+  // Does the part of a unit's step that needs no gradient from a later step.
   void Linearize(int group, int u, const Inputs& inputs, Cell::Slopes& slopes,
                  Cell::Stepped& dto) const {
     Cell::Point point = {};
@@ -92,7 +92,7 @@ class Rows {
     ForEach<0, kProducts>([&]<int k> { dfrom_products_.template Get<k>().Advance(steps); });
   }
 
-  // So far, for the first unit.
+  // The running sum of constant `n`'s gradient, for the thread's first unit.
   float& ConstantGradient(int n) { return dconstants_[0][0][n]; }
 
   void WriteOutSums() const {

@@ -26,7 +26,7 @@ inline float ComputeNow(float value) {
 inline bool ComputeNow(bool value) { return value; }
 inline int ComputeNow(int value) { return value; }
 
-// In these two a NaN wins, as in JAX.
+// Both propagate a NaN, as JAX does.
 inline float Max(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
@@ -37,7 +37,7 @@ inline float Min(float a, float b) {
   return a;
 }
 
-// Within 2 units in the last place, and with no branch.
+// The quotient is within 2 units in the last place, and takes no branch.
 inline float Divide(float a, float b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
@@ -58,7 +58,7 @@ inline float RoundToBFloat16(float x) {
   return Pack<BFloat16, 1>::Of([&](int) { return x; })[0];
 }
 
-// The quick one's error grows with `x`, and it has no subnormal results.
+// The approximate form's error grows with `x`, and it flushes subnormal results to zero.
 template <bool kIsExact>
 float Exp(float x) {
   if constexpr (kIsExact) return expf(x);
@@ -67,15 +67,15 @@ float Exp(float x) {
   return x;
 }
 
-// By way of `Tanh` it would be quicker, but a gate that is nearly shut would have no digits left.
+// Computing this from `Tanh` would be faster, but a gate that is nearly shut would lose its digits.
 template <bool kIsExact>
 float Sigmoid(float x) {
   const float odds = Exp<kIsExact>(-x);
   float result = 1 + odds;
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(result));
   if constexpr (kIsSame<Element, float>) {
-    // The reciprocal's last bit leans one way, which a long memory adds up. This form rounds
-    // evenly.
+    // The reciprocal's rounding is biased, and a long memory accumulates that. This form is
+    // unbiased.
     asm("{ .reg .pred p; setp.lt.f32 p, %1, 1.0; @p fma.rn.f32 %0, %2, %0, 1.0; }"
         : "+f"(result)
         : "f"(odds), "f"(-odds));
@@ -83,7 +83,7 @@ float Sigmoid(float x) {
   return result;
 }
 
-// The quick one has TF32's digits.
+// The approximate form is as precise as TF32.
 template <bool kIsExact>
 float Tanh(float x) {
   if constexpr (kIsExact) return tanhf(x);

@@ -1,5 +1,5 @@
-// Products with all of float32's digits and range. They are plain multiply-adds, since a tensor
-// core rounds its sums towards zero, which a long memory adds up.
+// Products with float32's full precision and range. They use plain multiply-adds, because a tensor
+// core rounds its sums towards zero, and a long memory accumulates that bias.
 #pragma once
 
 #include "recurrence/product.cuh"
@@ -8,7 +8,7 @@
 template <int kRows>
 class ExactSums {
  public:
-  // Takes four more columns. `weights(row)` and `operands(sequence)` each give four floats.
+  // Accumulates four more columns. `weights(row)` and `operands(sequence)` each give four floats.
   template <typename Weights, typename Operands>
   void Add(Weights weights, Operands operands) {
     Pack<float, 4> values[kSlots];
@@ -38,13 +38,14 @@ class ExactSums {
     });
   }
 
-  // For the lane's sequence `n`. An idle sequence gets the sums of another.
+  // The total for the lane's sequence `n`. An idle sequence gets the total of another.
   float Total(int n, int row) const { return sums_[n % kSlots][row]; }
 
  private:
   static constexpr int kSlots = kTiling.GroupSequences();
 
-  // Each lane numbers the sequences from its own on, so that all keep and send the same registers.
+  // Each lane counts the sequences from its own, so that all lanes keep and send the same
+  // registers.
   static unsigned FirstSequence() { return ColumnLane() * kLaneSequences % kSlots; }
 
   float sums_[kSlots][kRows] = {};

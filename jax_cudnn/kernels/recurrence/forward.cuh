@@ -25,7 +25,7 @@ class Cells {
       ForEach<0, Cell::kStages>([&]<int s> {
 #pragma unroll
         for (int group = 0; group < kGroups; ++group) {
-          // Only what lies from `Collect` to a `Publish` holds up the product warps.
+          // The product warps wait only for the code between `Collect` and a `Publish`.
           Record& record = records[group];
           if constexpr (s == 0) record = Prepare(group, step, inputs[group]);
           Collect<s>(group, step, record);
@@ -47,7 +47,7 @@ class Cells {
     Flags::Step flags;
   };
 
-  // Takes this step's inputs, and asks for the next one's.
+  // Starts this step from its inputs, and starts to load those of the next.
   Record Prepare(int group, int step, Rows::Inputs& inputs) const {
     Record record = {.flags = rows_.FlagsOf(inputs)};
 #pragma unroll
@@ -64,7 +64,8 @@ class Cells {
     return record;
   }
 
-  // It goes out at the end of the step before, and knows nothing yet of a skip or a reset.
+  // The first stage's operands are sent at the end of the previous step, so they don't yet reflect
+  // a skip or a reset.
   void PublishFirst(int group, int step, const Rows::Inputs& inputs) {
     Record record = {.flags = {.is_skipped = !at_.HasUnits()}};
 #pragma unroll

@@ -40,7 +40,7 @@ class Rows {
 
   Flags::Step FlagsOf(const Inputs& inputs) const { return flags_.Decode(inputs.flags); }
 
-  // Before any stage.
+  // A unit's values before any stage has added to its sums.
   Cell::Point PointOf(int group, int u, const Inputs& inputs, const States& states) const {
     Cell::Point point = {};
 #pragma unroll

@@ -18,7 +18,7 @@ inline void Mma(float (&sum)[4], uint4 a, uint32_t b0, uint32_t b1) {
   }
 }
 
-// The same for a lane's 8 columns, with `weight(row, column)` in TF32, which has float32's range.
+// Multiplies a lane's 8 columns by `weight(row, column)` in TF32, which has float32's range.
 template <typename Function>
 void MmaInTf32(float (&sum)[4], Function weight, const Pack<Operand, 8>& operands) {
   const auto rounded = [&](int row, int column) {
@@ -35,8 +35,9 @@ void MmaInTf32(float (&sum)[4], Function weight, const Pack<Operand, 8>& operand
 }
 #undef JC_MMA
 
-// The scale of a warp's float32 weights. Beside an outlier, float16 would leave the others no
-// digits. A warp that has one streams its weights from L2 at each step, and multiplies in TF32.
+// The scale of a warp's float32 weights. Scaled to fit an outlier, the other weights would
+// underflow float16. So a warp with an outlier streams its weights from L2 at each step, and
+// multiplies in TF32.
 class WeightScale : public Scale {
  public:
   WeightScale() = default;
@@ -47,5 +48,5 @@ class WeightScale : public Scale {
 
  private:
   static constexpr float kMostHeldWeight = 0x1p12f;
-  static constexpr Scale kStreamed = {0x1p-15f, 0x1p15f};  // It undoes the operands' own.
+  static constexpr Scale kStreamed = {0x1p-15f, 0x1p15f};  // It undoes the operands' scale.
 };

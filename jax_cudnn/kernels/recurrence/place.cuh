@@ -1,5 +1,5 @@
-// Who works on what. The source that includes this has defined `Cell`, `kLayer`, `kTiling`, and the
-// types `Element` and `Input`, which is that of the input's product.
+// Maps blocks and threads to sequences and units. The generated source must first define `Cell`,
+// `kLayer`, `kTiling`, `Element`, and `Input`, which is the type of the input's product.
 #pragma once
 
 #include "recurrence/scale.cuh"
@@ -22,7 +22,8 @@ inline int64_t Network(const Arguments& arguments) {
   return Team(arguments) / TeamsPerNetwork(arguments);
 }
 
-// A cell thread's place in the work. One past the last unit or sequence neither loads nor stores.
+// A cell thread's place in the work. A thread beyond the last unit or sequence must neither load
+// nor store.
 struct Place {
   // The backward pass walks the steps from last to first.
   explicit Place(const Arguments& arguments) {

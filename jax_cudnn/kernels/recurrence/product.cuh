@@ -1,10 +1,11 @@
-// What every product is made of: a matrix in memory, a warp's lanes, and sums in a fixed order.
+// What all products share: the matrix in global memory, the order of a warp's lanes, and a
+// deterministic sum.
 #pragma once
 
 #include "recurrence/place.cuh"
 
-// A warp's lanes are 8 along a tile's rows by 4 along its columns. An `mma` fixes their order. In
-// an exact product, neighbours share their columns, since shared memory then serves them at once.
+// A warp's lanes cover a tile as 8 rows by 4 columns, in the order that an `mma` requires. In an
+// exact product, neighbouring lanes share their columns, so that shared memory can broadcast them.
 inline unsigned RowLane() { return kHasExactProducts ? threadIdx.x % 8 : threadIdx.x % 32 / 4; }
 inline unsigned ColumnLane() { return kHasExactProducts ? threadIdx.x % 32 / 8 : threadIdx.x % 4; }
 
@@ -21,7 +22,7 @@ class Matrix {
       : weights_(static_cast<const Element*>(arguments.weights[k]) +
                  Network(arguments) * kShape.gates * kShape.result_units * kShape.operand_units) {}
 
-  // The weights to one unit of a gate, from `N` neighbouring units.
+  // Loads the weights from `N` neighbouring units to one unit of a gate.
   template <int N>
   Pack<Element, N> Load(int gate, int to, int from) const {
     const int index = (gate * kShape.result_units + to) * kShape.operand_units + from;
@@ -34,13 +35,13 @@ class Matrix {
   }
 
  private:
-  // A grid pads its tiles, even where every unit is real.
+  // A grid pads its tiles even if no unit is idle, so it always needs the bounds checks.
   static constexpr bool kIsGrid = kTiling.exchange == Exchange::kGrid;
 
   const Element* weights_;
 };
 
-// Adds up `part(0)` to `part(kParts - 1)`. Always in one order, so that results repeat bit for bit.
+// Adds up `part(0)` to `part(kParts - 1)` in a fixed order, so that results repeat bit for bit.
 template <int kParts, int N, typename Function>
 void AddUp(float (&total)[N], Function part) {
   constexpr int kChains = kParts < 4 ? 1 : 2;

@@ -1,4 +1,4 @@
-// float16 has TF32's precision in half the registers. It serves float32 once scaled into its range.
+// Scales float32 values into float16's range. float16 has TF32's precision in half the registers.
 #pragma once
 
 #include "common/pack.cuh"
@@ -17,13 +17,12 @@ struct Scale {
   }
 };
 
-// Leaves out NaN and infinity, which no scale can hold and which must not cost the rest their
-// digits.
+// Ignores NaN and infinity. No scale can fit them, and trying would flush the other values to zero.
 inline float MaxFiniteMagnitude(float so_far, float value) {
   return fmaxf(so_far, isinf(value) ? 0 : fabsf(value));
 }
 
-// Non-negative floats are ordered as their bits are.
+// An integer reduction works here, because non-negative floats have the same order as their bits.
 inline float MaxOverWarp(float magnitude) {
   return __uint_as_float(__reduce_max_sync(~0u, __float_as_uint(magnitude)));
 }

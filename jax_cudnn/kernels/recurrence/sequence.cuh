@@ -1,9 +1,9 @@
-// A cell thread's way through the arrays that have a row for each step.
+// A cell thread's cursors into the arrays that have a row for each step.
 #pragma once
 
 #include "recurrence/place.cuh"
 
-// How many steps ahead of its load memory is asked into L2.
+// Memory is prefetched into L2 this many steps before it is loaded.
 constexpr int kPrefetchSteps = 4;
 
 // `kCount` values in each of `kPlanes` planes of an array shaped [M, T, B, D, kPlanes, kWidth].
@@ -33,7 +33,7 @@ class Sequence {
     for (int plane = 0; plane < kPlanes; ++plane) Pack<T, kCount>{}.Store(At(group, plane));
   }
 
-  // Neighbouring lanes ask for different planes, which covers them all in one instruction.
+  // Neighbouring lanes prefetch different planes, so one instruction covers them all.
   void Prefetch(int group) const {
     if constexpr (kPlanes == 0) return;
     asm volatile("prefetch.global.L2 [%0];" ::"l"(At(group, threadIdx.x % Most(kPlanes, 1)) +
@@ -53,7 +53,7 @@ class Sequence {
   T* now_;
 };
 
-// A plane in each of a few arrays.
+// Cursors into several arrays, each of which has one plane.
 template <int kArrays>
 class Sequences {
  public:
@@ -98,7 +98,7 @@ struct Scalars : Sequence<kValues, float, 1, 1> {
   }
 };
 
-// Which steps are padding, and which start anew. A layer that has neither reads nothing.
+// Says which steps are padding, and which reset the state. A layer with neither reads nothing.
 class Flags {
  public:
   using Loaded = Pack<unsigned char, 1>;

@@ -1,4 +1,4 @@
-// A part of a step that a unit can't do alone. An emitted cell lists its own.
+// A part of a step that joins the units, such as a product. An emitted cell lists its stages.
 #pragma once
 
 struct Stage {

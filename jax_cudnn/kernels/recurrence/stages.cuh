@@ -1,4 +1,4 @@
-// The links of the stages that are no product. Each of these is its own transpose.
+// The links of the stages other than products. Each of these is its own transpose.
 #pragma once
 
 #include "recurrence/place.cuh"
@@ -12,7 +12,7 @@ struct Reduction {
   static float Neutral() { return kStage.kind == Stage::kMax ? FromBits(0xff800000) : 0; }
   static float Combine(float a, float b) { return kStage.kind == Stage::kMax ? Max(a, b) : a + b; }
 
-  // All of a sequence's lanes end with the same bits.
+  // Reduces over a sequence's lanes, which all end with the same bits.
   static float OverSequence(float value) {
 #pragma unroll
     for (int reach = kSequenceLanes / 2; reach > 0; reach /= 2)
@@ -86,7 +86,7 @@ class Keeper {
   float values_[kGroups][kSize * kUnits];
 };
 
-// The link of each stage, given that of each product.
+// Picks the link for each stage. The exchange supplies those of the products.
 template <template <int> class Link, template <int> class Totals>
 struct StagesWith {
   template <int s, Stage::Kind kKind = Cell::StageAt(s).kind>

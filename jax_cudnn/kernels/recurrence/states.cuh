@@ -38,7 +38,7 @@ class Resident {
   Values values_[kGroups][kUnits] = {};
 };
 
-// The states, or backward their gradients.
+// The states, or their gradients in the backward pass.
 struct States : Resident<Cell::kStates> {
   States(const Arguments& arguments, const Place& at) {
     ReadIn(at, [&](int group, int n) { return at.InStates(arguments.first_states[n], group); });

@@ -5,7 +5,8 @@
 
 namespace jax_cudnn::recurrence {
 
-// A block's first warps step the cells and move the data. The others only multiply.
+// A block's first warps, the cell warps, step the cells and move the data. The others, the product
+// warps, only multiply.
 constexpr int kCellThreads = 128, kProductWarps = 8, kProductThreads = 32 * kProductWarps;
 constexpr int kThreads = kCellThreads + kProductThreads;
 constexpr int kThreadRegisters = 168;
@@ -14,15 +15,17 @@ constexpr int Ceiling(int count, int each) { return (count + each - 1) / each; }
 constexpr int Least(int a, int b) { return a < b ? a : b; }
 constexpr int Most(int a, int b) { return a < b ? b : a; }
 
-// How a step's values reach the other blocks. A lone block is a cluster that any GPU has.
-// A cell with no stage needs none, and if it is affine a block's threads can share out the steps.
+// How a step's values reach the other blocks. A single block counts as a cluster, and runs on any
+// GPU. A cell with no stage needs no exchange, and if it is affine, a block's threads can split the
+// steps into chunks.
 enum class Exchange { kCluster, kGrid, kNone, kChunks };
 constexpr int kChunkThreads = 256;
 
-// A team of blocks serves a few sequences, for one direction of one set of weights. Its blocks
-// share out the units. The sequences form groups of 4 or 8, which take turns: while one is
-// multiplied, another is stepped or on its way. A cell thread owns a few units, of one sequence in
-// each group. Exact products cost the same for each sequence, so their lone group may be part full.
+// A team of blocks serves a few sequences, for one direction of one set of weights, and splits the
+// units among its blocks. The sequences form groups of 4 or 8, which are pipelined: while one is
+// multiplied, another is stepped or in transit. A cell thread owns a few units of one sequence in
+// each group. An exact product's cost grows with each sequence, so it may have a single group that
+// is only partly full.
 struct Tiling {
   Exchange exchange;
   int blocks, block_units, sequences;
@@ -32,7 +35,7 @@ struct Tiling {
   constexpr int GroupSize() const {
     if (exchange == Exchange::kGrid) return 8;
     if (is_exact) return 4;
-    // A wide cluster's exchange is long enough to hide a second group.
+    // A wide cluster's exchange takes long enough to hide the work of a second group.
     return sequences > (blocks > 8 ? 4 : 8) ? sequences / 2 : sequences;
   }
   constexpr int Groups() const { return Ceiling(sequences, GroupSize()); }

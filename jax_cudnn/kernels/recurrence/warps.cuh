@@ -27,7 +27,7 @@ void RunProducts(const Arguments& arguments) {
   if (is_idle) return;
   Series<Multiplier, kProducts> multipliers(arguments);
   if constexpr (kIsScaled) {
-    // A loop of its own costs the usual one no registers.
+    // Streaming has its own loop, so that it takes no registers from the usual one.
     bool streams = false;
     ForEach<0, kProducts>([&]<int k> { streams |= multipliers.template Get<k>().IsStreamed(); });
     if (streams) return MultiplyAll<true>(arguments, multipliers);
@@ -35,7 +35,7 @@ void RunProducts(const Arguments& arguments) {
   MultiplyAll<false>(arguments, multipliers);
 }
 
-// Each link is made from the arguments, the thread's place, and `more`.
+// Each link is built from the arguments, the thread's place, and `more`.
 template <template <typename> class Cells, template <int> class Link,
           template <int> class Multiplier, template <int> class Totals, typename... More>
 void RunWarps(const Arguments& arguments, More&... more) {

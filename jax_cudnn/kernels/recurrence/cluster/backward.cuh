@@ -118,5 +118,5 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   using cluster::backward::Channels, cluster::backward::Link, cluster::backward::Multiplier;
   cluster::OpenChannels<Channels>();
   RunWarps<backward::Cells, Link, Multiplier, cluster::Totals>(arguments);
-  cluster::WithinTeam::Synchronize();  // a block's shared memory must outlive every send
+  cluster::WithinTeam::Synchronize();  // A block must not exit while peers still send to it.
 }

@@ -7,7 +7,8 @@
 
 namespace cluster {
 
-// Who hears a thread's sends, and how a reader waits. This reaches the thread's own block.
+// A channel's reach says where a thread can send, and how a reader waits. This one stays within the
+// thread's own block.
 struct WithinBlock {
   template <typename Values>
   static void Send(const Values& values, uint32_t to, uint32_t, int) {
@@ -22,14 +23,14 @@ struct WithinBlock {
   static bool Any(bool vote) { return __syncthreads_or(vote); }
 };
 
-// This reaches every block of the cluster. The GPU always runs them at once, so none can deadlock.
+// This reach is the whole cluster. The GPU always runs its blocks at once, so they can't deadlock.
 struct WithinCluster {
   template <typename Values>
   static void Send(const Values& values, uint32_t to, uint32_t barrier, int peer) {
     values.StoreOnPeer(OnPeer(to, peer), OnPeer(barrier, peer));
   }
 
-  // Bytes are counted as they land. A block gets as many as it sends.
+  // The barrier counts bytes as they arrive, and a block receives as many as it sends.
   static void Finish(uint32_t barrier, int bytes_sent) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier),
                  "r"(bytes_sent)
@@ -64,12 +65,12 @@ struct WithinCluster {
   }
 };
 
-// The one that reaches all blocks with units of this thread's sequences.
+// The reach that covers all blocks with units of this thread's sequences.
 using WithinTeam = Conditional<kBlocks == 1, WithinBlock, WithinCluster>;
 
-// Each group's message is `kItems` items, from `kSenders` threads of each block in `Reach`. Steps
-// alternate between two buffers. That is enough, as the two kinds of warp wait for each other in
-// turn: none sends step n + 2 until all have read n.
+// A double-buffered channel. Each group's message is `kItems` items, from `kSenders` threads of
+// each block in `Reach`. Two buffers are enough, because the two kinds of warp wait for each other
+// in turn: none sends step n + 2 until all have read step n.
 template <typename Reach, typename Item, int kItems, int kSenders>
 class Channel {
   struct alignas(128) Buffer {
@@ -86,8 +87,8 @@ class Channel {
     if (threadIdx.x < 2 * kGroups) OwnBarrier().Close();
   }
 
-  // One thread's end. It carries its addresses from step to step, which keeps the compiler from
-  // working them out again while other warps wait.
+  // One thread's end of the channel. It carries its addresses from step to step, so that the
+  // compiler doesn't recompute them while other warps wait.
   class Port {
    public:
     // The thread's own place is `offset` bytes into the message.

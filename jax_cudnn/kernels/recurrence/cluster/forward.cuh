@@ -18,8 +18,9 @@ struct Channels {
   Sums sums;
 };
 
-// A scaled operand goes to the product as float16. Finding a scale at each step would hold up the
-// product, so one scale is tried first. It serves while each block's largest is in this range.
+// A float32 operand is scaled and sent as float16. Finding a scale at each step would delay the
+// product, so the kernel first tries a fixed one. That is valid while each block's largest operand
+// is in this range.
 constexpr float kFixedScale = kIsScaled ? 0x1p10f : 1, kLeastOperand = 0x1p-20f, kMostOperand = 60;
 
 template <bool kScalesEachStep>
@@ -69,8 +70,8 @@ struct Products {
     }
 
    private:
-    // The least that can be sent is 4 bytes, so threads with one unit pair up and share out the
-    // peers.
+    // A send has at least 4 bytes, so threads with one unit pair up and split the peers between
+    // them.
     static constexpr int kPairing = kBlocks > 1 && kUnits == 1 ? 2 : 1;
 
     float PublishScale(int group, const float (&values)[kUnits], int& bytes_sent) const {
@@ -142,7 +143,7 @@ struct Products {
     Channels<k>::Sums::Port sums_{SharedOf<Channels, k>().sums, W::ForwardSumOffset()};
   };
 
-  // Returns whether this thread met an operand that the fixed scale doesn't serve.
+  // Returns whether this thread met an operand outside the fixed scale's range.
   static bool Run(const Arguments& arguments) {
     OpenChannels<Channels>();
     bool has_left_range = false;
@@ -162,5 +163,5 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     cluster::CloseChannels<Channels>();
     Products<kIsScaled>::Run(arguments);
   }
-  WithinTeam::Synchronize();  // a block's shared memory must outlive every send
+  WithinTeam::Synchronize();  // A block must not exit while peers still send to it.
 }

@@ -11,8 +11,9 @@ struct WeightTiles {
   bool is_exact;
   int lane_rows;  // With 3, a warp takes 8 units of all three gates, so that no warp is idle.
 
-  // Warps share out the rows. With few rows, or more columns than a warp can hold, they also halve
-  // the columns, and each sum has two parts. Exact products are worth every warp that they can use.
+  // The warps split the rows. If there are few rows, or more columns than a warp can hold, they
+  // also halve the columns, and each sum has two parts. Exact products are slow enough to split the
+  // columns over as many warps as they can.
   constexpr int Parts() const {
     if (!is_exact) return columns % 2 == 0 && (rows < 4 || columns > 8) ? 2 : 1;
     int parts = 1;
@@ -37,13 +38,14 @@ struct ClusterLayout {
     return {own, all, layer.is_exact, is_by_gate ? 3 : 4};
   }
 
-  // A reduction's channel: two steps' parts from up to 16 blocks, each with its barrier.
+  // The size of a reduction's channel: two steps' partial results from up to 16 blocks, and a
+  // barrier for each step.
   constexpr int TotalBytes() const {
     return 2 * tiling.Groups() * (64 * tiling.GroupSize() * layer.reduction_size + 128);
   }
 
-  // For the reductions and the first few products: two steps' operands, scales and sums, each with
-  // its barrier.
+  // The shared memory of the reductions and of the first `products`. Each of those has two steps'
+  // operands, scales and sums, with their barriers.
   constexpr int SharedBytes(int products) const {
     int bytes = layer.reductions * TotalBytes();
     for (int k = 0; k < products; ++k) {

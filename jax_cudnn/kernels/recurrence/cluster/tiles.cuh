@@ -52,7 +52,7 @@ class WarpTiles {
   static unsigned Part() { return Warp() % kParts; }
   static unsigned Column(int k) { return Part() * kWarpColumns + k; }
 
-  // Transposed, each block starts with another peer's rows, which spreads the traffic.
+  // In the backward pass, each block starts with another peer's rows, which spreads the traffic.
   static unsigned Row(int n) {
     const unsigned row = Warp() / kParts * kWarpRows + n;
     return kTransposed ? (row + BlockInTeam() * kBlockTiles) % kRows : row;

@@ -60,7 +60,7 @@ class QuickWeights : public WarpTiles<kProduct> {
       float totals[kLaneSequences][4];
 #pragma unroll(kStreams ? 1 : kWarpColumns)
       for (int first = 0; first < kWarpColumns; first += kRun) {
-        // An `mma` takes far longer than its issue, so four sums are kept in flight.
+        // An `mma` has a long latency, so four independent sums are kept in flight.
         float sums[2][2][4] = {};
 #pragma unroll(kStreams ? 1 : kRun)
         for (int k = first; k < first + kRun; ++k)
@@ -156,7 +156,7 @@ class ExactWeights : public WarpTiles<kProduct> {
   float weights_[kWarpRows][4][8 * kWarpColumns];
 };
 
-// The same, where a lane has the three gates of one unit.
+// Like `ExactWeights`, but a lane has the three gates of one unit, so that no warp is idle.
 template <int kProduct>
 class ExactGateWeights : public WarpTiles<kProduct> {
   using Tiles = WarpTiles<kProduct>;

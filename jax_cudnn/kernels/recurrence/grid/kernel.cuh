@@ -22,7 +22,7 @@ class Room {
  public:
   static constexpr int kPartBytes = kBufferBytes / W::kParts;
 
-  // All must synchronise after this.
+  // All of the block's threads must synchronise after this.
   static void Open() {
     if (threadIdx.x < kBuffers) {
       Filled(threadIdx.x).Open(kProductThreads);
@@ -31,13 +31,13 @@ class Room {
     if (threadIdx.x < 2 * kGroups) Posted(threadIdx.x / 2, threadIdx.x % 2).Open(kCellThreads);
   }
 
-  // The groups use the buffers of sums in turn.
+  // A buffer of partial sums, with its two barriers. The groups use the buffers in turn.
   class Sums {
    public:
     Sums(int group, int step) : turn_(unsigned(step) * kGroups + group) {}
 
     uint32_t Address() const { return At(&Memory().sums) + Buffer() * kBufferBytes; }
-    void AwaitEmpty() const { Emptied(Buffer()).Wait(Round() + 1); }  // passes at first
+    void AwaitEmpty() const { Emptied(Buffer()).Wait(Round() + 1); }  // The first wait passes.
     void MarkFull() const { Filled(Buffer()).Arrive(); }
     void AwaitFull() const { Filled(Buffer()).Wait(Round()); }
     void MarkEmpty() const { Emptied(Buffer()).Arrive(); }
@@ -49,8 +49,8 @@ class Room {
     unsigned turn_;
   };
 
-  // Completes when this block has posted a group's operands. To poll sooner would only crowd L2,
-  // and a warp that has no words to read would run laps ahead.
+  // Completes when this block has posted a group's operands. Polling sooner would only congest L2,
+  // and a warp that has no words to read would run several phases ahead.
   static Barrier Posted(int group, int step) {
     return {At(&Memory().posted) + (2 * group + (step & 1)) * Barrier::kBytes};
   }
@@ -104,7 +104,7 @@ class Link {
       const unsigned offset = mailbox_.WordOffset(at_.sequence, n / kOwnWords * kPlaneWords + word);
       WordFrom(pool + 4 * kWordUnits * n, step).Post(mailbox_.At(group, step, offset));
     }
-    // A barrier that nobody waits on must not go round.
+    // A barrier that nobody waits on must not advance through its phases.
     if (W::HasResults()) Room<k>::Posted(group, step).Arrive();
   }
 
@@ -190,7 +190,7 @@ class Multiplier {
 
   bool IsStreamed() const { return weights_.IsStreamed(); }
 
-  // A turn's first group stands for all of them.
+  // A turn multiplies `kTurnGroups` groups together, in the call for the first of them.
   template <bool kStreams>
   void Multiply(int group, int step) {
     if (group % kTurnGroups != 0) return;
@@ -205,8 +205,9 @@ class Multiplier {
   }
 
  private:
-  // A turn's operands travel during the one before, if that is this product's too. They are asked
-  // for even if they may not be out yet, since a test costs more than a wasted read.
+  // A turn's operands are prefetched during the previous turn, if that belongs to this product too.
+  // They are requested even if they may not be posted yet, because a test costs more than a wasted
+  // read.
   static constexpr bool AsksAhead(int group) {
     return kGroups > 1 && (group > 0 || kProducts == 1);
   }
@@ -235,7 +236,7 @@ class Multiplier {
     }
   }
 
-  // From chunk `first` on.
+  // Multiplies the stage that starts at chunk `first`.
   template <bool kStreams, typename Totals>
   void MultiplyStage(int group, int step, int first, Totals (&totals)[kTurnGroups]) {
     AwaitStage(group, step, first);

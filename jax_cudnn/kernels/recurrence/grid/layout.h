@@ -10,10 +10,10 @@ constexpr int kWordUnits = 8, kChunkWords = 4, kWordBytes = 16;
 constexpr int kChunkBytes = 8 * kChunkWords * kWordBytes;
 // A band is 16 rows of a matrix. Its sums for a group are in float32.
 constexpr int kBandRows = 16, kBandBytes = 512;
-// A tile of weights is one band by one chunk. Like a chunk's, its sizes are for 16 bits.
+// A tile of weights is one band by one chunk. These sizes, like a chunk's, are for 16-bit values.
 constexpr int kTileRegisters = 8, kTileBytes = 4 * kTileRegisters * 32;
 
-// One product's share of a block. Its warps share out the block's chunks, and then its bands.
+// A block's part of one product. Its warps split the block's chunks, and then its bands.
 struct GridProduct {
   Tiling tiling;
   Side operands, results;
@@ -23,8 +23,9 @@ struct GridProduct {
   constexpr int Chunks() const { return Ceiling(Words(), kChunkWords); }
   constexpr int PlaneBands() const { return Ceiling(results.units, kBandRows); }
 
-  // Unsplit, a block reads all operands and finds the results of its own units. Split, it reads a
-  // few and finds a share of more results, which takes a second hop but far less traffic.
+  // If the product is unsplit, a block reads all operands and computes the results of its own
+  // units. If it is split, a block reads only some, and computes a share of more results. That
+  // takes a second hop, but far less traffic.
   constexpr int Split() const { return operands.planes > 1 ? tiling.split : 1; }
   constexpr int BlockChunks() const { return Ceiling(Chunks(), Split()); }
   constexpr int BlockBands() const {
@@ -44,15 +45,17 @@ struct GridProduct {
   constexpr int WarpBands() const { return Ceiling(BlockBands(), kProductWarps / Parts()); }
   constexpr int WarpTiles() const { return WarpBands() * WarpChunks(); }
 
-  // Where reading weights from shared memory bounds a step, each read serves two groups. Their
-  // operands are too many for the registers, so they come in stages.
+  // The groups that are multiplied in one turn. Where reading weights from shared memory limits the
+  // speed, each read serves two groups. Their operands don't fit in registers, so they come in
+  // stages.
   constexpr int TurnGroups() const {
     return !tiling.is_exact && tiling.Groups() == 4 && WarpTiles() >= 28 && WarpBands() <= 4 ? 2
                                                                                              : 1;
   }
   constexpr int StageChunks() const { return TurnGroups() > 1 ? 2 : WarpChunks(); }
 
-  // A product thread's, for operands and sums. One stage travels while another is multiplied.
+  // A product thread's registers for operands and sums. One stage loads while another is
+  // multiplied.
   constexpr int WorkingRegisters() const {
     if (tiling.is_exact) return 8 * WarpChunks() + (2 * WarpBands() + 6) * tiling.GroupSequences();
     const int chunks = Least(2 * StageChunks(), WarpChunks());
@@ -60,12 +63,14 @@ struct GridProduct {
   }
 
   constexpr int SumBuffers() const { return Least(tiling.Groups(), 2); }
-  // In an exact product, a warp shows its operands to all its lanes.
+  // In an exact product, a warp stages its operands in shared memory, where all lanes can read
+  // them.
   constexpr int WarpOperandBytes() const {
     return tiling.is_exact ? 4 * kWordUnits * kChunkWords * WarpChunks() * tiling.GroupSequences()
                            : 0;
   }
-  // For those, for the sums' parts, for operands on their way into words, and for barriers.
+  // The shared memory for those operands, the partial sums, the operands to be posted, and
+  // barriers.
   constexpr int WorkingBytes() const {
     return kProductWarps * (WarpOperandBytes() + SumBuffers() * WarpBands() * kBandBytes) +
            4 * tiling.GroupSize() * operands.planes * tiling.block_units + 128;
@@ -104,7 +109,8 @@ struct GridLayout {
   // One group's message for one reduction: 8 bytes from each block, for each operand and sequence.
   constexpr int TotalBytes() const { return 64 * tiling.blocks * layer.reduction_size; }
 
-  // These two are for the first few products. The reductions' mail comes before theirs.
+  // These two count the first `products` only, which gives the offset of the next. The reductions'
+  // mail comes before that of the products.
   constexpr int SharedBytes(int products) const {
     int bytes = 0;
     for (int k = 0; k < products; ++k)
@@ -118,7 +124,7 @@ struct GridLayout {
     return bytes;
   }
 
-  // For counters, addresses, and weights on their way from shared memory.
+  // These are set aside for counters, addresses, and weights being read from shared memory.
   static constexpr int kLoopRegisters = 24, kProductRegisters = 8;
 };
 

@@ -1,8 +1,9 @@
 // How the blocks of a grid hand each other values: through global memory, with no barrier or fence.
 //
-// Steps alternate between two slots. One bit of everything that is posted says on which lap it was,
-// and a reader polls until that bit is right. Data never touches the bit, so no NaN can stall it.
-// Two slots are enough, as no block can post step n + 2 until all have used step n.
+// Steps alternate between two slots, and each reuse of a slot flips its phase. Every message has a
+// bit for the phase, and a reader polls until that bit is right. Data never touches the bit, so no
+// NaN can stall a reader. Two slots are enough, because no block can post step n + 2 until all have
+// used step n.
 #pragma once
 
 #include "common/barrier.cuh"
@@ -13,7 +14,7 @@ namespace grid {
 constexpr GridLayout kLayout = {kLayer, kTiling};
 constexpr int kMostPolls = 1 << 24;
 
-// The mail starts with all bits set, which is the lap before the first.
+// The mail starts with all bits set, so nothing in it has the first phase, which is 0.
 inline uint32_t LapOf(int step) { return step >> 1 & 1; }
 
 // A block's part of `N` results. Each gives up its last bit for the lap.
@@ -54,7 +55,7 @@ struct Share {
   uint32_t bits[N];
 };
 
-// Polls each letter that is still of the last lap, at `address(n)`, until the warp has them all.
+// Polls each message that still has the old phase, at `address(n)`, until the warp has them all.
 template <typename Letter, int N, typename Function>
 void AwaitAll(Letter (&letters)[N], uint32_t lap, Function address) {
   TryUntil<kMostPolls>([&] {
@@ -83,7 +84,7 @@ class Mailbox {
   explicit Mailbox(const Arguments& arguments)
       : start_(static_cast<char*>(arguments.mail) + blockIdx.x / kBlocks * kTeamBytes + kStart) {}
 
-  // `offset` bytes into a group's message.
+  // The address that lies `offset` bytes into a group's message.
   char* At(int group, int step, unsigned offset) const {
     return start_ + ((step & 1) * kGroups * kMessageBytes + offset) + group * kMessageBytes;
   }

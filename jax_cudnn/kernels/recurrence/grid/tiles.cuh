@@ -74,7 +74,7 @@ class WarpTiles {
     Pack<Element, kRun> packs_[16 / kRun];
   };
 
-  // `shared` is the address of the block's room for weights.
+  // `shared` is the address of the block's weights in shared memory.
   explicit WarpTiles(uint32_t shared) : shared_(shared + 16 * (threadIdx.x - kCellThreads)) {}
 
   // A lane's weights of a tile lie in pieces of 16 bytes.

@@ -6,7 +6,7 @@
 
 namespace grid {
 
-// A value with all its bits, beside its lap.
+// A block's partial result. It keeps all its bits, because the phase has a word of its own.
 struct Part {
   void Post(char* to) const {
     asm volatile("st.relaxed.gpu.global.b64 [%0], %1;" ::"l"(to), "l"(bits));

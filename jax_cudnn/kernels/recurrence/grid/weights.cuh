@@ -43,9 +43,9 @@ class QuickWeights : public WarpTiles<k> {
     }
   }
 
-  // A group's sums so far.
+  // The running sums of one group.
   class Totals {
-    // An `mma` takes far longer than its issue, so several sums are kept in flight.
+    // An `mma` has a long latency, so several independent sums are kept in flight.
     static constexpr int kChains = kTurnGroups * kBands > 2 ? 1 : 2;
 
    public:
@@ -77,7 +77,7 @@ class QuickWeights : public WarpTiles<k> {
 
     float (&Of(int band))[4] { return chains_[band][0]; }
 
-    // Each band's are in the order of `SumOffset`.
+    // Writes out the unscaled sums. Each band's are in the order of `SumOffset`.
     void Finish(Scale of_weights, Pack<float, 4> (&sums)[kBands]) const {
       float factors[2] = {1, 1};
       if constexpr (kIsScaled) {
@@ -96,7 +96,8 @@ class QuickWeights : public WarpTiles<k> {
     }
 
    private:
-    // A lane has the operands of one sequence, and the sums of two others.
+    // Fetches `value` from the lane that has the operands of this lane's sequence `n`. A lane has
+    // the operands of one sequence, but the sums of two others.
     template <typename T>
     static T OfColumn(T value, int n) {
       return __shfl_sync(~0u, value, ColumnLane() * 8 + 4 * n);

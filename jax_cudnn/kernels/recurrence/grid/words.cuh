@@ -1,4 +1,4 @@
-// The words in which a grid's operands travel. Each says on which lap it was posted.
+// The words in which a grid's operands travel. Each carries the phase in which it was posted.
 #pragma once
 
 #include "recurrence/grid/layout.h"
@@ -6,7 +6,7 @@
 
 namespace grid {
 
-// As one 128-bit value, it is written and read whole.
+// It is accessed as one 128-bit value, so a reader never sees half of a write.
 struct Bits {
   void Post(char* to) const {
     asm volatile(
@@ -26,7 +26,7 @@ struct Bits {
   uint32_t bits[4];
 };
 
-// Frees a float's last bit. Ties go either way, so that no drift builds up.
+// Rounds a float to clear its last bit. Ties go either way, so that no bias builds up.
 inline uint32_t WithLastBitClear(float value) {
   const uint32_t bits = __float_as_uint(value);
   return (bits + (fabsf(value) < FromBits(0x7f7fffff) ? bits >> 1 & 1 : 0)) & ~1u;
@@ -34,17 +34,19 @@ inline uint32_t WithLastBitClear(float value) {
 
 // Eight operands in 16 bits each.
 //
-// In 16 bits, the first operand gives up its last bit for the lap. float32 operands are scaled to
-// under 2 instead. That frees a bit of each one's exponent, for the lap and for their common scale.
+// A 16-bit layer's first operand gives up its last bit for the phase. A float32 layer's operands
+// are scaled to under 2 instead. That frees a bit of each one's exponent, for the phase and for
+// their common scale.
 struct QuickWord : Bits {
   static constexpr uint32_t kSpareBits = 0x40004000;  // of two scaled operands
   static constexpr int kLapBit = kIsScaled ? 14 : 0;
-  // The largest scales mark a word that holds one of these. An infinite state may only saturate
-  // the gates, while nothing makes an infinite gradient finite again.
+  // The two largest scales mark a word that holds an infinity or a NaN. Only the forward pass tells
+  // them apart: an infinite state may just saturate the gates, but an infinite gradient never
+  // becomes finite again.
   static constexpr bool kHasInfinity = !kLayer.is_backward;
   static constexpr uint32_t kInfinity = 126, kNaN = 127;
 
-  // All four are spelled out. NVRTC 13.0 can leave those that a temporary omits undefined.
+  // All four values are written out, because NVRTC 13.0 can leave omitted ones undefined.
   static QuickWord Zeros(uint32_t lap) {
     const uint32_t rest = kIsScaled ? 0 : lap;
     return {{{lap << kLapBit, rest, rest, rest}}};
@@ -64,7 +66,8 @@ struct QuickWord : Bits {
     return (spare >> 24 & 0x78) | (spare >> 12 & 7);
   }
 
-  // The operands. If scaled, `InverseOf(common)` times them gives their true values.
+  // Unpacks the operands. If they are scaled, their true values are `InverseOf(common)` times
+  // these.
   Pack<Operand, kWordUnits> Operands(uint32_t lap, int common) const {
     if constexpr (!kIsScaled) {
       const QuickWord word = Flipped(lap);
@@ -94,8 +97,9 @@ struct QuickWord : Bits {
   }
 
  private:
-  // Puts the lap in, or takes it out. If only the first part changed, the compiler would copy that
-  // one as soon as it is asked for, and so wait for a word that is meant to travel meanwhile.
+  // Sets or clears the phase. It changes all four parts, because if only the first changed, the
+  // compiler would copy that one right after the load, and so wait for a word that is meant to be
+  // in flight.
   QuickWord Flipped(uint32_t lap) const {
     return {{{bits[0] ^ lap, bits[1] ^ lap, bits[2] ^ lap, bits[3] ^ lap}}};
   }

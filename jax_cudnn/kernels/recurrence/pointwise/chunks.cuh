@@ -1,6 +1,7 @@
-// For a cell that is affine in its one state. A block takes a few units of one sequence, in rounds.
-// In each, its threads take successive chunks of time. Each finds the map that its chunk makes of
-// the state, and then steps from what the earlier chunks' maps give.
+// A parallel scan, for a cell that is affine in its one state. A block takes a few units of one
+// sequence, and goes through time in rounds. In a round, each thread takes a chunk of steps, finds
+// the affine map that it applies to the state, and then steps from what the earlier chunks' maps
+// give.
 #pragma once
 
 #include "recurrence/pointwise/step.cuh"
@@ -55,7 +56,7 @@ class Chunk {
   }
 
  private:
-  // How many lie at or after the start of this chunk, if so many do in its round.
+  // The steps from this chunk's start to the end, if `left` remain at the start of its round.
   int OwnSteps(int left) const { return at_.IsReal(0) ? left - number_ * kRun : 0; }
 
   template <bool kSaves>
@@ -66,9 +67,9 @@ class Chunk {
     }
   }
 
-  // Both start as the round's first state. They become this chunk's first, and the round's last.
-  // A slope is rounded alike in every chunk, which a long memory would add up. So maps from 0 give
-  // only a guess, from which the chunks step again.
+  // `own` and `last` start as the round's first state, and become this chunk's first state and the
+  // round's last. Every chunk rounds its slope alike, and a long memory would accumulate that bias.
+  // So the maps from 0 give only a guess, from which the chunks step again.
   bool FindByMaps(States& own, States& last) {
     const float first = own[0][0][0];
     float slope = 1;
@@ -78,13 +79,13 @@ class Chunk {
     }
     float& guess = own[0][0][0] = 0;
     Compose<0>(first, slope, guess, last);
-    // Steps too small to move a large state can't correct a guess either, so it stays where it is.
+    // Steps too small to move a large state can't correct a guess either, so keep the first state.
     if (fabsf(guess - first) <= 0x1p-13f * fabsf(first)) guess = first;
     return __syncthreads_and(Compose<1>(first, slope, guess, last));
   }
 
-  // Steps from `start`, and corrects it. Fails if errors would grow, or near float32's range, where
-  // a slope of 0 would not stop a NaN as a reset does.
+  // Steps from `start`, and corrects it. Returns false if errors would grow, or if a state nears
+  // float32's limit, where a slope of 0 would not stop a NaN as a reset does.
   template <int kPass>
   bool Compose(float first, float slope, float& start, States& last) {
     __shared__ Map maps[kChunks][kBlockUnits];
@@ -104,7 +105,7 @@ class Chunk {
     return is_safe;
   }
 
-  // The same, with each chunk waiting for the one before.
+  // The serial fallback for `FindByMaps`, in which each chunk waits for the one before.
   void FindInTurn(States& own, States& last) {
     __shared__ float handed[kBlockUnits];
 #pragma unroll 1
@@ -120,7 +121,7 @@ class Chunk {
     }
   }
 
-  // Says whether this thread is the one that has the total.
+  // Adds up `sum` over the chunks, and returns whether this thread has the total.
   bool AddOverChunks(float& sum) const {
     __shared__ float sums[kChunks][kBlockUnits];
     __syncthreads();

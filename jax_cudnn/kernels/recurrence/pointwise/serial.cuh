@@ -5,7 +5,7 @@
 
 namespace pointwise {
 
-// So many steps are on their way from memory while as many are stepped.
+// One run of this many steps is being loaded while the previous run is computed.
 constexpr int kRun = Least(Most(80 / kStepValues, 2), 32);
 
 }  // namespace pointwise
@@ -27,7 +27,7 @@ extern "C" __global__ void __launch_bounds__(kCellThreads)
 #pragma unroll
     for (int i = 0; i < kRun; ++i) now[i] = next[i];
   }
-  // One copy of the step serves the few that remain.
+  // The last few steps share one copy of the code, which keeps the kernel small.
 #pragma unroll 1
   for (; left > 0; --left) {
     Step<true>(rows, now[0], states);

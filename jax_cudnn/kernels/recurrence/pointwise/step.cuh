@@ -1,5 +1,5 @@
-// One step of either pass of a cell with no stage, for one unit. Backward, the states are their
-// gradients.
+// One unit's step in either pass of a cell with no stage. In the backward pass, `States` holds the
+// states' gradients.
 #pragma once
 
 #include "recurrence/backward_rows.cuh"
@@ -9,7 +9,7 @@ namespace pointwise {
 
 using Rows = Conditional<kLayer.is_backward, backward::Rows, forward::Rows>;
 
-// What a thread loads for a step.
+// The number of values that a thread loads for a step.
 constexpr int kStepValues =
     Cell::kSums + Cell::kScalars + (kLayer.is_backward ? Cell::kStates + Cell::kOutputs : 0);
 
@@ -33,7 +33,7 @@ void Step(R& rows, const typename R::Inputs& inputs, States& states) {
   if (kSaves) rows.AdvanceStores();
 }
 
-// Asks memory for the first `count` steps of a run.
+// Starts to load the first `count` steps of a run.
 template <int kRun, role::Rows R>
 void LoadRun(R& rows, typename R::Inputs (&run)[kRun], int count) {
 #pragma unroll
