@@ -7,7 +7,7 @@
 
 namespace {
 
-constexpr int kMostHandlers = 64;
+constexpr int kMaxHandlers = 64;
 constexpr int kDriverCalls = 1, kResources = 3, kModuleLoaded = 6;  // as in CUPTI
 
 using Handler = void* (*)(void*);
@@ -17,7 +17,7 @@ struct DriverCall {
   const char* name;
 };
 
-std::array<std::pair<std::string, Handler>, kMostHandlers> handlers;
+std::array<std::pair<std::string, Handler>, kMaxHandlers> handlers;
 int handler_count = 0;
 thread_local const std::string* running = nullptr;
 std::mutex mutex;
@@ -41,7 +41,7 @@ Handler WatchedAt(int index, std::integer_sequence<int, kIndex...>) {
 // A handler like the one given, whose calls of the driver are counted under `name`.
 extern "C" Handler watch(const char* name, Handler handler) {
   handlers.at(handler_count) = {name, handler};
-  return WatchedAt(handler_count++, std::make_integer_sequence<int, kMostHandlers>());
+  return WatchedAt(handler_count++, std::make_integer_sequence<int, kMaxHandlers>());
 }
 
 // CUPTI's callback.

@@ -115,8 +115,8 @@ class Arena {
 
   // CUDA keeps a graph alive until its queued launches end.
   bool DropOldestBefore(uint64_t run) {
-    const auto dropped =
-        recordings_.TakeOldest([&](const Recording& each) { return each.last_run < run; });
+    const auto dropped = recordings_.TakeOldest(
+        [&](const Recording& recording) { return recording.last_run < run; });
     if (!dropped) return false;
     graph_bytes_ -= dropped->Bytes();
     bytes_on_all_devices -= dropped->Bytes();

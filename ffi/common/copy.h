@@ -8,7 +8,7 @@ namespace jax_cudnn {
 
 // Device-to-device copies, made by one launch.
 struct Copies {
-  static constexpr int kMost = 16;
+  static constexpr int kCapacity = 16;
 
   struct Copy {
     void* to;
@@ -25,7 +25,7 @@ struct Copies {
   // Loads the kernel, which its first launch would otherwise do.
   static void LoadKernel();
 
-  Copy list[kMost] = {};
+  Copy list[kCapacity] = {};
   int count = 0;
   uint64_t known_tag = 0;
   uint64_t* new_tag = nullptr;  // if there is one, it is set to `known_tag`

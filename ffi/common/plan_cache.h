@@ -18,7 +18,7 @@ auto& CachedPlan(Device& device, const Key& key, Build build) {
   Shared* plan = plans.Find(key);
   if (!plan) {
     device.Drain();
-    const auto is_idle = [](const Shared& each) { return each.use_count() == 1; };
+    const auto is_idle = [](const Shared& plan) { return plan.use_count() == 1; };
     while (plans.size() >= kMaxPlans && plans.TakeOldest(is_idle)) continue;
     plan = &plans.Insert(key, Shared(new Shared::element_type(build())));
   }

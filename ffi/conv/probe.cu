@@ -14,7 +14,7 @@ constexpr int kAxes = Probe::kAxes, kThreads = 256;
 constexpr float kMagnitude = 0.25f;  // of each operand, which keeps long sums inside float16
 // The error is relative to a sum plus its typical size. bfloat16's rounding uses a quarter at most.
 constexpr float kTolerance = 1.f / 64;
-constexpr int64_t kProductBudget = int64_t{1} << 28, kFewestSamples = 64, kMostSamples = 1 << 16;
+constexpr int64_t kProductBudget = int64_t{1} << 28, kMinSamples = 64, kMaxSamples = 1 << 16;
 
 struct Index {
   int64_t at[kAxes];
@@ -151,7 +151,7 @@ void FillOperand(const Probe& probe, Probe::Role role, void* data, int64_t count
 
 void CheckResult(const Probe& probe, const void* result, bool* is_wrong, cudaStream_t stream) {
   const int64_t affordable =
-      std::clamp(kProductBudget / Count(SummedSizes(probe).at), kFewestSamples, kMostSamples);
+      std::clamp(kProductBudget / Count(SummedSizes(probe).at), kMinSamples, kMaxSamples);
   const int blocks = int(std::min(affordable, Count(Result(probe).sizes)));
   void* arguments[] = {const_cast<Probe*>(&probe), &result, &is_wrong};
   WithType(probe.dtype, [&]<typename T>(T) {

@@ -8,17 +8,17 @@ namespace jax_cudnn::conv {
 namespace {
 
 // Some engines compile for a second and some run for as long, so the search has two bounds.
-constexpr int kMostTimed = 32;
+constexpr int kMaxTimed = 32;
 constexpr std::chrono::milliseconds kSearchTime{700};
 
 // A launch can't be cut short, and the worst engines take a thousand times as long as the best. So
 // past these sizes they are first weeded out on a part of the problem.
-constexpr double kMostProducts = 0x1p37, kMostPositions = 0x1p21;
+constexpr double kMaxProducts = 0x1p37, kMaxPositions = 0x1p21;
 constexpr float kHopeless = 4;  // times the best
 
 bool IsLarge(const Problem& problem) {
   const double positions = Elements(problem.y) / problem.y[1];
-  return positions > kMostPositions || positions * Elements(problem.w) > kMostProducts;
+  return positions > kMaxPositions || positions * Elements(problem.w) > kMaxProducts;
 }
 
 Problem PartOf(Problem problem) {
@@ -86,7 +86,7 @@ void Plan::TimeCandidates(CudnnCall& call, const Engines& engines, const Trial& 
   Scratch workspace;
   size_t workspace_bytes = 0;
   for (Candidate& candidate : candidates_) {
-    if (timed == kMostTimed || Clock::now() > deadline) break;
+    if (timed == kMaxTimed || Clock::now() > deadline) break;
     if (candidate.engines != &engines || (families && !families->contains(candidate.Family())) ||
         !Build(candidate) || *candidate.workspace > ample) {
       continue;

@@ -10,11 +10,11 @@ namespace jax_cudnn::ctc {
 namespace {
 
 // If cuDNN is told of fewer labels than this, it writes past the end of its shared memory.
-constexpr int kFewestLabels = 15;
-constexpr int kMostLabels = 2047, kMostDeterministicLabels = 255;
+constexpr int kMinLabels = 15;
+constexpr int kMaxLabels = 2047, kMaxDeterministicLabels = 255;
 // cuDNN fails at 65,536 sequences or frames. Well before that, our own kernel is faster on many
 // sequences, and many frames give a loss that it must redo anyway.
-constexpr int kMostSequences = 1024, kMostFrames = 16384;
+constexpr int kMaxSequences = 1024, kMaxFrames = 16384;
 
 struct Problem {
   Shape scores;  // [time, batch, classes]
@@ -37,10 +37,10 @@ class Plan {
     sizes_.size = Narrow(batch, "the batch size");
     sizes_.classes = Narrow(2 * problem.scores[2], "twice the number of labels") / 2;
     sizes_.max_labels = sizes_.classes - 1;
-    const int labels = std::max(sizes_.max_labels, kFewestLabels);
+    const int labels = std::max(sizes_.max_labels, kMinLabels);
     const char* algorithm = "float64";
-    if (frames <= kMostFrames && batch <= kMostSequences &&
-        labels <= (problem.deterministic ? kMostDeterministicLabels : kMostLabels) &&
+    if (frames <= kMaxFrames && batch <= kMaxSequences &&
+        labels <= (problem.deterministic ? kMaxDeterministicLabels : kMaxLabels) &&
         std::in_range<int32_t>(frames * batch * (2 * labels + 1) * sizeof(float))) {
       Describe(call.device.Cudnn(), problem.scores, labels);
       const bool is_deterministic = algorithm_ == CUDNN_CTC_LOSS_ALGO_DETERMINISTIC;
@@ -72,8 +72,8 @@ class Plan {
   void Describe(cudnnHandle_t cudnn, const Shape& scores, int labels) {
     scores_ = DescribeTensor(DataType::F32, scores);
     // Where it can run, the deterministic algorithm is as fast.
-    algorithm_ = labels <= kMostDeterministicLabels ? CUDNN_CTC_LOSS_ALGO_DETERMINISTIC
-                                                    : CUDNN_CTC_LOSS_ALGO_NON_DETERMINISTIC;
+    algorithm_ = labels <= kMaxDeterministicLabels ? CUDNN_CTC_LOSS_ALGO_DETERMINISTIC
+                                                   : CUDNN_CTC_LOSS_ALGO_NON_DETERMINISTIC;
     JC_CHECK(cudnnCreateCTCLossDescriptor(loss_.Receive()));
     JC_CHECK(cudnnSetCTCLossDescriptor_v9(loss_, CUDNN_DATA_FLOAT, CUDNN_LOSS_NORMALIZATION_SOFTMAX,
                                           CUDNN_CTC_ZERO_OOB_GRADIENTS, labels));

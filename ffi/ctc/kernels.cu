@@ -8,9 +8,9 @@
 namespace jax_cudnn::ctc {
 namespace {
 
-constexpr int kPackThreads = 256, kMostThreads = 1024;
+constexpr int kPackThreads = 256, kMaxThreads = 1024;
 constexpr int kSpareRows = 3;
-constexpr float kLeastSafeLogProbability = -60;
+constexpr float kMinSafeLogProbability = -60;
 constexpr float kLargestSafeLoss = 4096;  // up to here cuDNN's gradient is within about 0.003
 
 __device__ int Clamp(int value, int low, int high) { return min(max(value, low), high); }
@@ -75,7 +75,7 @@ __device__ bool NeedsRescue(const Sequence& sequence) {
   bool is_unsafe = sequence.labels == 0 || !(batch.loss[blockIdx.x] <= kLargestSafeLoss);
   for (int i = threadIdx.x; i < sequence.frames * batch.classes; i += blockDim.x) {
     const int64_t offset = sequence.Offset(i / batch.classes) + i % batch.classes;
-    is_unsafe |= !(batch.log_probabilities[offset] >= kLeastSafeLogProbability);
+    is_unsafe |= !(batch.log_probabilities[offset] >= kMinSafeLogProbability);
   }
   return __syncthreads_or(is_unsafe);
 }
@@ -109,7 +109,7 @@ __device__ void WriteGradient(const Sequence& sequence, const double* shares, in
   }
 }
 
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kMaxThreads)
     RescueKernel(const __grid_constant__ Batch batch, bool takes_all, double* workspace) {
   const Sequence sequence(batch);
   if (!takes_all && !NeedsRescue(sequence)) return;
@@ -167,7 +167,7 @@ void Pack(const Batch& batch, const Packed& packed, cudaStream_t stream) {
 void Rescue(const Batch& batch, bool takes_all, double* workspace, cudaStream_t stream) {
   // A thread for each state, and more to share out a long sequence's frames.
   const int threads = std::max(2 * batch.max_labels + 1, std::min(batch.frames, 256));
-  Launch(RescueKernel, std::min((threads - 1) / 32 + 1, kMostThreads / 32) * 32, stream, batch,
+  Launch(RescueKernel, std::min((threads - 1) / 32 + 1, kMaxThreads / 32) * 32, stream, batch,
          takes_all, workspace);
 }
 

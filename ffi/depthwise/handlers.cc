@@ -26,8 +26,8 @@ class Pass {
     const char* name = "the number of tiles";
     arguments.tiles = {Count(form_.Tiles(form_.rows, x[1], y[1]), name),
                        Count(form_.Tiles(form_.columns, x[2], y[2]), name)};
-    const int64_t each = Count(int64_t{arguments.tiles.rows} * arguments.tiles.columns, name);
-    arguments.all_tiles = Count(each * Count(x[0], "the batch"), name);
+    const int64_t per_image = Count(int64_t{arguments.tiles.rows} * arguments.tiles.columns, name);
+    arguments.all_tiles = Count(per_image * Count(x[0], "the batch"), name);
   }
 
   void* LikeX(const Buffer& buffer, const char* name) const { return Take(buffer, name, x_shape_); }
@@ -48,9 +48,9 @@ class Pass {
 
   void TakeGradient(const Buffer& dw, const Buffer& shares) {
     dw_ = LikeW(dw, "dw");
-    most_shares_ = ShapeOf(shares, "shares", 3)[0];
-    Require(most_shares_ > 0, "shares must not be empty");
-    RequireType(shares, "shares", DataType::F32, {most_shares_, form_.Taps(), form_.Channels()});
+    max_shares_ = ShapeOf(shares, "shares", 3)[0];
+    Require(max_shares_ > 0, "shares must not be empty");
+    RequireType(shares, "shares", DataType::F32, {max_shares_, form_.Taps(), form_.Channels()});
     arguments.shares = static_cast<float*>(shares.untyped_data());
   }
 
@@ -58,7 +58,7 @@ class Pass {
     // While executing, XLA may be recording the stream, which then can't be waited for.
     const cudaStream_t awaited = call_.is_initializing ? call_.stream : nullptr;
     const Plan plan = jit::PlanFor(problem_, [&] { return Plan(problem_, awaited); });
-    if (!call_.is_initializing) plan.Launch(arguments, dw_, most_shares_, call_.stream);
+    if (!call_.is_initializing) plan.Launch(arguments, dw_, max_shares_, call_.stream);
   }
 
   Arguments arguments{};
@@ -72,7 +72,7 @@ class Pass {
   const DataType dtype_;
   Shape x_shape_, y_shape_;
   void* dw_ = nullptr;
-  int64_t most_shares_ = 0;
+  int64_t max_shares_ = 0;
 };
 
 }  // namespace

@@ -18,16 +18,16 @@ Plan::Plan(const Problem& problem, cudaStream_t stream)
     : form_(problem.form), kernel_(problem.Source(), Target(), stream) {
   if (form_.finds_dw) total_.emplace(problem.SourceOfTotal(), Target(), stream);
   const int64_t resident = form_.blocks * jit::DeviceAttribute(cudaDevAttrMultiProcessorCount);
-  most_crews_ = problem.waves * resident / form_.Slabs();
+  max_crews_ = problem.waves * resident / form_.Slabs();
   Report({problem.ToString(), jit::CurrentDevice(), "fused", problem.TilingName(), 0, {}});
 }
 
-void Plan::Launch(const Arguments& arguments, void* dw, int64_t most_shares,
+void Plan::Launch(const Arguments& arguments, void* dw, int64_t max_shares,
                   cudaStream_t stream) const {
   const int64_t needed = DivideUp(arguments.all_tiles, form_.teams);
   // With no tiles, one crew still has zeros to write for dw.
   const int crews =
-      std::max<int64_t>(std::min({needed, most_crews_, total_ ? most_shares : needed}), 1);
+      std::max<int64_t>(std::min({needed, max_crews_, total_ ? max_shares : needed}), 1);
   kernel_.Launch({crews * form_.Slabs(), 1, form_.Threads(), 0, false}, &arguments, stream);
   if (!total_) return;
   const Shares shares = {arguments.shares, dw, crews, form_.Taps() * form_.Channels()};

@@ -13,14 +13,14 @@ class Plan {
   // Builds the plan for the current device. If a kernel must be loaded, this waits for `stream`.
   Plan(const Problem& problem, cudaStream_t stream);
 
-  // If the pass computes dw, `arguments.shares` must hold `most_shares` partial sums.
-  void Launch(const Arguments& arguments, void* dw, int64_t most_shares, cudaStream_t stream) const;
+  // If the pass computes dw, `arguments.shares` must hold `max_shares` partial sums.
+  void Launch(const Arguments& arguments, void* dw, int64_t max_shares, cudaStream_t stream) const;
 
  private:
   Form form_;
   jit::Kernel kernel_;
   std::optional<jit::Kernel> total_;
-  int64_t most_crews_;
+  int64_t max_crews_;
 };
 
 }  // namespace jax_cudnn::depthwise

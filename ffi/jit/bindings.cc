@@ -12,8 +12,8 @@ namespace jax_cudnn::jit {
 namespace nb = nanobind;
 
 void Expose(nb::module_ module) {
-  module.def("configure", [](Headers headers, std::filesystem::path folder, uintmax_t most_bytes) {
-    Configure(std::move(headers), DiskCache(std::move(folder), most_bytes));
+  module.def("configure", [](Headers headers, std::filesystem::path folder, uintmax_t max_bytes) {
+    Configure(std::move(headers), DiskCache(std::move(folder), max_bytes));
   });
   module.def("compile", [](const std::string& source, const std::string& target) {
     const auto cubin = [&] {

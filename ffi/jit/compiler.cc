@@ -14,7 +14,7 @@
 namespace jax_cudnn::jit {
 namespace {
 
-constexpr size_t kMostCubinsInMemory = 256;
+constexpr size_t kMaxCubinsInMemory = 256;
 
 // Threads that want one cubin wait for the first. Different cubins compile at once.
 struct Entry {
@@ -103,7 +103,7 @@ std::shared_ptr<const std::string> Compile(const std::string& source, const std:
   std::unique_lock lock(mutex);
   const std::shared_ptr<Compiler> compiler = configured;
   Require(compiler != nullptr, "the compiler has no headers yet; call jax_cudnn.load()");
-  const auto entry = compiler->entries.FindOrAdd({target, source}, kMostCubinsInMemory,
+  const auto entry = compiler->entries.FindOrAdd({target, source}, kMaxCubinsInMemory,
                                                  [] { return std::make_shared<Entry>(); });
   lock.unlock();
   std::lock_guard wait(entry->mutex);

@@ -48,7 +48,7 @@ std::optional<std::string> DiskCache::Read(const std::string& key) const {
   if (fstat(file.descriptor, &status) != 0) return std::nullopt;
   // It will run as code, so no one else may have been able to write it.
   const bool is_private = status.st_uid == geteuid() && !(status.st_mode & (S_IWGRP | S_IWOTH));
-  if (!is_private || status.st_size < kDigestSize || uintmax_t(status.st_size) > most_bytes_)
+  if (!is_private || status.st_size < kDigestSize || uintmax_t(status.st_size) > max_bytes_)
     return std::nullopt;
   std::string bytes(status.st_size, '\0');
   if (read(file.descriptor, bytes.data(), bytes.size()) != status.st_size) return std::nullopt;
@@ -84,7 +84,7 @@ void DiskCache::Trim() const {
   std::ranges::sort(files, std::greater());
   uintmax_t total = 0;
   for (const auto& [time, bytes, path] : files) {
-    if ((total += bytes) > most_bytes_) fs::remove(path, error);
+    if ((total += bytes) > max_bytes_) fs::remove(path, error);
   }
 }
 

@@ -10,10 +10,10 @@ namespace jax_cudnn::jit {
 
 class DiskCache {
  public:
-  // An empty `folder` keeps nothing. Past `most_bytes`, the least recently used entries are
+  // An empty `folder` keeps nothing. Past `max_bytes`, the least recently used entries are
   // removed.
-  DiskCache(std::filesystem::path folder, uintmax_t most_bytes)
-      : folder_(std::move(folder)), most_bytes_(most_bytes) {}
+  DiskCache(std::filesystem::path folder, uintmax_t max_bytes)
+      : folder_(std::move(folder)), max_bytes_(max_bytes) {}
 
   std::optional<std::string> Read(const std::string& key) const;
   void Write(const std::string& key, const std::string& value) const;
@@ -23,7 +23,7 @@ class DiskCache {
   void Trim() const;
 
   std::filesystem::path folder_;
-  uintmax_t most_bytes_;
+  uintmax_t max_bytes_;
 };
 
 }  // namespace jax_cudnn::jit

@@ -8,7 +8,7 @@
 
 namespace jax_cudnn::jit {
 
-constexpr size_t kMostPlans = 1024;
+constexpr size_t kMaxPlans = 1024;
 
 // A copy of the current device's plan for `problem`, from `build()` if there is none.
 template <typename Problem, typename Build>
@@ -22,7 +22,7 @@ auto PlanFor(const Problem& problem, Build build) {
   lock.unlock();  // other devices must go on launching
   const Plan plan = build();
   lock.lock();
-  return plans.FindOrAdd(key, kMostPlans, [&] { return plan; });
+  return plans.FindOrAdd(key, kMaxPlans, [&] { return plan; });
 }
 
 }  // namespace jax_cudnn::jit

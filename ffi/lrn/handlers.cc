@@ -21,7 +21,7 @@ struct Problem {
 };
 
 // cuDNN indexes in 32 bits, so it gets the rows in pieces of up to this many elements.
-constexpr int64_t kMostElements = 1 << 30;
+constexpr int64_t kMaxElements = 1 << 30;
 constexpr int64_t kWarmUpElements = 1 << 20;
 
 // Launches a pass, given the piece's descriptor and the address of each array.
@@ -56,7 +56,7 @@ class Plan {
   }
 
   void Run(CudnnCall& call, Pass pass, int64_t rows, std::vector<double*> at) const {
-    for (int64_t piece; (piece = std::min(rows, RowsIn(kMostElements))) > 0; rows -= piece) {
+    for (int64_t piece; (piece = std::min(rows, RowsIn(kMaxElements))) > 0; rows -= piece) {
       JC_CHECK(cudnnSetTensor4dDescriptor(tensor_, CUDNN_TENSOR_NHWC, CUDNN_DATA_DOUBLE, 1,
                                           channels_, int(piece), 1));
       pass(call.device.Cudnn(), window_, tensor_, at.data());

@@ -25,26 +25,26 @@ float InCluster(const Layer& layer, const Tiling& tiling, int k) {
          (tiling.Groups() - 1) * (cost.second_group + cost.per_unit_of_second_group * units);
 }
 
-// A step takes one group's round trip or all groups' turns at the product, and more where the two
+// A step takes one group's round trip or all groups' turns at the matmul, and more where the two
 // are close. Fitted on an H100, within 22%.
 float InGrid(const Layer& layer, const Tiling& tiling, int k) {
   const GridLayout layout = {layer, tiling};
-  const GridProduct product = layout.Product(k);
-  const int is_split = product.Split() > 1, units = tiling.ThreadUnits(), groups = tiling.Groups();
-  const float tiles = float(layout.SharedTiles(k)) / product.TurnGroups();
+  const GridMatmul matmul = layout.Matmul(k);
+  const int is_split = matmul.Split() > 1, units = tiling.ThreadUnits(), groups = tiling.Groups();
+  const float tiles = float(layout.SharedTiles(k)) / matmul.TurnGroups();
   const float turn = 0.118f + 0.044f * tiles + 0.16f * is_split + 0.078f * units;
   const float trip =
-      0.74f + 0.52f * is_split + 0.19f * units + 0.045f * product.WarpChunks() * groups;
+      0.74f + 0.52f * is_split + 0.19f * units + 0.045f * matmul.WarpChunks() * groups;
   return std::hypot(trip, groups * turn);
 }
 
-// With exact products, a step takes one group's round trip or all groups' multiply-adds. These two
+// With exact matmuls, a step takes one group's round trip or all groups' multiply-adds. These two
 // were fitted on an H200, mostly within 20%.
 float ExactlyInCluster(const Layer& layer, const Tiling& tiling, int k) {
   const WeightTiles tiles = ClusterLayout{layer, tiling}.Weights(k);
   const int peers = tiling.blocks > 1 ? tiling.blocks : 0;
-  const int sums = tiling.ThreadUnits() * layer.products[k].gates;
-  const int turns = Ceiling(tiles.BusyWarps(), 4) * tiles.WarpRows();  // of a scheduler
+  const int sums = tiling.ThreadUnits() * layer.matmuls[k].gates;
+  const int turns = CeilDiv(tiles.BusyWarps(), 4) * tiles.WarpRows();  // of a scheduler
   const int runs = tiles.lane_rows * tiles.WarpColumns() * tiling.GroupSequences();  // of 8 each
   const float work = turns * (0.082f + 0.006125f * runs);
   const float trip = 0.27f + 0.009f * sums + 0.016f * peers;
@@ -52,10 +52,10 @@ float ExactlyInCluster(const Layer& layer, const Tiling& tiling, int k) {
 }
 
 float ExactlyInGrid(const Layer& layer, const Tiling& tiling, int k) {
-  const GridProduct product = GridLayout{layer, tiling}.Product(k);
-  const int is_split = product.Split() > 1;
-  const float work = 0.25f * product.WarpChunks() +
-                     product.WarpTiles() * (0.01f + 0.029f * tiling.GroupSequences());
+  const GridMatmul matmul = GridLayout{layer, tiling}.Matmul(k);
+  const int is_split = matmul.Split() > 1;
+  const float work =
+      0.25f * matmul.WarpChunks() + matmul.WarpTiles() * (0.01f + 0.029f * tiling.GroupSequences());
   const float turn = work + 0.15f * is_split + 0.24f * tiling.ThreadUnits();
   return std::max(0.71f + 0.59f * is_split + work, tiling.Groups() * turn);
 }
@@ -63,15 +63,15 @@ float ExactlyInGrid(const Layer& layer, const Tiling& tiling, int k) {
 }  // namespace
 
 float StepMicroseconds(const Layer& layer, const Tiling& tiling, int unit_registers) {
-  // `kMostRegisters` and `hop` are estimates. Past this many registers, a thread's units spill.
-  constexpr float kMostRegisters = 192;
+  // `kMaxRegisters` and `hop` are estimates. Past this many registers, a thread's units spill.
+  constexpr float kMaxRegisters = 192;
   const int cells = tiling.ThreadUnits() * tiling.Groups();
-  const float crowding = std::max(1.f, cells * unit_registers / kMostRegisters);
+  const float crowding = std::max(1.f, cells * unit_registers / kMaxRegisters);
   const float hop = tiling.exchange == Exchange::kGrid ? 0.8f : tiling.blocks > 1 ? 0.2f : 0;
   float total = layer.reductions * (hop + 0.1f * cells);
   const auto in_grid = layer.is_exact ? ExactlyInGrid : InGrid;
   const auto in_cluster = layer.is_exact ? ExactlyInCluster : InCluster;
-  for (int k = 0; k < layer.product_count; ++k)
+  for (int k = 0; k < layer.matmul_count; ++k)
     total += (tiling.exchange == Exchange::kGrid ? in_grid : in_cluster)(layer, tiling, k);
   return total * crowding * crowding;
 }

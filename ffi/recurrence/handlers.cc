@@ -23,8 +23,8 @@ class Pass {
         problem(ReadProblem(call, leading_[0], leading_[2])) {
     call.describe = [problem = problem] { return problem.ToString(); };
     Require(problem.is_backward == is_backward, "is_backward doesn't match the handler");
-    Require(states > 0 && states <= kMostStates, "a cell has 1 to ", kMostStates, " states");
-    Require(outputs > 0 && outputs <= kMostOutputs, "a cell has 1 to ", kMostOutputs, " outputs");
+    Require(states > 0 && states <= kMaxStates, "a cell has 1 to ", kMaxStates, " states");
+    Require(outputs > 0 && outputs <= kMaxOutputs, "a cell has 1 to ", kMaxOutputs, " outputs");
     arguments.steps = Narrow(leading_[1] + 8, "the number of steps") - 8;  // the kernels look ahead
     arguments.batch = int(problem.batch);
   }
@@ -39,7 +39,7 @@ class Pass {
   }
 
   void TakeWeightsAndFlags() {
-    for (int k = 0; const auto& [gates, operand_units, result_units] : problem.products) {
+    for (int k = 0; const auto& [gates, operand_units, result_units] : problem.matmuls) {
       arguments.weights[k++] =
           Next(Role::kOperand, "weights", dtype_, {m_, d_, gates * result_units, operand_units});
     }
@@ -60,16 +60,16 @@ class Pass {
     return Floats(role, "constants", {m_, d_, b_, call_.Attribute<int64_t>("constants") * h_});
   }
 
-  void TakeKeptSums(Role role, int64_t planes) {
-    arguments.sums = Sequence(role, "sums", planes);
-    arguments.totals =
+  void TakeResidualSums(Role role, int64_t planes) {
+    arguments.residuals.sums = Sequence(role, "sums", planes);
+    arguments.residuals.totals =
         Floats(role, "totals", {m_, leading_[1], b_, d_, call_.Attribute<int64_t>("totals")});
   }
 
   void TakeOldStates(Role role) {
-    const int64_t kept = call_.Attribute<int64_t>("kept_states");  // a bit for each
+    const int64_t saved = call_.Attribute<int64_t>("kept_states");  // a bit for each
     for (int n = 0; n < states; ++n)
-      arguments.old_states[n] = Sequence(role, "an old state", kept >> n & 1);
+      arguments.residuals.old_states[n] = Sequence(role, "an old state", saved >> n & 1);
   }
 
   void TakeBiases() {
@@ -148,14 +148,14 @@ void Forward(Call& call) {
   pass.TakeStates();
   pass.TakeScalarsAndConstants();
   if (pass.problem.is_training) {
-    pass.TakeKeptSums(Role::kResult, pass.own_sums);
+    pass.TakeResidualSums(Role::kResult, pass.own_sums);
     pass.TakeOldStates(Role::kResult);
   }
   pass.Run();
 }
 
 // From `(*doutputs, *weights, flags, *dstates, scalars, constants, sums, totals, *the old states
-// that the cell reads)` to `(dbiases, *dstates, dconstants, dfrom_input, *the products' own
+// that the cell reads)` to `(dbiases, *dstates, dconstants, dfrom_input, *the matmuls' own
 // gradients, dscalars, mail)`.
 void Backward(Call& call) {
   Pass pass(call, /*is_backward=*/true);
@@ -165,15 +165,15 @@ void Backward(Call& call) {
   pass.TakeBiases();
   pass.TakeStates();
   pass.TakeScalarsAndConstants();
-  pass.TakeKeptSums(Role::kOperand, pass.sums);
+  pass.TakeResidualSums(Role::kOperand, pass.sums);
   arguments.dconstants = pass.Constants(Role::kResult);
   pass.TakeOldStates(Role::kOperand);
   arguments.from_input = pass.Sequence(Role::kResult, "dfrom_input", pass.input_gates);
   const int64_t own_gradients = call.Attribute<int64_t>("own_gradients");  // a bit for each
-  for (int k = 0; k < std::ssize(pass.problem.products); ++k) {
+  for (int k = 0; k < std::ssize(pass.problem.matmuls); ++k) {
     if (own_gradients >> k & 1) {
-      arguments.from_product[k] =
-          pass.Sequence(Role::kResult, "a product's gradient", pass.problem.products[k][0]);
+      arguments.from_matmul[k] =
+          pass.Sequence(Role::kResult, "a product's gradient", pass.problem.matmuls[k][0]);
     }
   }
   arguments.dscalars =

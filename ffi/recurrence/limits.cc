@@ -13,7 +13,7 @@
 namespace jax_cudnn::recurrence {
 namespace {
 
-constexpr int kMostClusterBlocks = 16, kOldestArchitecture = 80;
+constexpr int kMaxClusterBlocks = 16, kOldestArchitecture = 80;
 
 std::mutex mutex;
 auto& pretended = *new std::optional<Limits>;
@@ -45,7 +45,7 @@ Limits Measure(cudaStream_t stream) {
   limits.resident_blocks = LargestGrid(probe, limits.shared_bytes);
   limits.resident_clusters = {jit::DeviceAttribute(cudaDevAttrMultiProcessorCount)};
   if (!jit::DeviceAttribute(cudaDevAttrClusterLaunch)) return limits;
-  for (int blocks = 2; blocks <= kMostClusterBlocks; ++blocks) {
+  for (int blocks = 2; blocks <= kMaxClusterBlocks; ++blocks) {
     limits.resident_clusters.push_back(
         probe.ResidentClusters({blocks, blocks, kThreads, limits.shared_bytes, false}));
   }

@@ -38,10 +38,10 @@ jit::Source SourceOf(const Problem& problem, const Tiling& tiling) {
        << layer.starts_reversed << ", " << layer.has_skips << ", " << layer.has_resets << ", "
        << layer.is_training << ", " << layer.is_backward << ", " << layer.finds_dscalars << ", "
        << layer.is_exact << ", " << layer.reductions << ", " << layer.reduction_size << ", "
-       << layer.product_count << ", {";
-  for (const auto& [gates, operand_units, result_units] : problem.products)
+       << layer.matmul_count << ", {";
+  for (const auto& [gates, operand_units, result_units] : problem.matmuls)
     text << "{" << gates << ", " << operand_units << ", " << result_units << "}, ";
-  // A forward product's operand has one plane, so it is never split.
+  // A forward matmul's operand has one plane, so it is never split.
   text << "}};\nconstexpr Tiling kTiling = {Exchange::" << exchange << ", " << tiling.blocks << ", "
        << tiling.block_units << ", " << tiling.sequences << ", "
        << (problem.is_backward ? tiling.split : 1) << ", " << tiling.is_exact << "};\n";
@@ -58,7 +58,7 @@ Plan::Plan(const Problem& problem, const Limits& limits, cudaStream_t stream)
       shared_bytes_(SharedBytes(problem.ToLayer(), tiling_)) {
   Narrow(int64_t{teams_} * tiling_.blocks, "the number of blocks");
   if (tiling_.exchange == Exchange::kGrid)
-    team_mail_bytes_ = GridLayout{problem.ToLayer(), tiling_}.MailBytes(problem.products.size());
+    team_mail_bytes_ = GridLayout{problem.ToLayer(), tiling_}.MailBytes(problem.matmuls.size());
   Report({problem.ToString(), jit::CurrentDevice(), "fused", NameOf(tiling_), 0, {}});
 }
 

@@ -4,15 +4,15 @@ namespace jax_cudnn::recurrence {
 namespace {
 
 // These limits are far above what any GPU holds. They keep the layouts' arithmetic within 32 bits.
-constexpr int kMostHidden = 1 << 14, kMostGates = 32, kMostReductions = 32;
+constexpr int kMaxHidden = 1 << 14, kMaxGates = 32, kMaxReductions = 32;
 
 }  // namespace
 
-Layer LayerOf(int64_t hidden, const Products& products, int64_t reductions, int64_t reduction_size,
+Layer LayerOf(int64_t hidden, const Matmuls& matmuls, int64_t reductions, int64_t reduction_size,
               bool is_exact) {
-  Require(products.size() <= kMostProducts, "a cell has up to ", kMostProducts, " products");
+  Require(matmuls.size() <= kMaxMatmuls, "a cell has up to ", kMaxMatmuls, " products");
   for (const int64_t count : {reductions, reduction_size})
-    Require(count >= 0 && count <= kMostReductions, "a cell has up to ", kMostReductions,
+    Require(count >= 0 && count <= kMaxReductions, "a cell has up to ", kMaxReductions,
             " reductions, of as many operands");
   const auto checked = [](int64_t units, int64_t most) {
     Require(units > 0 && units <= most && units % kUnitAlignment == 0,
@@ -20,22 +20,22 @@ Layer LayerOf(int64_t hidden, const Products& products, int64_t reductions, int6
     return int(units);
   };
   Layer layer{};
-  layer.hidden = checked(hidden, kMostHidden);
+  layer.hidden = checked(hidden, kMaxHidden);
   layer.directions = 1;
   layer.is_exact = is_exact;
   layer.reductions = reductions, layer.reduction_size = reduction_size;
-  for (const auto& [gates, operand_units, result_units] : products) {
-    Require(gates > 0 && gates <= kMostGates, "a product can't have ", gates, " gates");
-    layer.products[layer.product_count++] = {int(gates), checked(operand_units, hidden),
-                                             checked(result_units, hidden)};
+  for (const auto& [gates, operand_units, result_units] : matmuls) {
+    Require(gates > 0 && gates <= kMaxGates, "a product can't have ", gates, " gates");
+    layer.matmuls[layer.matmul_count++] = {int(gates), checked(operand_units, hidden),
+                                           checked(result_units, hidden)};
   }
   return layer;
 }
 
 Layer Problem::ToLayer() const {
   Require(directions == 1 || directions == 2, "there are 1 or 2 directions");
-  Require(!has_exact_products || dtype == "float32", "exact products need float32");
-  Layer layer = LayerOf(hidden, products, reductions, reduction_size, has_exact_products);
+  Require(!has_exact_matmuls || dtype == "float32", "exact products need float32");
+  Layer layer = LayerOf(hidden, matmuls, reductions, reduction_size, has_exact_matmuls);
   layer.directions = directions;
   layer.starts_reversed = starts_reversed;
   layer.has_skips = has_skips, layer.has_resets = has_resets;
@@ -47,7 +47,7 @@ Layer Problem::ToLayer() const {
 std::string Problem::ToString() const {
   return Concat(cell_name, is_backward ? " backward " : " forward ", dtype, " members=", members,
                 " batch=", batch, " hidden=", hidden, " directions=", directions,
-                has_exact_products ? " exact" : "");
+                has_exact_matmuls ? " exact" : "");
 }
 
 }  // namespace jax_cudnn::recurrence

@@ -12,21 +12,21 @@
 
 namespace jax_cudnn::recurrence {
 
-// For each product: its gates, and the units of its operand and of each gate.
-using Products = std::vector<std::array<int64_t, 3>>;
+// For each matmul: its gates, and the units of its operand and of each gate.
+using Matmuls = std::vector<std::array<int64_t, 3>>;
 
 // A forward layer in one direction, which is all that decides whether a tiling fits.
-Layer LayerOf(int64_t hidden, const Products& products, int64_t reductions, int64_t reduction_size,
+Layer LayerOf(int64_t hidden, const Matmuls& matmuls, int64_t reductions, int64_t reduction_size,
               bool is_exact);
 
 // Everything that a kernel and its launch depend on. It is also the key of the plan.
 struct Problem {
   int64_t members, batch, directions, hidden;
-  Products products;
+  Matmuls matmuls;
   int64_t reductions, reduction_size;
   int64_t unit_registers;  // roughly, what a cell thread needs for each of its units
   bool is_affine;          // in its one state, with no stage
-  bool has_exact_products;
+  bool has_exact_matmuls;
   bool is_backward, is_training, finds_dscalars, starts_reversed, has_skips, has_resets;
   std::string dtype, input_dtype;
   std::string tiling;       // empty for the best
@@ -49,10 +49,10 @@ Problem ReadProblem(const Source& source, int64_t members, int64_t batch) {
   const auto text = [&](const char* name) {
     return std::string(source.template Attribute<std::string_view>(name));
   };
-  Products products;
+  Matmuls matmuls;
   for (int k = 0; k < count("products"); ++k) {
     const std::string n = std::to_string(k);
-    products.push_back(
+    matmuls.push_back(
         {count("gates_" + n), count("operand_units_" + n), count("result_units_" + n)});
   }
   const Problem problem = {
@@ -60,13 +60,13 @@ Problem ReadProblem(const Source& source, int64_t members, int64_t batch) {
       .batch = Narrow(batch, "the batch size"),
       .directions = count("directions"),
       .hidden = count("hidden"),
-      .products = products,
+      .matmuls = matmuls,
       .reductions = count("reductions"),
       .reduction_size = count("reduction_size"),
       .unit_registers = 3 * (count("sums") + count("states") + count("constants")) +
                         2 * (count("totals") + count("scalars")) + count("outputs"),
       .is_affine = flag("is_affine"),
-      .has_exact_products = flag("has_exact_products"),
+      .has_exact_matmuls = flag("has_exact_products"),
       .is_backward = flag("is_backward"),
       .is_training = flag("is_training"),
       .finds_dscalars = flag("finds_dscalars"),

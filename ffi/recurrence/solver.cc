@@ -9,20 +9,20 @@
 namespace jax_cudnn::recurrence {
 namespace {
 
-// A product thread's registers in a cluster: for each tile of weights, and for all else.
+// A matmul thread's registers in a cluster: for each tile of weights, and for all else.
 constexpr int kClusterTileRegisters = 16, kOtherRegisters = 40;
 // A cell thread has registers for this many units, over all its groups.
-constexpr int kMostThreadCells = 8;
+constexpr int kMaxThreadCells = 8;
 
 bool FitsCluster(const Layer& layer, const Tiling& tiling) {
   int registers = kOtherRegisters;
-  for (int k = 0; k < layer.product_count; ++k) {
+  for (int k = 0; k < layer.matmul_count; ++k) {
     const WeightTiles tiles = ClusterLayout{layer, tiling}.Weights(k);
     const int warp_rows = tiles.WarpRows(), block_rows = tiling.block_units / 32;
     // Backward, a warp's rows go to whole blocks or to a part of one.
     const bool is_aligned =
         !layer.is_backward || warp_rows % block_rows == 0 || block_rows % warp_rows == 0;
-    if (!is_aligned || tiles.rows % warp_rows != 0 || tiles.BusyWarps() > kProductWarps)
+    if (!is_aligned || tiles.rows % warp_rows != 0 || tiles.BusyWarps() > kMatmulWarps)
       return false;
     registers += kClusterTileRegisters * tiling.Width() * warp_rows * tiles.WarpColumns();
   }
@@ -35,7 +35,7 @@ bool FitsGrid(const Layer& layer, const Tiling& tiling) {
 
 bool Fits(const Limits& limits, Layer layer, const Tiling& tiling) {
   if (tiling.Units() < layer.hidden || tiling.ThreadUnits() > kUnitAlignment ||
-      tiling.ThreadUnits() * tiling.Groups() > kMostThreadCells ||
+      tiling.ThreadUnits() * tiling.Groups() > kMaxThreadCells ||
       kThreadRegisters * kThreads > limits.registers || ResidentTeams(limits, tiling) == 0)
     return false;
   return std::ranges::all_of(std::array{false, true}, [&](bool is_backward) {
@@ -47,9 +47,9 @@ bool Fits(const Limits& limits, Layer layer, const Tiling& tiling) {
 
 // Each of these spreads the same work over more blocks than the one before.
 std::vector<Tiling> PointwiseTilings(const Layer& layer) {
-  std::vector<Tiling> tilings = {{Exchange::kNone, Ceiling(layer.hidden, 32), 32, 4, 1}};
+  std::vector<Tiling> tilings = {{Exchange::kNone, CeilDiv(layer.hidden, 32), 32, 4, 1}};
   for (const int units : {32, 16, 8})
-    tilings.push_back({Exchange::kChunks, Ceiling(layer.hidden, units), units, 1, 1});
+    tilings.push_back({Exchange::kChunks, CeilDiv(layer.hidden, units), units, 1, 1});
   return tilings;
 }
 
@@ -65,8 +65,8 @@ std::string NameOf(const Tiling& tiling) {
 
 int SharedBytes(const Layer& layer, const Tiling& tiling) {
   return tiling.exchange == Exchange::kGrid
-             ? GridLayout{layer, tiling}.SharedBytes(layer.product_count)
-             : ClusterLayout{layer, tiling}.SharedBytes(layer.product_count);
+             ? GridLayout{layer, tiling}.SharedBytes(layer.matmul_count)
+             : ClusterLayout{layer, tiling}.SharedBytes(layer.matmul_count);
 }
 
 int64_t Teams(const Problem& problem, const Tiling& tiling) {
@@ -86,7 +86,7 @@ int64_t Waves(const Limits& limits, const Tiling& tiling, int64_t networks, int6
 
 std::vector<Tiling> Tilings(const Limits& limits, const Layer& layer) {
   if (!layer.HasStages() && !limits.resident_clusters.empty()) return PointwiseTilings(layer);
-  // An exact product's cost grows with each sequence, so small and odd counts are worth having too.
+  // An exact matmul's cost grows with each sequence, so small and odd counts are worth having too.
   const auto counts = [&](std::vector<int> always, std::vector<int> if_exact) {
     if (layer.is_exact) always.insert(always.end(), if_exact.begin(), if_exact.end());
     return always;
@@ -101,7 +101,7 @@ std::vector<Tiling> Tilings(const Limits& limits, const Layer& layer) {
   for (const int split : {1, 2, 4}) {
     for (const int units : {16, 32, 64}) {
       for (const int sequences : counts({8, 16, 24, 32}, {1, 2, 4}))
-        tilings.push_back({Exchange::kGrid, Ceiling(layer.hidden, units), units, sequences, split,
+        tilings.push_back({Exchange::kGrid, CeilDiv(layer.hidden, units), units, sequences, split,
                            layer.is_exact});
     }
   }
@@ -113,7 +113,7 @@ Tiling Solve(const Limits& limits, const Problem& problem) {
   const Layer layer = problem.ToLayer();
   std::vector<Tiling> tilings = Tilings(limits, layer);
   const auto is_grid = [](const Tiling& tiling) { return tiling.exchange == Exchange::kGrid; };
-  // A cluster's exchange is far quicker, but exact products may need more of the GPU.
+  // A cluster's exchange is far quicker, but exact matmuls may need more of the GPU.
   const bool needs_no_grid = !layer.is_exact && !std::ranges::all_of(tilings, is_grid);
   std::erase_if(tilings, [&](const Tiling& tiling) {
     if (tiling.exchange == Exchange::kChunks && !problem.is_affine) return true;

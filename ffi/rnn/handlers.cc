@@ -9,7 +9,7 @@ namespace {
 
 // Graphs pay between these counts of steps, over all layers and directions. Below, the copies cost
 // more launches than they save. Above, recording takes seconds.
-constexpr int64_t kFewestGraphSteps = 6, kMostGraphSteps = 16384;
+constexpr int64_t kMinGraphSteps = 6, kMaxGraphSteps = 16384;
 
 // One pass over checked buffers.
 class Pass {
@@ -104,8 +104,8 @@ class Pass {
 
   bool IsLaunchBound() const {
     const int64_t steps = problem_.steps * problem_.layers * problem_.directions;
-    return plan_->algorithm() == CUDNN_RNN_ALGO_STANDARD && steps >= kFewestGraphSteps &&
-           steps <= kMostGraphSteps;
+    return plan_->algorithm() == CUDNN_RNN_ALGO_STANDARD && steps >= kMinGraphSteps &&
+           steps <= kMaxGraphSteps;
   }
 
   CudnnCall& call_;

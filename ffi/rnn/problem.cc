@@ -21,9 +21,10 @@ int64_t Problem::Gates() const { return mode == CUDNN_LSTM ? 4 : mode == CUDNN_G
 
 bool Problem::CanIndex(bool is_persistent) const {
   const double units = hidden, stacked_steps = layers * steps;
-  const double each = is_persistent ? 8 * units * stacked_steps
-                                    : std::max(units * std::max<int64_t>(8, layers), stacked_steps);
-  return each * directions * batch < 0x1p31;
+  const double per_sequence = is_persistent
+                                  ? 8 * units * stacked_steps
+                                  : std::max(units * std::max<int64_t>(8, layers), stacked_steps);
+  return per_sequence * directions * batch < 0x1p31;
 }
 
 Shape Problem::ShapeOf(Role role) const {

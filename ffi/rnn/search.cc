@@ -11,9 +11,9 @@ namespace {
 
 // A persistent algorithm can win by 10 times or lose by 20, and by far more on a huge batch. So it
 // is tried only up to some batch, and on a part of the problem.
-constexpr int64_t kMostPersistentSequences = 4096;
+constexpr int64_t kMaxPersistentSequences = 4096;
 constexpr int64_t kTrialSteps = 64, kTrialLayers = 4, kTrialInputs = 4096, kTrialCells = 1 << 17;
-constexpr int64_t kMostWarmUpSteps = 2048;
+constexpr int64_t kMaxWarmUpSteps = 2048;
 constexpr size_t kMaxRankings = 16384;
 
 struct Trial {
@@ -31,7 +31,7 @@ std::vector<cudnnRNNAlgo_t> PromisingAlgorithms(const Problem& problem, bool tim
   const bool is_loose_float32 = problem.dtype == DataType::F32 && !problem.highest_precision;
   const bool may_persist = (is_loose_float32 || problem.dtype == DataType::F16) &&
                            !problem.IsProjected() && problem.hidden <= 1024 &&
-                           problem.batch <= kMostPersistentSequences &&
+                           problem.batch <= kMaxPersistentSequences &&
                            problem.CanIndex(/*is_persistent=*/true);
   const bool sure_to_win = problem.hidden <= 128 && problem.batch <= 32 && problem.steps >= 16;
   if (!may_persist || !(timed || sure_to_win)) return {CUDNN_RNN_ALGO_STANDARD};
@@ -102,8 +102,8 @@ Trial Try(CudnnCall& call, const Problem& problem, cudnnRNNAlgo_t algorithm, boo
 void WarmUp(CudnnCall& call, const Plan& plan) {
   Problem shorter = plan.problem();
   const bool fits = Memory::HasRoomBesidePool(Rehearsal::Bytes(plan));
-  if (shorter.steps > kMostWarmUpSteps || (shorter.steps > 2 && !fits)) {
-    shorter.steps = std::clamp<int64_t>(shorter.steps / 8, 2, kMostWarmUpSteps);
+  if (shorter.steps > kMaxWarmUpSteps || (shorter.steps > 2 && !fits)) {
+    shorter.steps = std::clamp<int64_t>(shorter.steps / 8, 2, kMaxWarmUpSteps);
     return WarmUp(call, Plan(call.device.Cudnn(), shorter, plan.algorithm()));
   }
   try {

@@ -217,7 +217,7 @@ import os, pathlib, jax, jax_cudnn as jc
 from jax_cudnn import _extension
 read = pathlib.Path.read_text
 def with_a_silent_block(path, *arguments):
-    text = read(path, *arguments).replace("kMostPolls = 1 << 24", "kMostPolls = 1 << 12")
+    text = read(path, *arguments).replace("kMaxPolls = 1 << 24", "kMaxPolls = 1 << 12")
     return text.replace("word >= kPlaneWords)", "word >= kPlaneWords || blockIdx.x == 1)")
 pathlib.Path.read_text = with_a_silent_block
 _extension.load()

@@ -1,8 +1,8 @@
 // Both passes of an emitted `Cell` for one sequence, as plain loops in the kernels' order.
 // Arrays are [steps, planes, hidden], and each matrix is [gates, hidden, hidden].
 
-constexpr int kMostHidden = 256, kMostPlanes = 32;
-using Planes = float[kMostPlanes][kMostHidden];
+constexpr int kMaxHidden = 256, kMaxPlanes = 32;
+using Planes = float[kMaxPlanes][kMaxHidden];
 
 struct Sequence {
   int steps, hidden;
@@ -32,7 +32,7 @@ void Exchange(const Sequence& at, Stage stage, bool is_backward, const Planes& i
 
 // Calls `visit(a unit's value, its place in memory)`.
 template <typename Function>
-void Each(int count, float* values, float* array, int t, int hidden, int u, Function visit) {
+void Transfer(int count, float* values, float* array, int t, int hidden, int u, Function visit) {
   for (int n = 0; n < count; ++n) visit(values[n], array[(t * count + n) * hidden + u]);
 }
 constexpr auto kLoad = [](float& value, float& place) { value = place; };
@@ -42,20 +42,20 @@ constexpr int kAllSums = Cell::kSums + Cell::kTotals;
 
 Cell::Point Given(const Sequence& at, int t, int u) {
   Cell::Point point = {};
-  Each(Cell::kScalars, point.scalars, at.scalars, t, 1, 0, kLoad);
-  Each(Cell::kConstants, point.constants, at.constants, 0, at.hidden, u, kLoad);
+  Transfer(Cell::kScalars, point.scalars, at.scalars, t, 1, 0, kLoad);
+  Transfer(Cell::kConstants, point.constants, at.constants, 0, at.hidden, u, kLoad);
   return point;
 }
 
 extern "C" void forward(const Sequence& at) {
   const int hidden = at.hidden;
   Planes in, out;
-  Cell::Point points[kMostHidden];
+  Cell::Point points[kMaxHidden];
   for (int t = 0; t < at.steps; ++t) {
     for (int u = 0; u < hidden; ++u) {
       Cell::Point& point = points[u] = Given(at, t, u);
-      Each(Cell::kStates, point.old, at.state, 0, hidden, u, kLoad);
-      Each(Cell::kInputGates, point.sums, at.from_input, t, hidden, u, kLoad);
+      Transfer(Cell::kStates, point.old, at.state, 0, hidden, u, kLoad);
+      Transfer(Cell::kInputGates, point.sums, at.from_input, t, hidden, u, kLoad);
       for (int n = 0; Cell::kStages && n < Cell::kSums; ++n)
         point.sums[n] += at.biases[n * hidden + u];
     }
@@ -70,10 +70,10 @@ extern "C" void forward(const Sequence& at) {
     }
     for (int u = 0; u < hidden; ++u) {
       Cell::Stepped stepped = Cell::Step(points[u]);
-      Each(Cell::kStates, stepped.state, at.state, 0, hidden, u, kStore);
-      Each(Cell::kOutputs, stepped.outputs, at.outputs, t, hidden, u, kStore);
-      Each(kAllSums, points[u].sums, at.sums, t, hidden, u, kStore);
-      Each(Cell::kStates, points[u].old, at.old, t, hidden, u, kStore);
+      Transfer(Cell::kStates, stepped.state, at.state, 0, hidden, u, kStore);
+      Transfer(Cell::kOutputs, stepped.outputs, at.outputs, t, hidden, u, kStore);
+      Transfer(kAllSums, points[u].sums, at.sums, t, hidden, u, kStore);
+      Transfer(Cell::kStates, points[u].old, at.old, t, hidden, u, kStore);
     }
   }
 }
@@ -81,19 +81,19 @@ extern "C" void forward(const Sequence& at) {
 extern "C" void backward(const Sequence& at) {
   const int hidden = at.hidden;
   Planes in, out;
-  Cell::Slopes slopes[kMostHidden];
-  Cell::Stepped dto[kMostHidden];
-  Cell::Held held[kMostHidden];
-  Cell::Point dat[kMostHidden];
+  Cell::Slopes slopes[kMaxHidden];
+  Cell::Stepped dto[kMaxHidden];
+  Cell::Held held[kMaxHidden];
+  Cell::Point dat[kMaxHidden];
   for (int t = at.steps - 1; t >= 0; --t) {
     for (int u = 0; u < hidden; ++u) {
       Cell::Point point = Given(at, t, u);
-      Each(kAllSums, point.sums, at.sums, t, hidden, u, kLoad);
-      Each(Cell::kStates, point.old, at.old, t, hidden, u, kLoad);
+      Transfer(kAllSums, point.sums, at.sums, t, hidden, u, kLoad);
+      Transfer(Cell::kStates, point.old, at.old, t, hidden, u, kLoad);
       Cell::Linearize(point, slopes[u]);
-      for (float& each : dto[u].operands) each = NAN;  // until it has arrived
-      Each(Cell::kStates, dto[u].state, at.state, 0, hidden, u, kLoad);
-      Each(Cell::kOutputs, dto[u].outputs, at.outputs, t, hidden, u, kLoad);
+      for (float& operand : dto[u].operands) operand = NAN;  // until it has arrived
+      Transfer(Cell::kStates, dto[u].state, at.state, 0, hidden, u, kLoad);
+      Transfer(Cell::kOutputs, dto[u].outputs, at.outputs, t, hidden, u, kLoad);
       dat[u] = Cell::Transpose(slopes[u], dto[u], held[u]);
     }
     for (int s = Cell::kStages - 1; s >= 0; --s) {
@@ -111,10 +111,10 @@ extern "C" void backward(const Sequence& at) {
       Cell::Point early = dat[u];
       Cell::TransposeFirst(held[u], dto[u], dat[u]);
       Cell::Point& saved = Cell::kFinishesLate ? dat[u] : early;
-      Each(Cell::kStates, dat[u].old, at.state, 0, hidden, u, kStore);
-      Each(Cell::kSums, saved.sums, at.dsums, t, hidden, u, kStore);
-      Each(Cell::kScalars, saved.scalars, at.dscalars, t, hidden, u, kStore);
-      Each(Cell::kConstants, saved.constants, at.dconstants, 0, hidden, u, kAdd);
+      Transfer(Cell::kStates, dat[u].old, at.state, 0, hidden, u, kStore);
+      Transfer(Cell::kSums, saved.sums, at.dsums, t, hidden, u, kStore);
+      Transfer(Cell::kScalars, saved.scalars, at.dscalars, t, hidden, u, kStore);
+      Transfer(Cell::kConstants, saved.constants, at.dconstants, 0, hidden, u, kAdd);
     }
   }
 }

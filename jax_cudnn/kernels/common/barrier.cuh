@@ -11,54 +11,53 @@ T& InSharedMemory(int offset) {
   return *reinterpret_cast<T*>(memory + offset);
 }
 
-// Traps after `kMostTries`, so that no wait is endless. The callers' limits take seconds at least,
+// Traps after `kMaxTries`, so that no wait is endless. The callers' limits take seconds at least,
 // whereas a step takes a microsecond.
-template <int kMostTries, typename Function>
+template <int kMaxTries, typename Function>
 void TryUntil(Function succeeds) {
 #pragma unroll 1
   for (int tries = 0; !succeeds(); ++tries) {
-    if (tries == kMostTries) __trap();
+    if (tries == kMaxTries) __trap();
   }
 }
 
 // An `mbarrier`. It completes a phase whenever enough threads have arrived. A waiting thread can
 // see only the phase's parity.
 struct Barrier {
-  static constexpr int kBytes = 8, kMostTries = __CUDA_ARCH__ >= 900 ? 1 << 26 : 1 << 30;
+  static constexpr int kBytes = 8, kMaxTries = __CUDA_ARCH__ >= 900 ? 1 << 26 : 1 << 30;
 
-  void Open(int arrivals) const {
+  void Init(int arrivals) const {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals));
   }
 
   // This must come before the barrier is initialized again.
-  void Close() const { asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(address)); }
+  void Invalidate() const { asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(address)); }
 
   void Arrive() const {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }
 
-#define JC_ASK(instruction)                            \
+#define JC_TEST_PHASE(instruction)                     \
   uint32_t is_done;                                    \
   asm volatile("{ .reg .pred p; mbarrier." instruction \
                ".b64 p, [%1], %2;"                     \
                " selp.b32 %0, 1, 0, p; }"              \
                : "=r"(is_done)                         \
-               : "r"(address), "r"(round & 1)          \
+               : "r"(address), "r"(phase & 1)          \
                : "memory");                            \
   return is_done
 
-  bool HasCompleted(int round) const { JC_ASK("test_wait.parity.shared::cta"); }
+  bool TestWait(int phase) const { JC_TEST_PHASE("test_wait.parity.shared::cta"); }
 
   // These two may suspend the thread for a while, which lets other warps run.
-  bool CompletesSoon(int round) const { JC_ASK("try_wait.parity.shared::cta"); }
-  bool CompletesSoonAcrossBlocks(int round) const {
-    JC_ASK("try_wait.parity.acquire.cluster.shared::cta");
+  bool TryWait(int phase) const { JC_TEST_PHASE("try_wait.parity.shared::cta"); }
+  bool TryWaitAcrossBlocks(int phase) const {
+    JC_TEST_PHASE("try_wait.parity.acquire.cluster.shared::cta");
   }
-#undef JC_ASK
+#undef JC_TEST_PHASE
 
-  void Wait(int round) const {
-    TryUntil<kMostTries>(
-        [&] { return __CUDA_ARCH__ >= 900 ? CompletesSoon(round) : HasCompleted(round); });
+  void Wait(int phase) const {
+    TryUntil<kMaxTries>([&] { return __CUDA_ARCH__ >= 900 ? TryWait(phase) : TestWait(phase); });
   }
 
   uint32_t address;

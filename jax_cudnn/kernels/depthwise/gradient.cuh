@@ -28,7 +28,7 @@ class Gradient {
   // a tap that never meets it. Guarding each multiplication would slow every call, so a tap that
   // has come out as NaN is instead computed again with bounds checks.
   template <typename ForEachTile>
-  void RecountNans(ForEachTile for_each_tile) {
+  void RecomputeNans(ForEachTile for_each_tile) {
     float probe = 0;
 #pragma unroll
     for (int n = 0; n < kTaps * kVector; ++n) probe += sums_[n / kVector][n % kVector];
@@ -36,7 +36,7 @@ class Gradient {
 #pragma unroll 1
     for (int tap = 0; tap < kTaps; ++tap) {
       float sums[kVector] = {};
-      for_each_tile([&](const Tile& tile) { AddWithCare(tile, tap, sums); });
+      for_each_tile([&](const Tile& tile) { AddWithBoundsChecks(tile, tap, sums); });
 #pragma unroll
       for (int n = 0; n < kTaps * kVector; ++n) {
         float& sum = sums_[n / kVector][n % kVector];
@@ -48,7 +48,8 @@ class Gradient {
   // Adds up the block's teams, a few taps at a time. All its threads must call this.
   void WriteShare(int crew, int slab) const {
     constexpr int kTeams = kForm.teams, kThreads = kForm.Threads(), kSlab = kForm.lanes * kVector;
-    constexpr int kRoom = DivideUp(2048, kTeams * kSlab), kBatch = kRoom < kTaps ? kRoom : kTaps;
+    constexpr int kTapsThatFit = DivideUp(2048, kTeams * kSlab),
+                  kBatch = kTapsThatFit < kTaps ? kTapsThatFit : kTaps;
     __shared__ float staged[kBatch][kTeams * kSlab];
     float* share = arguments_.shares + int64_t{crew} * kTaps * kChannels + slab * kSlab;
 #pragma unroll
@@ -75,7 +76,7 @@ class Gradient {
  private:
   static constexpr int kOutputs = OwnOutputs::kRows * OwnOutputs::kColumns;
 
-  void AddWithCare(const Tile& tile, int tap, float* sums) const {
+  void AddWithBoundsChecks(const Tile& tile, int tap, float* sums) const {
     constexpr int kWidth = kForm.columns.window;
     const InputsRead inputs(arguments_, arguments_.x, tile);
     const OwnOutputs outputs(arguments_, arguments_.dy, tile);

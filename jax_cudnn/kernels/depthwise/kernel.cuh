@@ -27,7 +27,7 @@ extern "C" __global__ void __launch_bounds__(kForm.Threads(), kForm.blocks)
       if constexpr (kFindsDw) gradient.Add(tile);
       if constexpr (kFilters) filter.Run(tile);
     });
-    if constexpr (kFindsDw) gradient.RecountNans(for_each_tile);
+    if constexpr (kFindsDw) gradient.RecomputeNans(for_each_tile);
   }
   if constexpr (kFindsDw) gradient.WriteShare(crew, slab);
 }

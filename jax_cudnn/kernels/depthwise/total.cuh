@@ -9,10 +9,10 @@ extern "C" __global__ void __launch_bounds__(Shares::kLanes* Shares::kTeams)
   __shared__ float sums[Shares::kTeams][Shares::kLanes];
   const int lane = threadIdx.x % Shares::kLanes, team = threadIdx.x / Shares::kLanes;
   const int index = blockIdx.x * Shares::kLanes + lane;
-  const bool is_real = index < given.size;
+  const bool in_bounds = index < given.size;
   float sum = 0;
 #pragma unroll 8
-  for (int n = team; n < (is_real ? given.count : 0); n += Shares::kTeams)
+  for (int n = team; n < (in_bounds ? given.count : 0); n += Shares::kTeams)
     sum += given.shares[int64_t{n} * given.size + index];
   sums[team][lane] = sum;
   __syncthreads();
@@ -20,5 +20,5 @@ extern "C" __global__ void __launch_bounds__(Shares::kLanes* Shares::kTeams)
   for (int other = 1; other < Shares::kTeams; ++other) sum += sums[other][lane];
   Pack<Element, 1>::Of([&](int) {
     return sum;
-  }).StoreIf(is_real, static_cast<Element*>(given.dw) + index);
+  }).StoreIf(in_bounds, static_cast<Element*>(given.dw) + index);
 }

@@ -16,7 +16,7 @@ class Cells {
     Rows::Inputs inputs[kGroups] = {};
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      if (at_.IsReal(group)) rows_.Load(group, inputs[group]);
+      if (at_.InBounds(group)) rows_.Load(group, inputs[group]);
     }
     for (int step = 0; step < arguments_.steps; ++step) {
       rows_.AdvanceLoads();
@@ -25,7 +25,7 @@ class Cells {
         constexpr int s = Cell::kStages - 1 - n;
 #pragma unroll
         for (int group = 0; group < kGroups; ++group) {
-          // The product warps wait only for the code between a `Collect` and `Publish`.
+          // The matmul warps wait only for the code between a `Collect` and `Publish`.
           Record& record = records[group];
           if constexpr (n == 0) {
             record = Prepare(group, step, inputs[group]);
@@ -77,8 +77,8 @@ class Cells {
 #pragma unroll
     for (int u = 0; u < kUnits; ++u)
       rows_.Linearize(group, u, inputs, record.slopes[u], record.dto[u]);
-    if (at_.IsReal(group) && step + 1 < arguments_.steps) rows_.Load(group, inputs);
-    if (at_.IsReal(group) && step + 1 + kPrefetchSteps < arguments_.steps) rows_.Prefetch(group);
+    if (at_.InBounds(group) && step + 1 < arguments_.steps) rows_.Load(group, inputs);
+    if (at_.InBounds(group) && step + 1 + kPrefetchSteps < arguments_.steps) rows_.Prefetch(group);
     return record;
   }
 
@@ -136,7 +136,7 @@ class Cells {
   }
 
   void Save(int group, const Unfinished& result) {
-    if (!at_.IsReal(group)) return;
+    if (!at_.InBounds(group)) return;
     if (kLayer.has_skips && result.flags.is_skipped) return rows_.SaveZeros(group);
     rows_.Save(group, result.dat);
   }

@@ -74,7 +74,7 @@ class Rows {
     ForEach<0, Cell::kStages>([&]<int s> {
       if constexpr (constexpr Stage kStage = Cell::StageAt(s); kStage.kind == Stage::kProduct) {
         if (!Cell::HasOwnGradient(kStage.index)) return;
-        dfrom_products_.template Get<kStage.index>().Store(
+        dfrom_matmuls_.template Get<kStage.index>().Store(
             group, [&](int gate, int u) { return dat[u].sums[Cell::SumOf(s, gate)]; });
       }
     });
@@ -82,14 +82,14 @@ class Rows {
 
   void SaveZeros(int group) {
     dfrom_input_.StoreZeros(group);
-    ForEach<0, kProducts>([&]<int k> {
-      if (Cell::HasOwnGradient(k)) dfrom_products_.template Get<k>().StoreZeros(group);
+    ForEach<0, kMatmuls>([&]<int k> {
+      if (Cell::HasOwnGradient(k)) dfrom_matmuls_.template Get<k>().StoreZeros(group);
     });
   }
 
   void AdvanceStores(int steps = 1) {
     dfrom_input_.Advance(steps), dscalars_.Advance(steps);
-    ForEach<0, kProducts>([&]<int k> { dfrom_products_.template Get<k>().Advance(steps); });
+    ForEach<0, kMatmuls>([&]<int k> { dfrom_matmuls_.template Get<k>().Advance(steps); });
   }
 
   // The running sum of constant `n`'s gradient, for the thread's first unit.
@@ -101,9 +101,9 @@ class Rows {
 
  private:
   template <int k>
-  struct ProductGradients : Sequence<kLayer.products[k].gates> {
-    ProductGradients(const Arguments& arguments, const Place& at)
-        : Sequence<kLayer.products[k].gates>(arguments.from_product[k], at) {}
+  struct MatmulGradients : Sequence<kLayer.matmuls[k].gates> {
+    MatmulGradients(const Arguments& arguments, const Place& at)
+        : Sequence<kLayer.matmuls[k].gates>(arguments.from_matmul[k], at) {}
   };
 
   const Arguments& arguments_;
@@ -114,13 +114,13 @@ class Rows {
 
   Flags flags_{arguments_, at_};
   Scalars<Cell::kScalars> scalars_{arguments_.scalars, at_};
-  Scalars<Cell::kTotals> totals_{arguments_.totals, at_};
-  Sequence<Cell::kSums> sums_{arguments_.sums, at_};
-  Sequences<Cell::kStates> old_states_{arguments_.old_states, at_};
+  Scalars<Cell::kTotals> totals_{arguments_.residuals.totals, at_};
+  Sequence<Cell::kSums> sums_{arguments_.residuals.sums, at_};
+  Sequences<Cell::kStates> old_states_{arguments_.residuals.old_states, at_};
   Sequences<Cell::kOutputs> doutputs_{arguments_.outputs, at_};
   Sequence<Cell::kInputGates> dfrom_input_{arguments_.from_input, at_};
   Sequence<kLayer.finds_dscalars ? Cell::kScalars : 0> dscalars_{arguments_.dscalars, at_};
-  Series<ProductGradients, kProducts> dfrom_products_{arguments_, at_};
+  Series<MatmulGradients, kMatmuls> dfrom_matmuls_{arguments_, at_};
 };
 
 static_assert(role::Rows<Rows>);

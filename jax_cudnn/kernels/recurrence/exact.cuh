@@ -1,8 +1,8 @@
-// Products with float32's full precision and range. They use plain multiply-adds, because a tensor
+// Matmuls with float32's full precision and range. They use plain multiply-adds, because a tensor
 // core rounds its sums towards zero, and a long memory accumulates that bias.
 #pragma once
 
-#include "recurrence/product.cuh"
+#include "recurrence/matmul.cuh"
 
 // A lane's sums for `kRows` rows, over its own columns, for each sequence of a group.
 template <int kRows>
@@ -29,10 +29,10 @@ class ExactSums {
   // leave it, and sends the others.
   void AddOverLanes() {
     ForEach<0, 2>([&]<int n> {
-      constexpr int kReach = 2 >> n, kKept = Least(kReach * kLaneSequences, kSlots);
+      constexpr int kReach = 2 >> n, kOwnSlots = IntMin(kReach * kLaneSequences, kSlots);
 #pragma unroll
-      for (int i = 0; i < kKept * kRows; ++i) {
-        const float sent = sums_[(i / kRows + kKept) % kSlots][i % kRows];
+      for (int i = 0; i < kOwnSlots * kRows; ++i) {
+        const float sent = sums_[(i / kRows + kOwnSlots) % kSlots][i % kRows];
         sums_[i / kRows][i % kRows] += __shfl_xor_sync(~0u, sent, 8 * kReach);
       }
     });

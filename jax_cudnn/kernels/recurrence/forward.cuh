@@ -16,7 +16,7 @@ class Cells {
     Rows::Inputs inputs[kGroups] = {};
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      if (at_.IsReal(group)) rows_.Load(group, inputs[group]);
+      if (at_.InBounds(group)) rows_.Load(group, inputs[group]);
       PublishFirst(group, 0, inputs[group]);
     }
     for (int step = 0; step < arguments_.steps; ++step) {
@@ -25,7 +25,7 @@ class Cells {
       ForEach<0, Cell::kStages>([&]<int s> {
 #pragma unroll
         for (int group = 0; group < kGroups; ++group) {
-          // The product warps wait only for the code between `Collect` and a `Publish`.
+          // The matmul warps wait only for the code between `Collect` and a `Publish`.
           Record& record = records[group];
           if constexpr (s == 0) record = Prepare(group, step, inputs[group]);
           Collect<s>(group, step, record);
@@ -59,8 +59,8 @@ class Cells {
 #pragma unroll
       for (int n = 0; n < Cell::kInputGates; ++n) point.sums[n] = ComputeNow(point.sums[n]);
     }
-    if (at_.IsReal(group) && step + 1 < arguments_.steps) rows_.Load(group, inputs);
-    if (at_.IsReal(group) && step + 1 + kPrefetchSteps < arguments_.steps) rows_.Prefetch(group);
+    if (at_.InBounds(group) && step + 1 < arguments_.steps) rows_.Load(group, inputs);
+    if (at_.InBounds(group) && step + 1 + kPrefetchSteps < arguments_.steps) rows_.Prefetch(group);
     return record;
   }
 
@@ -103,7 +103,7 @@ class Cells {
         states_[group][u][n] = record.flags.IfSkipped(record.points[u].old[n], stepped[u].state[n]);
     }
     if (step + 1 < arguments_.steps) PublishFirst(group, step + 1, next);
-    if (!at_.IsReal(group)) return;
+    if (!at_.InBounds(group)) return;
     if (kLayer.has_skips && record.flags.is_skipped) return rows_.SaveZeros(group);
     rows_.Save(group, record.points, stepped);
   }

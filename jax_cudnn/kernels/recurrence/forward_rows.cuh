@@ -15,7 +15,7 @@ class Rows {
   };
 
   Rows(const Arguments& arguments, const Place& at) : arguments_(arguments), at_(at) {
-    if (!at.IsReal(0)) return;
+    if (!at.InBounds(0)) return;
     const float* biases = arguments.biases + Network(arguments) * kOwnSums * kHidden;
 #pragma unroll
     for (int i = 0; i < kOwnSums * kUnits; ++i)
@@ -93,9 +93,9 @@ class Rows {
   Scalars<Cell::kScalars> scalars_{arguments_.scalars, at_};
   Sequence<Cell::kInputGates, Input> from_input_{arguments_.from_input, at_};
   Sequences<Cell::kOutputs> outputs_{arguments_.outputs, at_};
-  Sequences<Cell::kStates> old_states_{arguments_.old_states, at_};
-  Sequence<kOwnSums> sums_{arguments_.sums, at_};
-  Scalars<Cell::kTotals> totals_{arguments_.totals, at_};
+  Sequences<Cell::kStates> old_states_{arguments_.residuals.old_states, at_};
+  Sequence<kOwnSums> sums_{arguments_.residuals.sums, at_};
+  Scalars<Cell::kTotals> totals_{arguments_.residuals.totals, at_};
 };
 
 static_assert(role::Rows<Rows>);

@@ -1,7 +1,7 @@
-// Products on the tensor cores.
+// Matmuls on the tensor cores.
 #pragma once
 
-#include "recurrence/product.cuh"
+#include "recurrence/matmul.cuh"
 
 // `sum` is {upper row, lower row} x {column 2 * (lane % 4), the next column}.
 #define JC_MMA(shape, type)                                                  \
@@ -42,11 +42,11 @@ class WeightScale : public Scale {
  public:
   WeightScale() = default;
   explicit WeightScale(float magnitude)
-      : Scale(magnitude > kMostHeldWeight ? kStreamed : For(magnitude)) {}
+      : Scale(magnitude > kMaxHeldWeight ? kStreamed : For(magnitude)) {}
 
   bool IsStreamed() const { return kIsScaled && factor == kStreamed.factor; }
 
  private:
-  static constexpr float kMostHeldWeight = 0x1p12f;
+  static constexpr float kMaxHeldWeight = 0x1p12f;
   static constexpr Scale kStreamed = {0x1p-15f, 0x1p15f};  // It undoes the operands' scale.
 };

@@ -1,11 +1,11 @@
 // Maps blocks and threads to sequences and units. The generated source must first define `Cell`,
-// `kLayer`, `kTiling`, `Element`, and `Input`, which is the type of the input's product.
+// `kLayer`, `kTiling`, `Element`, and `Input`, which is the type of the input's matmul.
 #pragma once
 
 #include "recurrence/scale.cuh"
 
 constexpr int kHidden = kLayer.hidden, kDirections = kLayer.directions;
-constexpr int kProducts = kLayer.product_count;
+constexpr int kMatmuls = kLayer.matmul_count;
 constexpr int kBlocks = kTiling.blocks, kBlockUnits = kTiling.block_units;
 constexpr int kGroups = kTiling.Groups(), kGroupSize = kTiling.GroupSize();
 constexpr int kSequences = kTiling.sequences, kUnits = kTiling.ThreadUnits();
@@ -42,7 +42,7 @@ struct Place {
 
   bool HasUnits() const { return !kHasIdleUnits || unit < kHidden; }
   bool HasSequence(int group) const { return group * kGroupSize < sequences_left; }
-  bool IsReal(int group) const { return HasUnits() && HasSequence(group); }
+  bool InBounds(int group) const { return HasUnits() && HasSequence(group); }
 
   // This thread's units in one plane of an array shaped [M, D, B, planes, H].
   template <typename T>

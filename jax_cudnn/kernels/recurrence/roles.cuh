@@ -1,7 +1,7 @@
 // The roles from which a recurrence kernel is put together.
 //
 // A pass (namespace `forward` or `backward`) supplies `Rows` and `Cells`. An exchange (namespace
-// `cluster` or `grid`) supplies a `Link` and a `Multiplier` for each product, and `Totals` for each
+// `cluster` or `grid`) supplies a `Link` and a `Multiplier` for each matmul, and `Totals` for each
 // reduction. Neither side knows more of the other than these concepts say.
 #pragma once
 
@@ -37,9 +37,9 @@ concept Link = requires(T link, int group, int step, float (*operand)(int, int),
   link.Collect(group, step, take);
 };
 
-// A product warp's end of a product, which holds the weights. `Multiply<kStreams>` answers one
+// A matmul warp's end of a matmul, which holds the weights. `Multiply<kStreams>` answers one
 // `Publish`, and `IsStreamed` says which of its two forms the weights need. A warp that `IsIdle`
-// has no part in this product.
+// has no part in this matmul.
 template <typename T>
 concept Multiplier = requires(T multiplier, int group, int step) {
   { T::IsIdle() } -> Same<bool>;

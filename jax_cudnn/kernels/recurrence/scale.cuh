@@ -3,8 +3,8 @@
 
 #include "common/pack.cuh"
 
-constexpr bool kHasExactProducts = kLayer.is_exact;
-constexpr bool kIsScaled = kIsSame<Element, float> && !kHasExactProducts;
+constexpr bool kHasExactMatmuls = kLayer.is_exact;
+constexpr bool kIsScaled = kIsSame<Element, float> && !kHasExactMatmuls;
 using Operand = Conditional<kIsScaled, Half, Element>;
 
 // A power of two that brings a magnitude to [2^14, 2^15), and its inverse.

@@ -36,7 +36,7 @@ class Sequence {
   // Neighbouring lanes prefetch different planes, so one instruction covers them all.
   void Prefetch(int group) const {
     if constexpr (kPlanes == 0) return;
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(At(group, threadIdx.x % Most(kPlanes, 1)) +
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(At(group, threadIdx.x % IntMax(kPlanes, 1)) +
                                                   kPrefetchSteps * step_stride_));
   }
 
@@ -77,7 +77,7 @@ class Sequences {
 
   void Advance(int steps) {
 #pragma unroll
-    for (Sequence<>& each : sequences_) each.Advance(steps);
+    for (Sequence<>& sequence : sequences_) sequence.Advance(steps);
   }
 
  private:
@@ -90,7 +90,7 @@ struct Scalars : Sequence<kValues, float, 1, 1> {
   using Base = Sequence<kValues, float, 1, 1>;
   using Base::Base;
 
-  using Loaded = float[Most(kValues, 1)];
+  using Loaded = float[IntMax(kValues, 1)];
 
   void Load(int group, Loaded& loaded) const {
 #pragma unroll

@@ -1,4 +1,4 @@
-// The links of the stages other than products. Each of these is its own transpose.
+// The links of the stages other than matmuls. Each of these is its own transpose.
 #pragma once
 
 #include "recurrence/place.cuh"
@@ -86,7 +86,7 @@ class Keeper {
   float values_[kGroups][kSize * kUnits];
 };
 
-// Picks the link for each stage. The exchange supplies those of the products.
+// Picks the link for each stage. The exchange supplies those of the matmuls.
 template <template <int> class Link, template <int> class Totals>
 struct StagesWith {
   template <int s, Stage::Kind kKind = Cell::StageAt(s).kind>

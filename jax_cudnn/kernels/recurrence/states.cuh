@@ -6,7 +6,7 @@
 template <int kCount>
 class Resident {
  public:
-  using Values = float[Most(kCount, 1)];
+  using Values = float[IntMax(kCount, 1)];
 
   Values* operator[](int group) { return values_[group]; }
   const Values* operator[](int group) const { return values_[group]; }
@@ -16,7 +16,7 @@ class Resident {
   void ReadIn(const Place& at, Function place) {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      if (!at.IsReal(group)) continue;
+      if (!at.InBounds(group)) continue;
 #pragma unroll
       for (int i = 0; i < kCount * kUnits; ++i)
         values_[group][i % kUnits][i / kUnits] = place(group, i / kUnits)[i % kUnits];
@@ -27,7 +27,7 @@ class Resident {
   void WriteOut(const Place& at, Function place) const {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      if (!at.IsReal(group)) continue;
+      if (!at.InBounds(group)) continue;
 #pragma unroll
       for (int n = 0; n < kCount; ++n)
         Store<kUnits>(place(group, n), [&](int u) { return values_[group][u][n]; });

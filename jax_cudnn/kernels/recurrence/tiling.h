@@ -5,15 +5,15 @@
 
 namespace jax_cudnn::recurrence {
 
-// A block's first warps, the cell warps, step the cells and move the data. The others, the product
+// A block's first warps, the cell warps, step the cells and move the data. The others, the matmul
 // warps, only multiply.
-constexpr int kCellThreads = 128, kProductWarps = 8, kProductThreads = 32 * kProductWarps;
-constexpr int kThreads = kCellThreads + kProductThreads;
+constexpr int kCellThreads = 128, kMatmulWarps = 8, kMatmulThreads = 32 * kMatmulWarps;
+constexpr int kThreads = kCellThreads + kMatmulThreads;
 constexpr int kThreadRegisters = 168;
 
-constexpr int Ceiling(int count, int each) { return (count + each - 1) / each; }
-constexpr int Least(int a, int b) { return a < b ? a : b; }
-constexpr int Most(int a, int b) { return a < b ? b : a; }
+constexpr int CeilDiv(int count, int divisor) { return (count + divisor - 1) / divisor; }
+constexpr int IntMin(int a, int b) { return a < b ? a : b; }
+constexpr int IntMax(int a, int b) { return a < b ? b : a; }
 
 // How a step's values reach the other blocks. A single block counts as a cluster, and runs on any
 // GPU. A cell with no stage needs no exchange, and if it is affine, a block's threads can split the
@@ -24,12 +24,12 @@ constexpr int kChunkThreads = 256;
 // A team of blocks serves a few sequences, for one direction of one set of weights, and splits the
 // units among its blocks. The sequences form groups of 4 or 8, which are pipelined: while one is
 // multiplied, another is stepped or in transit. A cell thread owns a few units of one sequence in
-// each group. An exact product's cost grows with each sequence, so it may have a single group that
+// each group. An exact matmul's cost grows with each sequence, so it may have a single group that
 // is only partly full.
 struct Tiling {
   Exchange exchange;
   int blocks, block_units, sequences;
-  int split;  // how many blocks of a grid share out the operands of a product with several planes
+  int split;  // how many blocks of a grid share out the operands of a matmul with several planes
   bool is_exact = false;
 
   constexpr int GroupSize() const {
@@ -38,8 +38,8 @@ struct Tiling {
     // A wide cluster's exchange takes long enough to hide the work of a second group.
     return sequences > (blocks > 8 ? 4 : 8) ? sequences / 2 : sequences;
   }
-  constexpr int Groups() const { return Ceiling(sequences, GroupSize()); }
-  constexpr int GroupSequences() const { return Least(sequences, GroupSize()); }
+  constexpr int Groups() const { return CeilDiv(sequences, GroupSize()); }
+  constexpr int GroupSequences() const { return IntMin(sequences, GroupSize()); }
   constexpr int SequenceLanes() const {
     return exchange == Exchange::kChunks ? block_units : kCellThreads / GroupSize();
   }

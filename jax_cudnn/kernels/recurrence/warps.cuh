@@ -1,15 +1,15 @@
-// Splits a block into cell warps and product warps, and runs each kind's loop over the steps.
+// Splits a block into cell warps and matmul warps, and runs each kind's loop over the steps.
 #pragma once
 
 #include "recurrence/roles.cuh"
 #include "recurrence/stages.cuh"
 
 template <bool kStreams, template <int> class Multiplier>
-void MultiplyAll(const Arguments& arguments, Series<Multiplier, kProducts>& multipliers) {
+void MultiplyAll(const Arguments& arguments, Series<Multiplier, kMatmuls>& multipliers) {
   for (int step = 0; step < arguments.steps; ++step) {
-    ForEach<0, kProducts>([&]<int n> {
-      constexpr int k = kLayer.is_backward ? kProducts - 1 - n : n;
-      if (kProducts > 1 && Multiplier<k>::IsIdle()) return;
+    ForEach<0, kMatmuls>([&]<int n> {
+      constexpr int k = kLayer.is_backward ? kMatmuls - 1 - n : n;
+      if (kMatmuls > 1 && Multiplier<k>::IsIdle()) return;
 #pragma unroll
       for (int group = 0; group < kGroups; ++group)
         multipliers.template Get<k>().template Multiply<kStreams>(group, step);
@@ -18,18 +18,18 @@ void MultiplyAll(const Arguments& arguments, Series<Multiplier, kProducts>& mult
 }
 
 template <template <int> class Multiplier>
-void RunProducts(const Arguments& arguments) {
+void RunMatmuls(const Arguments& arguments) {
   bool is_idle = true;
-  ForEach<0, kProducts>([&]<int k> {
+  ForEach<0, kMatmuls>([&]<int k> {
     static_assert(role::Multiplier<Multiplier<k>>);
     is_idle &= Multiplier<k>::IsIdle();
   });
   if (is_idle) return;
-  Series<Multiplier, kProducts> multipliers(arguments);
+  Series<Multiplier, kMatmuls> multipliers(arguments);
   if constexpr (kIsScaled) {
     // Streaming has its own loop, so that it takes no registers from the usual one.
     bool streams = false;
-    ForEach<0, kProducts>([&]<int k> { streams |= multipliers.template Get<k>().IsStreamed(); });
+    ForEach<0, kMatmuls>([&]<int k> { streams |= multipliers.template Get<k>().IsStreamed(); });
     if (streams) return MultiplyAll<true>(arguments, multipliers);
   }
   MultiplyAll<false>(arguments, multipliers);
@@ -39,7 +39,7 @@ void RunProducts(const Arguments& arguments) {
 template <template <typename> class Cells, template <int> class Link,
           template <int> class Multiplier, template <int> class Totals, typename... More>
 void RunWarps(const Arguments& arguments, More&... more) {
-  if (threadIdx.x >= kCellThreads) return RunProducts<Multiplier>(arguments);
+  if (threadIdx.x >= kCellThreads) return RunMatmuls<Multiplier>(arguments);
   const Place at(arguments);
   using Links = StagesWith<Link, Totals>::Links;
   static_assert(role::Cells<Cells<Links>, const Arguments, const Place, Links>);

@@ -1,4 +1,4 @@
-// A cluster's backward products. Each block multiplies its own gates' gradients by its weights,
+// A cluster's backward matmuls. Each block multiplies its own gates' gradients by its weights,
 // transposed. That gives its share of every unit's result, which it sends to the unit's block.
 #pragma once
 
@@ -20,7 +20,7 @@ struct Channels {
 
 template <int k>
 class Link {
-  static constexpr int kGates = kLayer.products[k].gates;
+  static constexpr int kGates = kLayer.matmuls[k].gates;
 
  public:
   Link(const Arguments&, const Place& at) : at_(at) {}
@@ -116,7 +116,7 @@ class Multiplier {
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     JC_KERNEL_NAME(const __grid_constant__ Arguments arguments) {
   using cluster::backward::Channels, cluster::backward::Link, cluster::backward::Multiplier;
-  cluster::OpenChannels<Channels>();
+  cluster::InitChannels<Channels>();
   RunWarps<backward::Cells, Link, Multiplier, cluster::Totals>(arguments);
   cluster::WithinTeam::Synchronize();  // A block must not exit while peers still send to it.
 }

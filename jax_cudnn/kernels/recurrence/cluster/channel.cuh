@@ -1,4 +1,4 @@
-// How a cluster's cell warps and product warps hand each other values, once a step for each group.
+// How a cluster's cell warps and matmul warps hand each other values, once a step for each group.
 #pragma once
 
 #include "common/barrier.cuh"
@@ -16,7 +16,7 @@ struct WithinBlock {
   }
 
   static void Finish(uint32_t barrier, int) { Barrier{barrier}.Arrive(); }
-  static void Wait(uint32_t barrier, int round) { Barrier{barrier}.Wait(round); }
+  static void Wait(uint32_t barrier, int phase) { Barrier{barrier}.Wait(phase); }
   static void Synchronize() { __syncthreads(); }
 
   // Synchronises, and says whether any thread passed true.
@@ -37,9 +37,8 @@ struct WithinCluster {
                  : "memory");
   }
 
-  static void Wait(uint32_t barrier, int round) {
-    TryUntil<Barrier::kMostTries>(
-        [&] { return Barrier{barrier}.CompletesSoonAcrossBlocks(round); });
+  static void Wait(uint32_t barrier, int phase) {
+    TryUntil<Barrier::kMaxTries>([&] { return Barrier{barrier}.TryWaitAcrossBlocks(phase); });
   }
 
   static void Synchronize() {
@@ -79,12 +78,12 @@ class Channel {
   };
 
  public:
-  void Open() {
-    if (threadIdx.x < 2 * kGroups) OwnBarrier().Open(kSenders);
+  void Init() {
+    if (threadIdx.x < 2 * kGroups) OwnBarrier().Init(kSenders);
   }
 
-  void Close() {
-    if (threadIdx.x < 2 * kGroups) OwnBarrier().Close();
+  void Invalidate() {
+    if (threadIdx.x < 2 * kGroups) OwnBarrier().Invalidate();
   }
 
   // One thread's end of the channel. It carries its addresses from step to step, so that the
@@ -147,7 +146,7 @@ void SwitchBuffersAfter(int group, int step, Ports&... ports) {
 struct TotalTile {
   float parts[kGroupSize][16];
 };
-using TotalChannel = Channel<WithinTeam, TotalTile, Most(kLayer.reduction_size, 1), kCellThreads>;
+using TotalChannel = Channel<WithinTeam, TotalTile, IntMax(kLayer.reduction_size, 1), kCellThreads>;
 
 inline TotalChannel& TotalsChannel(int reduction) {
   constexpr int kBytes = ClusterLayout{kLayer, kTiling}.TotalBytes();
@@ -155,7 +154,7 @@ inline TotalChannel& TotalsChannel(int reduction) {
   return InSharedMemory<TotalChannel>(reduction * kBytes);
 }
 
-// Product `k`'s two channels: `operands` and `sums`.
+// Matmul `k`'s two channels: `operands` and `sums`.
 template <template <int> class Channels, int k>
 Channels<k>& SharedOf() {
   constexpr ClusterLayout kLayout = {kLayer, kTiling};
@@ -165,18 +164,18 @@ Channels<k>& SharedOf() {
 }
 
 template <template <int> class Channels>
-void OpenChannels() {
-  ForEach<0, kLayer.reductions>([]<int r> { TotalsChannel(r).Open(); });
-  ForEach<0, kProducts>(
-      []<int k> { SharedOf<Channels, k>().operands.Open(), SharedOf<Channels, k>().sums.Open(); });
+void InitChannels() {
+  ForEach<0, kLayer.reductions>([]<int r> { TotalsChannel(r).Init(); });
+  ForEach<0, kMatmuls>(
+      []<int k> { SharedOf<Channels, k>().operands.Init(), SharedOf<Channels, k>().sums.Init(); });
   WithinTeam::Synchronize();
 }
 
 template <template <int> class Channels>
-void CloseChannels() {
-  ForEach<0, kLayer.reductions>([]<int r> { TotalsChannel(r).Close(); });
-  ForEach<0, kProducts>([]<int k> {
-    SharedOf<Channels, k>().operands.Close(), SharedOf<Channels, k>().sums.Close();
+void InvalidateChannels() {
+  ForEach<0, kLayer.reductions>([]<int r> { TotalsChannel(r).Invalidate(); });
+  ForEach<0, kMatmuls>([]<int k> {
+    SharedOf<Channels, k>().operands.Invalidate(), SharedOf<Channels, k>().sums.Invalidate();
   });
 }
 

@@ -1,4 +1,4 @@
-// A cluster's forward products. Each block sends its units' operands to every block, and
+// A cluster's forward matmuls. Each block sends its units' operands to every block, and
 // multiplies the whole operand by the weights of its own units.
 #pragma once
 
@@ -19,12 +19,12 @@ struct Channels {
 };
 
 // A float32 operand is scaled and sent as float16. Finding a scale at each step would delay the
-// product, so the kernel first tries a fixed one. That is valid while each block's largest operand
+// matmul, so the kernel first tries a fixed one. That is valid while each block's largest operand
 // is in this range.
-constexpr float kFixedScale = kIsScaled ? 0x1p10f : 1, kLeastOperand = 0x1p-20f, kMostOperand = 60;
+constexpr float kFixedScale = kIsScaled ? 0x1p10f : 1, kMinOperand = 0x1p-20f, kMaxOperand = 60;
 
 template <bool kScalesEachStep>
-struct Products {
+struct Matmuls {
   template <int k>
   class Link {
     using W = Weights<k>;
@@ -58,7 +58,7 @@ struct Products {
     void Collect(int group, int step, Function take) {
       sums_.Wait(group, step);
 #pragma unroll
-      for (int gate = 0; gate < kLayer.products[k].gates; ++gate) {
+      for (int gate = 0; gate < kLayer.matmuls[k].gates; ++gate) {
         float results[kUnits];
         AddUp<W::kParts>(results, [&](int part) {
           return sums_.template Read<float, kUnits>(group, part * W::kRows + gate * kBlockTiles);
@@ -92,7 +92,7 @@ struct Products {
       for (const float value : values) largest = fmaxf(largest, fabsf(value));
       largest = at_.MaxOverSequence(largest);
       has_left_range_ |= at_.HasSequence(group) &
-                         (((largest > 0) & (largest < kLeastOperand)) | (largest > kMostOperand));
+                         (((largest > 0) & (largest < kMinOperand)) | (largest > kMaxOperand));
     }
 
     const Place& at_;
@@ -145,7 +145,7 @@ struct Products {
 
   // Returns whether this thread met an operand outside the fixed scale's range.
   static bool Run(const Arguments& arguments) {
-    OpenChannels<Channels>();
+    InitChannels<Channels>();
     bool has_left_range = false;
     RunWarps<::forward::Cells, Link, Multiplier, Totals>(arguments, has_left_range);
     return has_left_range;
@@ -156,12 +156,12 @@ struct Products {
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     JC_KERNEL_NAME(const __grid_constant__ Arguments arguments) {
-  using cluster::WithinTeam, cluster::forward::Channels, cluster::forward::Products;
-  const bool has_left_range = Products<false>::Run(arguments);
-  if constexpr (kIsScaled && kProducts > 0) {
+  using cluster::WithinTeam, cluster::forward::Channels, cluster::forward::Matmuls;
+  const bool has_left_range = Matmuls<false>::Run(arguments);
+  if constexpr (kIsScaled && kMatmuls > 0) {
     if (!WithinTeam::Any(has_left_range)) return;
-    cluster::CloseChannels<Channels>();
-    Products<kIsScaled>::Run(arguments);
+    cluster::InvalidateChannels<Channels>();
+    Matmuls<kIsScaled>::Run(arguments);
   }
   WithinTeam::Synchronize();  // A block must not exit while peers still send to it.
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "recurrence/cluster/layout.h"
-#include "recurrence/product.cuh"
+#include "recurrence/matmul.cuh"
 
 namespace cluster {
 
@@ -37,11 +37,11 @@ struct SumTile {
 
 constexpr int kBlockTiles = kBlockUnits / 32;
 
-// One warp's tiles of a product's weights. A lane has 4 rows by 8 columns of each.
-template <int kProduct>
+// One warp's tiles of a matmul's weights. A lane has 4 rows by 8 columns of each.
+template <int kMatmul>
 class WarpTiles {
   static constexpr bool kTransposed = kLayer.is_backward;
-  static constexpr WeightTiles kTiles = ClusterLayout{kLayer, kTiling}.Weights(kProduct);
+  static constexpr WeightTiles kTiles = ClusterLayout{kLayer, kTiling}.Weights(kMatmul);
 
  public:
   static constexpr int kRows = kTiles.rows, kColumns = kTiles.columns, kParts = kTiles.Parts();
@@ -71,7 +71,7 @@ class WarpTiles {
   // This lane's weights in the warp's row `n` and column `k` of tiles.
   class Patch {
    public:
-    Patch(const Matrix<kProduct>& matrix, int n, int k) {
+    Patch(const Matrix<kMatmul>& matrix, int n, int k) {
       const int row = 32 * Row(n) + RowLane() * 4, column = FirstColumn(k);
       const int own = kTransposed ? column : row, gate = own / kBlockUnits;
       const int first_to = BlockInTeam() * kBlockUnits + own % kBlockUnits;

@@ -33,7 +33,7 @@ class Totals {
         const auto parts = port_.template Read<float, 4>(group, n, first * sizeof(float));
         float total = parts[0];
 #pragma unroll
-        for (int i = 1; i < Least(4, kBlocks - first); ++i) total = R::Combine(total, parts[i]);
+        for (int i = 1; i < IntMin(4, kBlocks - first); ++i) total = R::Combine(total, parts[i]);
         totals[n] = first ? R::Combine(totals[n], total) : total;
       }
     }

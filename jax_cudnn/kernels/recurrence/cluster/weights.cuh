@@ -1,4 +1,4 @@
-// A cluster's product, with the weights in registers.
+// A cluster's matmul, with the weights in registers.
 //
 // `Multiply(operands, group, inverse_scale, deliver)` takes a group's operands, and calls
 // `deliver(row, n, sums)` for each of the warp's rows of tiles and the lane's sequences. Each
@@ -11,9 +11,9 @@
 
 namespace cluster {
 
-template <int kProduct>
-class QuickWeights : public WarpTiles<kProduct> {
-  using Tiles = WarpTiles<kProduct>;
+template <int kMatmul>
+class QuickWeights : public WarpTiles<kMatmul> {
+  using Tiles = WarpTiles<kMatmul>;
   using Patch = Tiles::Patch;
   using Fragment = Pack<Operand, 8>;
 
@@ -27,7 +27,7 @@ class QuickWeights : public WarpTiles<kProduct> {
   }
 
   explicit QuickWeights(const Arguments& arguments) : matrix_(arguments) {
-    if (kProducts > 1 && Tiles::IsIdle()) return;
+    if (kMatmuls > 1 && Tiles::IsIdle()) return;
     if constexpr (kIsScaled) {
       float magnitude = 0;
 #pragma unroll 2
@@ -103,14 +103,14 @@ class QuickWeights : public WarpTiles<kProduct> {
     }
   }
 
-  const Matrix<kProduct> matrix_;
+  const Matrix<kMatmul> matrix_;
   Fragment weights_[kWarpRows][kWarpColumns][4];
   WeightScale scale_;
 };
 
-template <int kProduct>
-class ExactWeights : public WarpTiles<kProduct> {
-  using Tiles = WarpTiles<kProduct>;
+template <int kMatmul>
+class ExactWeights : public WarpTiles<kMatmul> {
+  using Tiles = WarpTiles<kMatmul>;
 
  public:
   using Tiles::kWarpColumns, Tiles::kWarpRows;
@@ -118,8 +118,8 @@ class ExactWeights : public WarpTiles<kProduct> {
   static unsigned OperandOffset() { return OperandTile::Offset(0, Tiles::FirstColumn(0)); }
 
   explicit ExactWeights(const Arguments& arguments) {
-    if (kProducts > 1 && Tiles::IsIdle()) return;
-    const Matrix<kProduct> matrix(arguments);
+    if (kMatmuls > 1 && Tiles::IsIdle()) return;
+    const Matrix<kMatmul> matrix(arguments);
 #pragma unroll
     for (int i = 0; i < kWarpRows * kWarpColumns; ++i) {
       const typename Tiles::Patch patch(matrix, i / kWarpColumns, i % kWarpColumns);
@@ -157,9 +157,9 @@ class ExactWeights : public WarpTiles<kProduct> {
 };
 
 // Like `ExactWeights`, but a lane has the three gates of one unit, so that no warp is idle.
-template <int kProduct>
-class ExactGateWeights : public WarpTiles<kProduct> {
-  using Tiles = WarpTiles<kProduct>;
+template <int kMatmul>
+class ExactGateWeights : public WarpTiles<kMatmul> {
+  using Tiles = WarpTiles<kMatmul>;
   static constexpr int kPacks = 2 * Tiles::kWarpColumns;
 
  public:
@@ -169,8 +169,8 @@ class ExactGateWeights : public WarpTiles<kProduct> {
   }
 
   explicit ExactGateWeights(const Arguments& arguments) {
-    if (kProducts > 1 && Tiles::IsIdle()) return;
-    const Matrix<kProduct> matrix(arguments);
+    if (kMatmuls > 1 && Tiles::IsIdle()) return;
+    const Matrix<kMatmul> matrix(arguments);
 #pragma unroll
     for (int i = 0; i < 3 * kPacks; ++i) {
       const int gate = i / kPacks, n = i % kPacks;
@@ -206,6 +206,6 @@ class ExactGateWeights : public WarpTiles<kProduct> {
 
 template <int k>
 using Weights = Conditional<WarpTiles<k>::kLaneRows == 3, ExactGateWeights<k>,
-                            Conditional<kHasExactProducts, ExactWeights<k>, QuickWeights<k>>>;
+                            Conditional<kHasExactMatmuls, ExactWeights<k>, QuickWeights<k>>>;
 
 }  // namespace cluster

@@ -1,5 +1,5 @@
-// A grid's products, in either pass. Cell warps post their operands, and product warps poll for
-// those of all blocks. An unsplit product's sums reach the block's own cell warps in shared memory.
+// A grid's matmuls, in either pass. Cell warps post their operands, and matmul warps poll for
+// those of all blocks. An unsplit matmul's sums reach the block's own cell warps in shared memory.
 // A split one's are shares, which are posted too.
 #pragma once
 
@@ -11,24 +11,24 @@
 
 namespace grid {
 
-// Addresses in the shared memory of product `k`.
+// Addresses in the shared memory of matmul `k`.
 template <int k>
-class Room {
+class SharedStorage {
   using W = Weights<k>;
-  static constexpr GridProduct kProduct = kLayout.Product(k);
-  static constexpr int kBuffers = kProduct.SumBuffers();
-  static constexpr int kBufferBytes = kProductWarps * W::kBands * kBandBytes;
+  static constexpr GridMatmul kMatmul = kLayout.Matmul(k);
+  static constexpr int kBuffers = kMatmul.SumBuffers();
+  static constexpr int kBufferBytes = kMatmulWarps * W::kBands * kBandBytes;
 
  public:
   static constexpr int kPartBytes = kBufferBytes / W::kParts;
 
   // All of the block's threads must synchronise after this.
-  static void Open() {
+  static void Init() {
     if (threadIdx.x < kBuffers) {
-      Filled(threadIdx.x).Open(kProductThreads);
-      Emptied(threadIdx.x).Open(W::kSplit > 1 ? kProductThreads : kCellThreads);
+      Filled(threadIdx.x).Init(kMatmulThreads);
+      Emptied(threadIdx.x).Init(W::kSplit > 1 ? kMatmulThreads : kCellThreads);
     }
-    if (threadIdx.x < 2 * kGroups) Posted(threadIdx.x / 2, threadIdx.x % 2).Open(kCellThreads);
+    if (threadIdx.x < 2 * kGroups) Posted(threadIdx.x / 2, threadIdx.x % 2).Init(kCellThreads);
   }
 
   // A buffer of partial sums, with its two barriers. The groups use the buffers in turn.
@@ -37,14 +37,14 @@ class Room {
     Sums(int group, int step) : turn_(unsigned(step) * kGroups + group) {}
 
     uint32_t Address() const { return At(&Memory().sums) + Buffer() * kBufferBytes; }
-    void AwaitEmpty() const { Emptied(Buffer()).Wait(Round() + 1); }  // The first wait passes.
+    void AwaitEmpty() const { Emptied(Buffer()).Wait(Phase() + 1); }  // The first wait passes.
     void MarkFull() const { Filled(Buffer()).Arrive(); }
-    void AwaitFull() const { Filled(Buffer()).Wait(Round()); }
+    void AwaitFull() const { Filled(Buffer()).Wait(Phase()); }
     void MarkEmpty() const { Emptied(Buffer()).Arrive(); }
 
    private:
     unsigned Buffer() const { return turn_ % kBuffers; }
-    unsigned Round() const { return turn_ / kBuffers; }
+    unsigned Phase() const { return turn_ / kBuffers; }
 
     unsigned turn_;
   };
@@ -62,12 +62,12 @@ class Room {
  private:
   struct Layout {
     char sums[kBuffers][kBufferBytes];
-    float operands[kGroupSize][kProduct.operands.planes][kBlockUnits];
+    float operands[kGroupSize][kMatmul.operands.planes][kBlockUnits];
     uint64_t filled[kBuffers], emptied[kBuffers], posted[kGroups][2];
   };
-  static constexpr int kStart = kLayout.SharedBytes(k), kWorkingBytes = kProduct.WorkingBytes();
-  static constexpr int kWarpOperandBytes = kProduct.WarpOperandBytes();
-  static_assert(sizeof(Layout) + kProductWarps * kWarpOperandBytes <= kWorkingBytes);
+  static constexpr int kStart = kLayout.SharedBytes(k), kWorkingBytes = kMatmul.WorkingBytes();
+  static constexpr int kWarpOperandBytes = kMatmul.WarpOperandBytes();
+  static_assert(sizeof(Layout) + kMatmulWarps * kWarpOperandBytes <= kWorkingBytes);
 
   static Layout& Memory() { return InSharedMemory<Layout>(kStart); }
   static uint32_t At(const void* member) { return SharedAddress(member); }
@@ -78,8 +78,8 @@ class Room {
 template <int k>
 class Link {
   using W = Weights<k>;
-  static constexpr GridProduct kProduct = kLayout.Product(k);
-  static constexpr Side kOperands = kProduct.operands, kResults = kProduct.results;
+  static constexpr GridMatmul kMatmul = kLayout.Matmul(k);
+  static constexpr Side kOperands = kMatmul.operands, kResults = kMatmul.results;
 
  public:
   Link(const Arguments& arguments, const Place& at) : at_(at), mailbox_(arguments) {}
@@ -87,8 +87,9 @@ class Link {
   // The lanes of a sequence pool their operands in shared memory, and then post a word each.
   template <typename Function>
   void Publish(int group, int step, Function operand) const {
-    constexpr int kPlaneWords = kProduct.PlaneWords(), kOwnWords = kBlockUnits / kWordUnits;
-    const uint32_t pool = Room<k>::Operands() + 4 * at_.sequence * kOperands.planes * kBlockUnits;
+    constexpr int kPlaneWords = kMatmul.PlaneWords(), kOwnWords = kBlockUnits / kWordUnits;
+    const uint32_t pool =
+        SharedStorage<k>::Operands() + 4 * at_.sequence * kOperands.planes * kBlockUnits;
     __syncwarp();
 #pragma unroll
     for (int plane = 0; plane < kOperands.planes; ++plane) {
@@ -105,7 +106,7 @@ class Link {
       WordFrom(pool + 4 * kWordUnits * n, step).Post(mailbox_.At(group, step, offset));
     }
     // A barrier that nobody waits on must not advance through its phases.
-    if (W::HasResults()) Room<k>::Posted(group, step).Arrive();
+    if (W::HasResults()) SharedStorage<k>::Posted(group, step).Arrive();
   }
 
   template <typename Function>
@@ -125,7 +126,7 @@ class Link {
 
  private:
   // A thread's results lie together in runs.
-  static constexpr int kRun = Least(kUnits, 2), kRuns = kUnits / kRun;
+  static constexpr int kRun = IntMin(kUnits, 2), kRuns = kUnits / kRun;
   static constexpr bool kIsFullWidth = kResults.units == kHidden;
 
   static Word WordFrom(uint32_t pool, int step) {
@@ -134,11 +135,11 @@ class Link {
     float values[kWordUnits];
 #pragma unroll
     for (int i = 0; i < kWordUnits; ++i) values[i] = halves[i / 4][i % 4];
-    return Word::Of(values, LapOf(step));
+    return Word::Of(values, PhaseOf(step));
   }
 
   void AddUpParts(int group, int step, float (&results)[kResults.planes][kRuns][kRun]) const {
-    const typename Room<k>::Sums sums(group, step);
+    const typename SharedStorage<k>::Sums sums(group, step);
     sums.AwaitFull();
 #pragma unroll
     for (int i = 0; i < kResults.planes * kRuns; ++i) {
@@ -146,7 +147,7 @@ class Link {
       const uint32_t first = sums.Address() + SumOffset(at_.sequence, at_.block_unit + run * kRun) +
                              plane * kBlockUnits / kBandRows * kBandBytes;
       AddUp<W::kParts>(results[plane][run], [&](int part) {
-        return Pack<float, kRun>::LoadShared(first + part * Room<k>::kPartBytes);
+        return Pack<float, kRun>::LoadShared(first + part * SharedStorage<k>::kPartBytes);
       });
     }
     sums.MarkEmpty();
@@ -161,10 +162,10 @@ class Link {
     Share<kRun> shares[kRuns * W::kSplit];
 #pragma unroll
     for (int n = 0; n < kRuns * W::kSplit; ++n) {
-      shares[n] = Share<kRun>::Of({}, LapOf(step));
+      shares[n] = Share<kRun>::Of({}, PhaseOf(step));
       if (has_results) shares[n].Poll(address(n));
     }
-    AwaitAll(shares, LapOf(step), address);
+    AwaitAll(shares, PhaseOf(step), address);
 #pragma unroll
     for (int run = 0; run < kRuns; ++run)
       AddUp<W::kSplit>(results[run], [&](int n) { return shares[run * W::kSplit + n].Values(); });
@@ -180,12 +181,12 @@ class Multiplier {
   static constexpr int kTurnGroups = W::kTurnGroups, kStageChunks = W::kStageChunks;
 
  public:
-  // A block with no results must not read. Nobody would wait for it, so it could miss a lap.
+  // A block with no results must not read. Nobody would wait for it, so it could miss a phase.
   static bool IsIdle() { return !W::HasResults(); }
 
   explicit Multiplier(const Arguments& arguments)
-      : mailbox_(arguments), weights_(arguments, Room<k>::SharedWeights()) {
-    if (AsksAhead(0)) AskForStage(0, 0, 0);
+      : mailbox_(arguments), weights_(arguments, SharedStorage<k>::SharedWeights()) {
+    if (Prefetches(0)) RequestStage(0, 0, 0);
   }
 
   bool IsStreamed() const { return weights_.IsStreamed(); }
@@ -195,9 +196,9 @@ class Multiplier {
   void Multiply(int group, int step) {
     if (group % kTurnGroups != 0) return;
 #pragma unroll
-    for (int g = 0; g < kTurnGroups; ++g) Room<k>::Posted(group + g, step).Wait(step >> 1);
-    if (!AsksAhead(group)) AskForStage(group, step, 0);
-    if constexpr (kHasExactProducts) {
+    for (int g = 0; g < kTurnGroups; ++g) SharedStorage<k>::Posted(group + g, step).Wait(step >> 1);
+    if (!Prefetches(group)) RequestStage(group, step, 0);
+    if constexpr (kHasExactMatmuls) {
       MultiplyExactly(group, step);
     } else {
       MultiplyQuickly<kStreams>(group, step);
@@ -205,26 +206,26 @@ class Multiplier {
   }
 
  private:
-  // A turn's operands are prefetched during the previous turn, if that belongs to this product too.
+  // A turn's operands are prefetched during the previous turn, if that belongs to this matmul too.
   // They are requested even if they may not be posted yet, because a test costs more than a wasted
   // read.
-  static constexpr bool AsksAhead(int group) {
-    return kGroups > 1 && (group > 0 || kProducts == 1);
+  static constexpr bool Prefetches(int group) {
+    return kGroups > 1 && (group > 0 || kMatmuls == 1);
   }
 
   void MultiplyExactly(int group, int step) {
     AwaitStage(group, step, 0);
-    W::Pool(words_, Room<k>::WarpOperands());
+    W::Pool(words_, SharedStorage<k>::WarpOperands());
     const int next = (group + 1) % kGroups;
-    if (AsksAhead(next)) AskForStage(next, step + (next == 0), 0);
+    if (Prefetches(next)) RequestStage(next, step + (next == 0), 0);
     Pack<float, 4> sums[W::kBands];
-    weights_.Multiply(Room<k>::WarpOperands(), sums);
+    weights_.Multiply(SharedStorage<k>::WarpOperands(), sums);
     Deliver(group, step, sums);
   }
 
   template <bool kStreams>
   void MultiplyQuickly(int group, int step) {
-    typename W::Totals totals[kTurnGroups];
+    typename W::Accumulators totals[kTurnGroups];
 #pragma unroll
     for (int first = 0; first < W::kChunks; first += kStageChunks)
       MultiplyStage<kStreams>(group, step, first, totals);
@@ -237,34 +238,34 @@ class Multiplier {
   }
 
   // Multiplies the stage that starts at chunk `first`.
-  template <bool kStreams, typename Totals>
-  void MultiplyStage(int group, int step, int first, Totals (&totals)[kTurnGroups]) {
+  template <bool kStreams, typename Accumulators>
+  void MultiplyStage(int group, int step, int first, Accumulators (&totals)[kTurnGroups]) {
     AwaitStage(group, step, first);
     if constexpr (kIsScaled) {
 #pragma unroll
       for (int g = 0; g < kTurnGroups; ++g)
-        totals[g].MakeRoomFor(words_ + g * kStageChunks, first == 0);
+        totals[g].RescaleFor(words_ + g * kStageChunks, first == 0);
     }
     const int next = (group + kTurnGroups) % kGroups, next_step = step + (next == 0);
     if constexpr (kTurnGroups == 1) {
       // The only stage fills the registers, so each word is replaced once it is used.
 #pragma unroll
       for (int n = 0; n < kStageChunks; ++n) {
-        weights_.template Multiply<kStreams>(n, {totals[0].Operands(words_[n], LapOf(step))},
+        weights_.template Multiply<kStreams>(n, {totals[0].Operands(words_[n], PhaseOf(step))},
                                              totals);
-        if (AsksAhead(next)) Ask(words_[n], next, next_step, n);
+        if (Prefetches(next)) Request(words_[n], next, next_step, n);
       }
     } else {
       typename W::Fragment operands[kStageChunks][kTurnGroups];
 #pragma unroll
       for (int i = 0; i < kTurnGroups * kStageChunks; ++i) {
         const int g = i / kStageChunks;
-        operands[i % kStageChunks][g] = totals[g].Operands(words_[i], LapOf(step));
+        operands[i % kStageChunks][g] = totals[g].Operands(words_[i], PhaseOf(step));
       }
       if (first + kStageChunks < W::kChunks) {
-        AskForStage(group, step, first + kStageChunks);
-      } else if (AsksAhead(next)) {
-        AskForStage(next, next_step, 0);
+        RequestStage(group, step, first + kStageChunks);
+      } else if (Prefetches(next)) {
+        RequestStage(next, next_step, 0);
       }
 #pragma unroll
       for (int n = 0; n < kStageChunks; ++n) {
@@ -279,26 +280,26 @@ class Multiplier {
            n * W::kParts * kChunkBytes * kTiling.Width();
   }
 
-  void Ask(Word& word, int group, int step, int n) const {
-    word = Word::Zeros(LapOf(step));
+  void Request(Word& word, int group, int step, int n) const {
+    word = Word::Zeros(PhaseOf(step));
     if (W::HasWord(n)) word.Poll(Address(group, step, n));
   }
 
-  void AskForStage(int group, int step, int first) {
+  void RequestStage(int group, int step, int first) {
 #pragma unroll
     for (int i = 0; i < kTurnGroups * kStageChunks; ++i)
-      Ask(words_[i], group + i / kStageChunks, step, first + i % kStageChunks);
+      Request(words_[i], group + i / kStageChunks, step, first + i % kStageChunks);
   }
 
   void AwaitStage(int group, int step, int first) {
-    AwaitAll(words_, LapOf(step), [&](int i) {
+    AwaitAll(words_, PhaseOf(step), [&](int i) {
       return Address(group + i / kStageChunks, step, first + i % kStageChunks);
     });
   }
 
   void Deliver(int group, int step, const Pack<float, 4> (&values)[W::kBands]) const {
-    const typename Room<k>::Sums sums(group, step);
-    const uint32_t first = sums.Address() + W::Part() * Room<k>::kPartBytes +
+    const typename SharedStorage<k>::Sums sums(group, step);
+    const uint32_t first = sums.Address() + W::Part() * SharedStorage<k>::kPartBytes +
                            SumOffset(ColumnLane() * 2, RowLane() * 2) + W::FirstBand() * kBandBytes;
     sums.AwaitEmpty();
 #pragma unroll
@@ -314,18 +315,18 @@ class Multiplier {
 
   void PostShares(int group, int step, uint32_t parts) const {
     constexpr int kBytes = W::kBlockBands * kBandBytes;
-    constexpr int kAllBytes = kLayout.Product(k).PlaneBands() * kBandBytes;
+    constexpr int kAllBytes = kLayout.Matmul(k).PlaneBands() * kBandBytes;
     const unsigned start = W::FirstUnit() / kBandRows * kBandBytes;
 #pragma unroll
-    for (int first = 0; first < kBytes; first += 16 * kProductThreads) {
+    for (int first = 0; first < kBytes; first += 16 * kMatmulThreads) {
       const unsigned offset = first + 16 * (threadIdx.x - kCellThreads);
       if (offset >= kBytes || start + offset >= kAllBytes) continue;
       float total[4];
       AddUp<W::kParts>(total, [&](int part) {
-        return Pack<float, 4>::LoadShared(parts + offset + part * Room<k>::kPartBytes);
+        return Pack<float, 4>::LoadShared(parts + offset + part * SharedStorage<k>::kPartBytes);
       });
       const unsigned to = mailbox_.ShareOffset(BlockInTeam() % W::kSplit) + start + offset;
-      Share<4>::Of(total, LapOf(step)).Post(mailbox_.At(group, step, to));
+      Share<4>::Of(total, PhaseOf(step)).Post(mailbox_.At(group, step, to));
     }
   }
 
@@ -341,7 +342,7 @@ using Cells = Conditional<kLayer.is_backward, backward::Cells<Links>, forward::C
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     JC_KERNEL_NAME(const __grid_constant__ Arguments arguments) {
-  ForEach<0, kProducts>([]<int k> { grid::Room<k>::Open(); });
+  ForEach<0, kMatmuls>([]<int k> { grid::SharedStorage<k>::Init(); });
   __syncthreads();
   RunWarps<grid::Cells, grid::Link, grid::Multiplier, grid::Totals>(arguments);
 }

@@ -13,36 +13,36 @@ constexpr int kBandRows = 16, kBandBytes = 512;
 // A tile of weights is one band by one chunk. These sizes, like a chunk's, are for 16-bit values.
 constexpr int kTileRegisters = 8, kTileBytes = 4 * kTileRegisters * 32;
 
-// A block's part of one product. Its warps split the block's chunks, and then its bands.
-struct GridProduct {
+// A block's part of one matmul. Its warps split the block's chunks, and then its bands.
+struct GridMatmul {
   Tiling tiling;
   Side operands, results;
 
-  constexpr int PlaneWords() const { return Ceiling(operands.units, kWordUnits); }
+  constexpr int PlaneWords() const { return CeilDiv(operands.units, kWordUnits); }
   constexpr int Words() const { return operands.planes * PlaneWords(); }
-  constexpr int Chunks() const { return Ceiling(Words(), kChunkWords); }
-  constexpr int PlaneBands() const { return Ceiling(results.units, kBandRows); }
+  constexpr int Chunks() const { return CeilDiv(Words(), kChunkWords); }
+  constexpr int PlaneBands() const { return CeilDiv(results.units, kBandRows); }
 
-  // If the product is unsplit, a block reads all operands and computes the results of its own
+  // If the matmul is unsplit, a block reads all operands and computes the results of its own
   // units. If it is split, a block reads only some, and computes a share of more results. That
   // takes a second hop, but far less traffic.
   constexpr int Split() const { return operands.planes > 1 ? tiling.split : 1; }
-  constexpr int BlockChunks() const { return Ceiling(Chunks(), Split()); }
+  constexpr int BlockChunks() const { return CeilDiv(Chunks(), Split()); }
   constexpr int BlockBands() const {
-    return Split() > 1 ? Ceiling(PlaneBands(), tiling.blocks / Split())
+    return Split() > 1 ? CeilDiv(PlaneBands(), tiling.blocks / Split())
                        : results.planes * tiling.block_units / kBandRows;
   }
 
   // Each sum has this many parts. The more there are, the fewer warps read the same chunk.
   constexpr int Parts() const {
-    // An exact product holds a band's sums for all its sequences in every lane.
-    const int most = tiling.is_exact ? Least(128 / tiling.GroupSequences(), 64) : 64;
-    int parts = kProductWarps;
+    // An exact matmul holds a band's sums for all its sequences in every lane.
+    const int most = tiling.is_exact ? IntMin(128 / tiling.GroupSequences(), 64) : 64;
+    int parts = kMatmulWarps;
     while (parts > 1 && (parts >= 2 * BlockChunks() || BlockBands() * parts > most)) parts /= 2;
     return parts;
   }
-  constexpr int WarpChunks() const { return Ceiling(BlockChunks(), Parts()); }
-  constexpr int WarpBands() const { return Ceiling(BlockBands(), kProductWarps / Parts()); }
+  constexpr int WarpChunks() const { return CeilDiv(BlockChunks(), Parts()); }
+  constexpr int WarpBands() const { return CeilDiv(BlockBands(), kMatmulWarps / Parts()); }
   constexpr int WarpTiles() const { return WarpBands() * WarpChunks(); }
 
   // The groups that are multiplied in one turn. Where reading weights from shared memory limits the
@@ -54,16 +54,16 @@ struct GridProduct {
   }
   constexpr int StageChunks() const { return TurnGroups() > 1 ? 2 : WarpChunks(); }
 
-  // A product thread's registers for operands and sums. One stage loads while another is
+  // A matmul thread's registers for operands and sums. One stage loads while another is
   // multiplied.
   constexpr int WorkingRegisters() const {
     if (tiling.is_exact) return 8 * WarpChunks() + (2 * WarpBands() + 6) * tiling.GroupSequences();
-    const int chunks = Least(2 * StageChunks(), WarpChunks());
-    return 4 * TurnGroups() * chunks + 4 * Most(TurnGroups() * WarpBands(), 4);
+    const int chunks = IntMin(2 * StageChunks(), WarpChunks());
+    return 4 * TurnGroups() * chunks + 4 * IntMax(TurnGroups() * WarpBands(), 4);
   }
 
-  constexpr int SumBuffers() const { return Least(tiling.Groups(), 2); }
-  // In an exact product, a warp stages its operands in shared memory, where all lanes can read
+  constexpr int SumBuffers() const { return IntMin(tiling.Groups(), 2); }
+  // In an exact matmul, a warp stages its operands in shared memory, where all lanes can read
   // them.
   constexpr int WarpOperandBytes() const {
     return tiling.is_exact ? 4 * kWordUnits * kChunkWords * WarpChunks() * tiling.GroupSequences()
@@ -72,7 +72,7 @@ struct GridProduct {
   // The shared memory for those operands, the partial sums, the operands to be posted, and
   // barriers.
   constexpr int WorkingBytes() const {
-    return kProductWarps * (WarpOperandBytes() + SumBuffers() * WarpBands() * kBandBytes) +
+    return kMatmulWarps * (WarpOperandBytes() + SumBuffers() * WarpBands() * kBandBytes) +
            4 * tiling.GroupSize() * operands.planes * tiling.block_units + 128;
   }
 
@@ -87,45 +87,43 @@ struct GridLayout {
   Layer layer;
   Tiling tiling;
 
-  constexpr GridProduct Product(int k) const {
-    return {tiling, layer.Operands(k), layer.Results(k)};
-  }
+  constexpr GridMatmul Matmul(int k) const { return {tiling, layer.Operands(k), layer.Results(k)}; }
 
   constexpr int FreeRegisters() const {
     int working = 0;
-    for (int k = 0; k < layer.product_count; ++k)
-      working = Most(working, Product(k).WorkingRegisters());
-    return kThreadRegisters - working - kLoopRegisters - kProductRegisters * layer.product_count;
+    for (int k = 0; k < layer.matmul_count; ++k)
+      working = IntMax(working, Matmul(k).WorkingRegisters());
+    return kThreadRegisters - working - kLoopRegisters - kMatmulRegisters * layer.matmul_count;
   }
 
   // A warp's tiles go to registers while there are any, and the rest to shared memory.
   constexpr int HeldTiles(int k) const {
-    int room = FreeRegisters() / (kTileRegisters * tiling.Width());
-    for (int n = 0; n < k; ++n) room -= Product(n).WarpTiles();
-    return Most(Least(room, Product(k).WarpTiles()), 0);
+    int free_tiles = FreeRegisters() / (kTileRegisters * tiling.Width());
+    for (int n = 0; n < k; ++n) free_tiles -= Matmul(n).WarpTiles();
+    return IntMax(IntMin(free_tiles, Matmul(k).WarpTiles()), 0);
   }
-  constexpr int SharedTiles(int k) const { return Product(k).WarpTiles() - HeldTiles(k); }
+  constexpr int SharedTiles(int k) const { return Matmul(k).WarpTiles() - HeldTiles(k); }
 
   // One group's message for one reduction: 8 bytes from each block, for each operand and sequence.
   constexpr int TotalBytes() const { return 64 * tiling.blocks * layer.reduction_size; }
 
-  // These two count the first `products` only, which gives the offset of the next. The reductions'
-  // mail comes before that of the products.
-  constexpr int SharedBytes(int products) const {
+  // These two count the first `matmuls` only, which gives the offset of the next. The reductions'
+  // mail comes before that of the matmuls.
+  constexpr int SharedBytes(int matmuls) const {
     int bytes = 0;
-    for (int k = 0; k < products; ++k)
+    for (int k = 0; k < matmuls; ++k)
       bytes +=
-          Product(k).WorkingBytes() + SharedTiles(k) * kProductWarps * kTileBytes * tiling.Width();
+          Matmul(k).WorkingBytes() + SharedTiles(k) * kMatmulWarps * kTileBytes * tiling.Width();
     return bytes;
   }
-  constexpr int MailBytes(int products) const {
+  constexpr int MailBytes(int matmuls) const {
     int bytes = 2 * tiling.Groups() * layer.reductions * TotalBytes();
-    for (int k = 0; k < products; ++k) bytes += 2 * tiling.Groups() * Product(k).MessageBytes();
+    for (int k = 0; k < matmuls; ++k) bytes += 2 * tiling.Groups() * Matmul(k).MessageBytes();
     return bytes;
   }
 
   // These are set aside for counters, addresses, and weights being read from shared memory.
-  static constexpr int kLoopRegisters = 24, kProductRegisters = 8;
+  static constexpr int kLoopRegisters = 24, kMatmulRegisters = 8;
 };
 
 }  // namespace jax_cudnn::recurrence

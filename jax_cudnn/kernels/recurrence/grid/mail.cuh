@@ -12,20 +12,20 @@
 namespace grid {
 
 constexpr GridLayout kLayout = {kLayer, kTiling};
-constexpr int kMostPolls = 1 << 24;
+constexpr int kMaxPolls = 1 << 24;
 
 // The mail starts with all bits set, so nothing in it has the first phase, which is 0.
-inline uint32_t LapOf(int step) { return step >> 1 & 1; }
+inline uint32_t PhaseOf(int step) { return step >> 1 & 1; }
 
-// A block's part of `N` results. Each gives up its last bit for the lap.
+// A block's part of `N` results. Each gives up its last bit for the phase.
 template <int N>
 struct Share {
-  static Share Of(const float (&values)[N], uint32_t lap) {
+  static Share Of(const float (&values)[N], uint32_t phase) {
     Share share;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      share.bits[i] = lap | (kHasExactProducts ? WithLastBitClear(values[i])
-                                               : __float_as_uint(values[i]) & ~1u);
+      share.bits[i] = phase | (kHasExactMatmuls ? WithLastBitClear(values[i])
+                                                : __float_as_uint(values[i]) & ~1u);
     }
     return share;
   }
@@ -46,7 +46,9 @@ struct Share {
     }
   }
 
-  bool IsOfLap(uint32_t lap) const { return ((bits[0] & 1) == lap) & ((bits[N - 1] & 1) == lap); }
+  bool HasPhase(uint32_t phase) const {
+    return ((bits[0] & 1) == phase) & ((bits[N - 1] & 1) == phase);
+  }
 
   Pack<float, N> Values() const {
     return Pack<float, N>::Of([&](int i) { return __uint_as_float(bits[i] & ~1u); });
@@ -56,29 +58,29 @@ struct Share {
 };
 
 // Polls each message that still has the old phase, at `address(n)`, until the warp has them all.
-template <typename Letter, int N, typename Function>
-void AwaitAll(Letter (&letters)[N], uint32_t lap, Function address) {
-  TryUntil<kMostPolls>([&] {
+template <typename Message, int N, typename Function>
+void AwaitAll(Message (&messages)[N], uint32_t phase, Function address) {
+  TryUntil<kMaxPolls>([&] {
     bool has_all = true;
 #pragma unroll
-    for (int n = 0; n < N; ++n) has_all &= letters[n].IsOfLap(lap);
+    for (int n = 0; n < N; ++n) has_all &= messages[n].HasPhase(phase);
     if (__all_sync(~0u, has_all)) return true;
 #pragma unroll
     for (int n = 0; n < N; ++n) {
-      if (!letters[n].IsOfLap(lap)) letters[n].Poll(address(n));
+      if (!messages[n].HasPhase(phase)) messages[n].Poll(address(n));
     }
     return false;
   });
 }
 
-// A team's messages for product `k`: the operands, and after them the shares.
+// A team's messages for matmul `k`: the operands, and after them the shares.
 template <int k>
 class Mailbox {
-  static constexpr GridProduct kProduct = kLayout.Product(k);
-  static constexpr int kMessageBytes = kProduct.MessageBytes();
-  static constexpr int kTeamBytes = kLayout.MailBytes(kProducts), kStart = kLayout.MailBytes(k);
-  static constexpr int kOperandBytes = kProduct.OperandBytes();
-  static constexpr int kShareBytes = kProduct.PlaneBands() * kBandBytes;
+  static constexpr GridMatmul kMatmul = kLayout.Matmul(k);
+  static constexpr int kMessageBytes = kMatmul.MessageBytes();
+  static constexpr int kTeamBytes = kLayout.MailBytes(kMatmuls), kStart = kLayout.MailBytes(k);
+  static constexpr int kOperandBytes = kMatmul.OperandBytes();
+  static constexpr int kShareBytes = kMatmul.PlaneBands() * kBandBytes;
 
  public:
   explicit Mailbox(const Arguments& arguments)

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "recurrence/grid/mail.cuh"
-#include "recurrence/product.cuh"
+#include "recurrence/matmul.cuh"
 
 namespace grid {
 
@@ -13,16 +13,16 @@ inline unsigned SumOffset(unsigned sequence, unsigned row) {
   return row / kBandRows * kBandBytes + 128 * pair + 16 * rows + 8 * (sequence % 2) + 4 * (row % 2);
 }
 
-// One warp's tiles of product `k`. The first are held in registers, and the rest in shared memory.
+// One warp's tiles of matmul `k`. The first are held in registers, and the rest in shared memory.
 template <int k>
 class WarpTiles {
-  static constexpr GridProduct kProduct = kLayout.Product(k);
+  static constexpr GridMatmul kMatmul = kLayout.Matmul(k);
 
  public:
-  static constexpr int kSplit = kProduct.Split(), kParts = kProduct.Parts();
-  static constexpr int kBands = kProduct.WarpBands(), kChunks = kProduct.WarpChunks();
-  static constexpr int kBlockBands = kProduct.BlockBands();
-  static constexpr int kTurnGroups = kProduct.TurnGroups(), kStageChunks = kProduct.StageChunks();
+  static constexpr int kSplit = kMatmul.Split(), kParts = kMatmul.Parts();
+  static constexpr int kBands = kMatmul.WarpBands(), kChunks = kMatmul.WarpChunks();
+  static constexpr int kBlockBands = kMatmul.BlockBands();
+  static constexpr int kTurnGroups = kMatmul.TurnGroups(), kStageChunks = kMatmul.StageChunks();
 
   static unsigned Warp() { return (threadIdx.x - kCellThreads) / 32; }
   static unsigned Part() { return Warp() % kParts; }
@@ -32,7 +32,7 @@ class WarpTiles {
   static unsigned FirstUnit() {
     return BlockInTeam() / kSplit * (kSplit > 1 ? kBlockBands * kBandRows : kBlockUnits);
   }
-  static bool HasResults() { return FirstUnit() < kProduct.results.units; }
+  static bool HasResults() { return FirstUnit() < kMatmul.results.units; }
 
   // This lane's word in the warp's chunk `n`, among those of the whole operand.
   static unsigned WordOf(int n) { return FirstWord() + n * kParts * kChunkWords; }
@@ -41,7 +41,7 @@ class WarpTiles {
   }
 
  protected:
-  static constexpr int kTiles = kProduct.WarpTiles(), kHeld = kLayout.HeldTiles(k);
+  static constexpr int kTiles = kMatmul.WarpTiles(), kHeld = kLayout.HeldTiles(k);
 
   // A lane's 2 rows by 8 columns of one tile.
   class Patch {
@@ -50,11 +50,11 @@ class WarpTiles {
    public:
     Patch(const Matrix<k>& matrix, int tile) {
       const int n = tile / kBands, band = FirstBand() + tile % kBands;
-      const bool is_real = HasWord(n) && band < kBlockBands;
+      const bool in_bounds = HasWord(n) && band < kBlockBands;
       const int row = band * kBandRows + RowLane() * 2, column = WordOf(n) % kPlaneWords * 8;
 #pragma unroll
       for (int i = 0; i < 16 / kRun; ++i) {
-        if (!is_real) {
+        if (!in_bounds) {
           packs_[i] = {};
         } else if constexpr (kLayer.is_backward) {
           packs_[i] =
@@ -79,12 +79,12 @@ class WarpTiles {
 
   // A lane's weights of a tile lie in pieces of 16 bytes.
   uint32_t SharedPlace(int tile, int piece) const {
-    return shared_ + (2 * kTiling.Width() * (tile - kHeld) + piece) * kProductThreads * 16;
+    return shared_ + (2 * kTiling.Width() * (tile - kHeld) + piece) * kMatmulThreads * 16;
   }
 
  private:
-  static constexpr int kWords = kProduct.Words(), kPlaneWords = kProduct.PlaneWords();
-  static constexpr int kBlockChunks = kProduct.BlockChunks();
+  static constexpr int kWords = kMatmul.Words(), kPlaneWords = kMatmul.PlaneWords();
+  static constexpr int kBlockChunks = kMatmul.BlockChunks();
   // These chunks need no bounds check.
   static constexpr int kWholeChunks =
       (kWords - (kSplit - 1) * kBlockChunks * kChunkWords) / (kParts * kChunkWords);

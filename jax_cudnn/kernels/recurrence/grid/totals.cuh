@@ -15,10 +15,10 @@ struct Part {
     asm volatile("ld.relaxed.gpu.global.b64 %0, [%1];" : "=l"(bits) : "l"(from));
   }
 
-  static Part Of(float value, uint32_t lap) {
-    return {uint64_t{lap} << 32 | __float_as_uint(value)};
+  static Part Of(float value, uint32_t phase) {
+    return {uint64_t{phase} << 32 | __float_as_uint(value)};
   }
-  bool IsOfLap(uint32_t lap) const { return (bits >> 32 & 1) == lap; }
+  bool HasPhase(uint32_t phase) const { return (bits >> 32 & 1) == phase; }
   float Value() const { return __uint_as_float(uint32_t(bits)); }
 
   uint64_t bits;
@@ -27,9 +27,9 @@ struct Part {
 template <int s>
 class Totals {
   using R = Reduction<s>;
-  static constexpr int kLaneParts = Ceiling(kBlocks, kSequenceLanes);
+  static constexpr int kLaneParts = CeilDiv(kBlocks, kSequenceLanes);
   static constexpr int kMessageBytes = kLayout.TotalBytes();
-  static constexpr int kTeamBytes = kLayout.MailBytes(kProducts);
+  static constexpr int kTeamBytes = kLayout.MailBytes(kMatmuls);
 
  public:
   Totals(const Arguments& arguments, const Place& at)
@@ -41,7 +41,7 @@ class Totals {
   void Publish(int group, int step, const float (&parts)[R::kSize]) const {
 #pragma unroll
     for (int n = 0; n < R::kSize; ++n) {
-      if (at_.lane == 0) Part::Of(parts[n], LapOf(step)).Post(At(group, step, n, BlockInTeam()));
+      if (at_.lane == 0) Part::Of(parts[n], PhaseOf(step)).Post(At(group, step, n, BlockInTeam()));
     }
   }
 
@@ -51,10 +51,10 @@ class Totals {
     Part parts[R::kSize * kLaneParts];
 #pragma unroll
     for (int i = 0; i < R::kSize * kLaneParts; ++i) {
-      parts[i] = Part::Of(R::Neutral(), LapOf(step));
+      parts[i] = Part::Of(R::Neutral(), PhaseOf(step));
       if (block(i) < kBlocks) parts[i].Poll(address(i));
     }
-    AwaitAll(parts, LapOf(step), address);
+    AwaitAll(parts, PhaseOf(step), address);
 #pragma unroll
     for (int n = 0; n < R::kSize; ++n) {
       float total = parts[n * kLaneParts].Value();

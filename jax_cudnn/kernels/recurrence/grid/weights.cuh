@@ -1,4 +1,4 @@
-// A grid's product, with the weights in registers and then in shared memory.
+// A grid's matmul, with the weights in registers and then in shared memory.
 #pragma once
 
 #include "recurrence/exact.cuh"
@@ -44,13 +44,13 @@ class QuickWeights : public WarpTiles<k> {
   }
 
   // The running sums of one group.
-  class Totals {
+  class Accumulators {
     // An `mma` has a long latency, so several independent sums are kept in flight.
     static constexpr int kChains = kTurnGroups * kBands > 2 ? 1 : 2;
 
    public:
     // Raises the sums' scale to the largest of the warp's `words`, for each sequence.
-    void MakeRoomFor(const QuickWord* words, bool is_empty) {
+    void RescaleFor(const QuickWord* words, bool is_empty) {
       int common = common_;
 #pragma unroll
       for (int n = 0; n < kStageChunks; ++n) common = max(common, words[n].Scale());
@@ -66,8 +66,8 @@ class QuickWeights : public WarpTiles<k> {
       common_ = common;
     }
 
-    Fragment Operands(const QuickWord& word, uint32_t lap) const {
-      return word.Operands(lap, common_);
+    Fragment Operands(const QuickWord& word, uint32_t phase) const {
+      return word.Operands(phase, common_);
     }
 
     void Add(int band, int half, const Fragment& a, const Fragment& operands) {
@@ -104,7 +104,7 @@ class QuickWeights : public WarpTiles<k> {
     }
 
     float chains_[kBands][kChains][4] = {};
-    int common_ = QuickWord::kLeastCommonScale;
+    int common_ = QuickWord::kMinCommonScale;
   };
 
   Scale scale() const { return scale_; }
@@ -113,7 +113,7 @@ class QuickWeights : public WarpTiles<k> {
   // Multiplies chunk `n` of each group.
   template <bool kStreams>
   void Multiply(int n, const Fragment (&operands)[kTurnGroups],
-                Totals (&totals)[kTurnGroups]) const {
+                Accumulators (&totals)[kTurnGroups]) const {
     if constexpr (kStreams) {
 #pragma unroll 1
       for (int band = 0; band < kBands; ++band) {
@@ -144,7 +144,7 @@ class QuickWeights : public WarpTiles<k> {
   }
 
   const Matrix<k> matrix_;
-  Fragment held_[Most(kHeld, 1)][2];
+  Fragment held_[IntMax(kHeld, 1)][2];
   WeightScale scale_;
 };
 
@@ -211,10 +211,10 @@ class ExactWeights : public WarpTiles<k> {
     return ((half * kChunkWords + ColumnLane()) * kTiling.GroupSequences() + sequence) * kWordBytes;
   }
 
-  Piece held_[Most(kHeld, 1)][4];
+  Piece held_[IntMax(kHeld, 1)][4];
 };
 
 template <int k>
-using Weights = Conditional<kHasExactProducts, ExactWeights<k>, QuickWeights<k>>;
+using Weights = Conditional<kHasExactMatmuls, ExactWeights<k>, QuickWeights<k>>;
 
 }  // namespace grid

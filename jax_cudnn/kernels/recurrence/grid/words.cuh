@@ -39,7 +39,7 @@ inline uint32_t WithLastBitClear(float value) {
 // their common scale.
 struct QuickWord : Bits {
   static constexpr uint32_t kSpareBits = 0x40004000;  // of two scaled operands
-  static constexpr int kLapBit = kIsScaled ? 14 : 0;
+  static constexpr int kPhaseBit = kIsScaled ? 14 : 0;
   // The two largest scales mark a word that holds an infinity or a NaN. Only the forward pass tells
   // them apart: an infinite state may just saturate the gates, but an infinite gradient never
   // becomes finite again.
@@ -47,16 +47,16 @@ struct QuickWord : Bits {
   static constexpr uint32_t kInfinity = 126, kNaN = 127;
 
   // All four values are written out, because NVRTC 13.0 can leave omitted ones undefined.
-  static QuickWord Zeros(uint32_t lap) {
-    const uint32_t rest = kIsScaled ? 0 : lap;
-    return {{{lap << kLapBit, rest, rest, rest}}};
+  static QuickWord Zeros(uint32_t phase) {
+    const uint32_t rest = kIsScaled ? 0 : phase;
+    return {{{phase << kPhaseBit, rest, rest, rest}}};
   }
 
-  static QuickWord Of(const float (&values)[kWordUnits], uint32_t lap) {
-    return kIsScaled ? Scaled(values, lap) : Rounded(values).Flipped(lap);
+  static QuickWord Of(const float (&values)[kWordUnits], uint32_t phase) {
+    return kIsScaled ? Scaled(values, phase) : Rounded(values).Flipped(phase);
   }
 
-  bool IsOfLap(uint32_t lap) const { return (bits[0] >> kLapBit & 1) == lap; }
+  bool HasPhase(uint32_t phase) const { return (bits[0] >> kPhaseBit & 1) == phase; }
 
   // The operands were multiplied by 2^(126 - 2 * scale).
   int Scale() const {
@@ -68,9 +68,9 @@ struct QuickWord : Bits {
 
   // Unpacks the operands. If they are scaled, their true values are `InverseOf(common)` times
   // these.
-  Pack<Operand, kWordUnits> Operands(uint32_t lap, int common) const {
+  Pack<Operand, kWordUnits> Operands(uint32_t phase, int common) const {
     if constexpr (!kIsScaled) {
-      const QuickWord word = Flipped(lap);
+      const QuickWord word = Flipped(phase);
       return {{word.bits[0], word.bits[1], word.bits[2], word.bits[3]}};
     }
     // An infinity travels as 1.5, a scale above the common one. Its factor, rounded down to the
@@ -88,7 +88,7 @@ struct QuickWord : Bits {
     return operands;
   }
 
-  static constexpr int kLeastCommonScale = 7;
+  static constexpr int kMinCommonScale = 7;
   static int CommonScale(int largest) {
     return kHasInfinity && largest == kInfinity ? largest - 1 : largest;
   }
@@ -100,8 +100,8 @@ struct QuickWord : Bits {
   // Sets or clears the phase. It changes all four parts, because if only the first changed, the
   // compiler would copy that one right after the load, and so wait for a word that is meant to be
   // in flight.
-  QuickWord Flipped(uint32_t lap) const {
-    return {{{bits[0] ^ lap, bits[1] ^ lap, bits[2] ^ lap, bits[3] ^ lap}}};
+  QuickWord Flipped(uint32_t phase) const {
+    return {{{bits[0] ^ phase, bits[1] ^ phase, bits[2] ^ phase, bits[3] ^ phase}}};
   }
 
   static QuickWord Rounded(const float (&values)[kWordUnits]) {
@@ -111,7 +111,7 @@ struct QuickWord : Bits {
     return {{{(pack.words[0] + up) & ~1u, pack.words[1], pack.words[2], pack.words[3]}}};
   }
 
-  static QuickWord Scaled(const float (&values)[kWordUnits], uint32_t lap) {
+  static QuickWord Scaled(const float (&values)[kWordUnits], uint32_t phase) {
     float magnitude = 0;
 #pragma unroll
     for (const float value : values) magnitude = Max(magnitude, fabsf(value));
@@ -123,7 +123,7 @@ struct QuickWord : Bits {
     }
     const float factor = __uint_as_float((253 - 2 * scale) << 23);
     const auto pack = Pack<Half, kWordUnits>::Of([&](int i) { return values[i] * factor; });
-    const uint32_t spare = (scale & 0x78) << 24 | (scale & 7) << 12 | lap << 11;
+    const uint32_t spare = (scale & 0x78) << 24 | (scale & 7) << 12 | phase << 11;
     QuickWord word;
 #pragma unroll
     for (int i = 0; i < 4; ++i)
@@ -134,14 +134,14 @@ struct QuickWord : Bits {
 
 // Eight floats, in two halves that lie a chunk apart. Each half's first gives up its last bit.
 struct ExactWord {
-  static ExactWord Zeros(uint32_t lap) { return {{{{lap, 0, 0, 0}}, {{lap, 0, 0, 0}}}}; }
+  static ExactWord Zeros(uint32_t phase) { return {{{{phase, 0, 0, 0}}, {{phase, 0, 0, 0}}}}; }
 
-  static ExactWord Of(const float (&values)[kWordUnits], uint32_t lap) {
+  static ExactWord Of(const float (&values)[kWordUnits], uint32_t phase) {
     ExactWord word;
 #pragma unroll
     for (int i = 0; i < kWordUnits; ++i) {
       word.halves[i / 4].bits[i % 4] =
-          i % 4 ? __float_as_uint(values[i]) : WithLastBitClear(values[i]) | lap;
+          i % 4 ? __float_as_uint(values[i]) : WithLastBitClear(values[i]) | phase;
     }
     return word;
   }
@@ -149,8 +149,8 @@ struct ExactWord {
   void Post(char* to) const { halves[0].Post(to), halves[1].Post(to + kChunkBytes); }
   void Poll(const char* from) { halves[0].Poll(from), halves[1].Poll(from + kChunkBytes); }
 
-  bool IsOfLap(uint32_t lap) const {
-    return ((halves[0].bits[0] & 1) == lap) & ((halves[1].bits[0] & 1) == lap);
+  bool HasPhase(uint32_t phase) const {
+    return ((halves[0].bits[0] & 1) == phase) & ((halves[1].bits[0] & 1) == phase);
   }
 
   Pack<float, 4> Operands(int half) const {
@@ -161,6 +161,6 @@ struct ExactWord {
   Bits halves[2];
 };
 
-using Word = Conditional<kHasExactProducts, ExactWord, QuickWord>;
+using Word = Conditional<kHasExactMatmuls, ExactWord, QuickWord>;
 
 }  // namespace grid

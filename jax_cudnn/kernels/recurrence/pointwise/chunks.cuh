@@ -10,7 +10,7 @@ namespace pointwise {
 
 static_assert(Cell::kStates == 1);
 constexpr int kChunks = kChunkThreads / kBlockUnits;
-constexpr int kRun = Least(Most(48 / kStepValues, 2), 16), kRoundSteps = kChunks * kRun;
+constexpr int kRun = IntMin(IntMax(48 / kStepValues, 2), 16), kRoundSteps = kChunks * kRun;
 
 // A chunk that starts from `start + d` ends at `end + slope * d`.
 struct alignas(16) Map {
@@ -57,7 +57,7 @@ class Chunk {
 
  private:
   // The steps from this chunk's start to the end, if `left` remain at the start of its round.
-  int OwnSteps(int left) const { return at_.IsReal(0) ? left - number_ * kRun : 0; }
+  int OwnSteps(int left) const { return at_.InBounds(0) ? left - number_ * kRun : 0; }
 
   template <bool kSaves>
   void StepAll(States& states) {

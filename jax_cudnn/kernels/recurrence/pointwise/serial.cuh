@@ -6,7 +6,7 @@
 namespace pointwise {
 
 // One run of this many steps is being loaded while the previous run is computed.
-constexpr int kRun = Least(Most(80 / kStepValues, 2), 32);
+constexpr int kRun = IntMin(IntMax(80 / kStepValues, 2), 32);
 
 }  // namespace pointwise
 
@@ -14,7 +14,7 @@ extern "C" __global__ void __launch_bounds__(kCellThreads)
     JC_KERNEL_NAME(const __grid_constant__ Arguments arguments) {
   using namespace pointwise;
   const Place at(arguments);
-  if (!at.IsReal(0)) return;
+  if (!at.InBounds(0)) return;
   States states(arguments, at);
   Rows rows(arguments, at);
   Rows::Inputs now[kRun] = {}, next[kRun] = {};

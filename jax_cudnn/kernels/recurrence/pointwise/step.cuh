@@ -13,6 +13,7 @@ using Rows = Conditional<kLayer.is_backward, backward::Rows, forward::Rows>;
 constexpr int kStepValues =
     Cell::kSums + Cell::kScalars + (kLayer.is_backward ? Cell::kStates + Cell::kOutputs : 0);
 
+// These are templates, so that only the branch for this pass is compiled.
 template <bool kSaves, role::Rows R>
 void Step(R& rows, const typename R::Inputs& inputs, States& states) {
   if constexpr (kLayer.is_backward) {

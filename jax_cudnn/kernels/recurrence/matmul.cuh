@@ -1,21 +1,21 @@
-// What all products share: the matrix in global memory, the order of a warp's lanes, and a
+// What all matmuls share: the matrix in global memory, the order of a warp's lanes, and a
 // deterministic sum.
 #pragma once
 
 #include "recurrence/place.cuh"
 
 // A warp's lanes cover a tile as 8 rows by 4 columns, in the order that an `mma` requires. In an
-// exact product, neighbouring lanes share their columns, so that shared memory can broadcast them.
-inline unsigned RowLane() { return kHasExactProducts ? threadIdx.x % 8 : threadIdx.x % 32 / 4; }
-inline unsigned ColumnLane() { return kHasExactProducts ? threadIdx.x % 32 / 8 : threadIdx.x % 4; }
+// exact matmul, neighbouring lanes share their columns, so that shared memory can broadcast them.
+inline unsigned RowLane() { return kHasExactMatmuls ? threadIdx.x % 8 : threadIdx.x % 32 / 4; }
+inline unsigned ColumnLane() { return kHasExactMatmuls ? threadIdx.x % 32 / 8 : threadIdx.x % 4; }
 
 // Each lane ends with the sums of one or two sequences.
 constexpr int kLaneSequences = kGroupSize / 4;
 
-// Product `k`'s matrix for this team, in which weights past the real widths are 0.
+// Matmul `k`'s matrix for this team, in which weights past the real widths are 0.
 template <int k>
 class Matrix {
-  static constexpr ProductShape kShape = kLayer.products[k];
+  static constexpr MatmulShape kShape = kLayer.matmuls[k];
 
  public:
   explicit Matrix(const Arguments& arguments)
@@ -26,12 +26,12 @@ class Matrix {
   template <int N>
   Pack<Element, N> Load(int gate, int to, int from) const {
     const int index = (gate * kShape.result_units + to) * kShape.operand_units + from;
-    const bool is_real = (kShape.result_units == kTiling.Units() && !kIsGrid) ||
-                         (gate < kShape.gates && to < kShape.result_units);
+    const bool has_target = (kShape.result_units == kTiling.Units() && !kIsGrid) ||
+                            (gate < kShape.gates && to < kShape.result_units);
     const bool has_source =
         (kShape.operand_units == kTiling.Units() && !kIsGrid) || from < kShape.operand_units;
-    return is_real && has_source ? *reinterpret_cast<const Pack<Element, N>*>(weights_ + index)
-                                 : Pack<Element, N>{};
+    return has_target && has_source ? *reinterpret_cast<const Pack<Element, N>*>(weights_ + index)
+                                    : Pack<Element, N>{};
   }
 
  private:
