@@ -7,7 +7,7 @@
 constexpr bool kFilters = kForm.finds_y || kForm.finds_dx, kFindsDw = kForm.finds_dw;
 
 extern "C" __global__ void __launch_bounds__(kForm.Threads(), kForm.blocks)
-    Kernel(const __grid_constant__ Arguments arguments) {
+    JC_KERNEL_NAME(const __grid_constant__ Arguments arguments) {
   constexpr unsigned kSlabs = kForm.Slabs(), kLanes = kForm.lanes, kTeams = kForm.teams;
   constexpr int kThreadChannels = kVector * kForm.Turns();
   const unsigned slab = blockIdx.x % kSlabs, crew = blockIdx.x / kSlabs;
@@ -27,7 +27,7 @@ extern "C" __global__ void __launch_bounds__(kForm.Threads(), kForm.blocks)
       if constexpr (kFindsDw) gradient.Add(tile);
       if constexpr (kFilters) filter.Run(tile);
     });
-    if constexpr (kFindsDw) gradient.RecountNans(for_each_tile);
+    if constexpr (kFindsDw) gradient.RecomputeNans(for_each_tile);
   }
   if constexpr (kFindsDw) gradient.WriteShare(crew, slab);
 }
