@@ -1,5 +1,6 @@
 """A trace that only watches, and what can be told of the traces around it."""
 
+import math
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -66,9 +67,23 @@ def is_differentiating() -> bool:
     return next((name for name in _trace_names() if name in known), None) in known[1:]
 
 
+def enclosing_copies() -> int:
+    """The product of the sizes of the `vmap`s that are running, also outside a `jit` or a loop.
+
+    It is only a hint, since JAX may use the same trace elsewhere.
+    """
+    mapping = (trace for trace in _traces() if type(trace).__name__ == "BatchTrace")
+    sizes = (trace.axis_data.size for trace in mapping)
+    return math.prod(size for size in sizes if isinstance(size, int) and size)
+
+
 def _trace_names() -> Iterator[str]:
+    return (type(trace).__name__ for trace in _traces())
+
+
+def _traces() -> Iterator[Any]:
     """The innermost comes first."""
     trace = find_top_trace(())
     while trace is not None:
-        yield type(trace).__name__
+        yield trace
         trace = getattr(trace, "parent_trace", None)

@@ -129,9 +129,11 @@ def compile_ahead(attributes: dict[str, Any], members: Size, batch: Size) -> Non
     sizes = (1, 1) if is_symbolic(members, batch) else (members, batch)
     problem = extension.fused.Problem(attributes, *sizes)
     for limits in gpu_limits():
-        source = extension.fused.source(problem, extension.fused.solve(limits, problem))
+        tiling = extension.fused.solve(limits, problem)
+        source = extension.fused.source(problem, tiling)
         if folder := _dumps.folder():
-            _dumps.write(folder / "kernels" / f"{_dumps.digest(source)}.cu", source)
+            name = f"{extension.fused.kernel_name(problem, tiling)}-{_dumps.digest(source)}.cu"
+            _dumps.write(folder / "kernels" / name, source)
         with _extension.reporting_compilation():
             extension.jit.compile(source, limits.target)
 

@@ -41,6 +41,11 @@ class Members:
     tiling: str | None = None
     wrap: Callable[[Function], Function] = lambda function: function
 
+    @property
+    def scan(self) -> jaxprs.Scan:
+        """The first one. The others differ from it only in their direction."""
+        return jaxprs.scan_of(self.equations[0])
+
     def as_written(self, *operands: jax.Array) -> list[jax.Array]:
         def run(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
             with jaxprs.as_written([equation]):
@@ -50,7 +55,7 @@ class Members:
 
     def mapped(self, size: Any, is_mapped: Flags) -> "Members":
         """The same under `vmap`, where a matmul grows wider unless its matrix is mapped."""
-        scan = jaxprs.scan_of(self.equations[0])
+        scan = self.scan
         maps_matrix = any(
             flag and aval.ndim > 1
             for flags in self._split(is_mapped)
@@ -89,7 +94,7 @@ class Members:
 
     def run(self, plan: Plan, schedule: Schedule, *operands: jax.Array) -> list[jax.Array]:
         given, results = self._split(operands), dict[int, Any]()
-        if schedule.steps != jaxprs.scan_of(self.equations[0]).length:
+        if schedule.steps != self.scan.length:
             # Sharing a launch takes a copy of all steps' inputs and outputs.
             plan = tuple(((n,), variant) for numbers, variant in plan for n in numbers)
         for numbers, variant in plan:

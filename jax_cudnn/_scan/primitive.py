@@ -8,21 +8,20 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching
 
-from jax_cudnn._dispatch import with_fallback
 from jax_cudnn._jax import jaxprs
-from jax_cudnn._jax.sources import source_of
+from jax_cudnn._jax.forwarding import enclosing_copies
 from jax_cudnn._notes import Note, notes_on
+from jax_cudnn._scan.call import Call, with_all_results
 from jax_cudnn._scan.ir.body import NotACell
 from jax_cudnn._scan.loop import Flags
-from jax_cudnn._scan.members import Members, Plan
-from jax_cudnn._select.costs import Backward
+from jax_cudnn._scan.members import Members
 from jax_cudnn._select.decision import TRAINING_IS_FUSED, Decision, Schedule
 from jax_cudnn._select.scans import decide
 from jax_cudnn._transforms import checking, derivatives, mapping
@@ -39,20 +38,19 @@ def run_fused(members: Members, operands: Sequence[Any]) -> Arrays:
     Raises:
         NotACell: XLA's loop is the better one, in inference and in training.
     """
-    call = _Call(members, _types_of(operands), jax.enable_x64.value)
+    call = Call(members, _types_of(operands), jax.enable_x64.value, enclosing_copies())
     failed = Decision("xla", "jax_cudnn failed to read it")
-    decision = call.attempt(call.first_decision, lambda _: failed)
+    decision = call.attempt(lambda: _first_decision(call), lambda _: failed)
     if not (decision.schedule or decision.reason.endswith(TRAINING_IS_FUSED)):
         raise NotACell(decision.reason)
-    return call.attempt(lambda: call.bind(decision, operands), lambda f: f(*operands))
+    return call.attempt(lambda: _bind(call, decision, operands), lambda f: f(*operands))
 
 
 def recorded_decision(equation: JaxprEqn) -> Decision | None:
     """The last that was made for the loops which an equation stands for, or is a part of."""
     for inner in (equation, *jaxprs.inner_equations(equation)):
-        for is_record, notes in itertools.groupby(
-            notes_on(inner), lambda n: n.operation == _RECORD
-        ):
+        runs = itertools.groupby(notes_on(inner), lambda note: note.operation == _RECORD)
+        for is_record, notes in runs:
             if is_record:  # Any after these are those of a loop inside.
                 return list(notes)[-1].decide(None)
     return None
@@ -66,100 +64,45 @@ def _types_of(operands: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(map(jax.typeof, operands))
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class _Call:
-    members: Members
-    types: tuple[Any, ...]
-    has_x64: bool  # A rule may run after the caller has left its context.
-    maps: tuple[Callable[[Function], Function], ...] = ()
-    _programs: dict[Schedule | None, ClosedJaxpr] = dataclasses.field(default_factory=dict)
+def _first_decision(call: Call) -> Decision:
+    """The decision for inference, which says so if only training gains."""
+    decision, moves = decide(call), tuple(map(jaxprs.is_float, call.types))
+    with contextlib.suppress(Exception):  # JAX may have no derivative of the loop.
+        if not decision.schedule and decide(call, moves).schedule:
+            return decision._replace(reason=f"{decision.reason}; {TRAINING_IS_FUSED}")
+    return decision
 
-    def __repr__(self) -> str:
-        return f"{len(self.members.equations)} loops"
 
-    @property
-    def as_written(self) -> Function:
-        return self._mapped(self.members.as_written)
-
-    @property
-    def declined(self) -> Function:
-        """The scans as written, but with the loops and convolutions in them still rewritten."""
-
-        def marked(*operands: jax.Array) -> Arrays:
-            with jax.named_scope(Note("scan", lambda _: Decision("xla"))):
-                return self.members.as_written(*operands)
-
-        return self._mapped(self.members.wrap(marked))
-
-    def fused(self, plan: Plan, schedule: Schedule) -> Function:
-        return self._mapped(functools.partial(self.members.run, plan, schedule))
-
-    def first_decision(self) -> Decision:
-        """That for inference, which says so if only training gains."""
-        decision, moves = decide(self), tuple(map(jaxprs.is_float, self.types))
-        with contextlib.suppress(Exception):  # JAX may have no derivative of the loop.
-            if not decision.schedule and decide(self, moves).schedule:
-                return decision._replace(reason=f"{decision.reason}; {TRAINING_IS_FUSED}")
-        return decision
-
-    def bind(self, decision: Decision, operands: Sequence[Any]) -> Arrays:
-        schedule = decision.schedule
-        function = self.fused(self.members.plan(), schedule) if schedule else self.declined
-        if not any(isinstance(operand, jax.core.Tracer) for operand in operands):
-            return function(*operands)
-        program = self.forward(schedule) if schedule else jax.make_jaxpr(function)(*self.types)
+def _bind(call: Call, decision: Decision, operands: Sequence[Any]) -> Arrays:
+    members, schedule = call.members, decision.schedule
+    function = call.fused(members.plan(), schedule) if schedule else call.declined
+    if any(isinstance(operand, jax.core.Tracer) for operand in operands):
+        program = call.forward(schedule) if schedule else jax.make_jaxpr(function)(*call.types)
         with _recording(decision):
-            return loop_p.bind(*operands, call=self, program=program)
-
-    def forward(self, schedule: Schedule | None) -> ClosedJaxpr:
-        if schedule not in self._programs:
-            function = self.fused(self.members.plan(), schedule) if schedule else self.as_written
-            self._programs[schedule] = jax.make_jaxpr(lambda *a: function(*a))(*self.types)
-        return self._programs[schedule]
-
-    def both_passes(self, schedule: Schedule | None, moves: Flags) -> tuple[Any, Backward]:
-        function = self.fused(self.members.plan(moves), schedule) if schedule else self.as_written
-        has_tangent = self.members.with_tangents(moves)
-
-        def forward(*operands: jax.Array) -> Any:
-            moving_results = _with_all_results(function, moves, operands, has_tangent)
-            wanted, pullback, results = jax.vjp(
-                moving_results, *only(moves, operands), has_aux=True
-            )
-            return pullback, wanted, results
-
-        first, shapes = jax.make_jaxpr(forward, return_shape=True)(*self.types)
-        pullback, cotangents, _ = jax.tree.unflatten(jax.tree.structure(shapes), first.out_avals)
-        second = jax.make_jaxpr(lambda f, given: f(given))(pullback, cotangents)
-        return first, Backward(jaxprs.pruned(second.jaxpr), len(jax.tree.leaves(pullback)))
-
-    def attempt(self, task: Callable[[], Any], fallback: Callable[[Function], Any]) -> Any:
-        """Does a task with the kernels. If that fails, `fallback` gets the scans as written."""
-        if self.members.is_named:
-            return task()
-        what = f"rewrite the scan at {source_of(self.members.equations[:1])}"
-        return with_fallback(task, lambda: fallback(self.as_written), what)
-
-    def _mapped(self, function: Function) -> Function:
-        function = functools.reduce(lambda inner, vmap: vmap(inner), self.maps, function)
-        return jax.enable_x64(self.has_x64)(function)
+            return loop_p.bind(*operands, call=call, program=program)
+    if not schedule or schedule.steps == members.scan.length:
+        return function(*operands)
+    key = members.loop, members.scan.length, members.scan.reverse, members.is_named, members.tiling
+    return _run_compiled(_Keyed((*key, schedule), function), *operands)
 
 
-def _with_all_results(function: Function, moves: Flags, operands: Arrays, wanted: Flags) -> Any:
-    """From the operands that move to the wanted results, and to all results as auxiliary data."""
-
-    def restricted(*moving: jax.Array) -> tuple[Arrays, Arrays]:
-        results = hold_others(function, moves, operands)(*moving)
-        return only(wanted, results), results
-
-    return restricted
+@dataclasses.dataclass(frozen=True)
+class _Keyed:
+    key: Any
+    function: Function = dataclasses.field(compare=False)
 
 
-def _evaluate(*operands: jax.Array, call: _Call, program: ClosedJaxpr) -> Arrays:
+@functools.partial(jax.jit, static_argnums=0)
+def _run_compiled(keyed: _Keyed, *operands: jax.Array) -> Arrays:
+    """Run eagerly, the loop over segments would compile anew at each call."""
+    return keyed.function(*operands)
+
+
+def _evaluate(*operands: jax.Array, call: Call, program: ClosedJaxpr) -> Arrays:
     return jaxpr_as_fun(program)(*operands)
 
 
-def _vmap(operands: Arrays, dims: Sequence[int | None], *, call: _Call, **_: Any) -> Any:
+def _vmap(operands: Arrays, dims: Sequence[int | None], *, call: Call, **_: Any) -> Any:
     size = next(a.shape[dim] for a, dim in zip(operands, dims, strict=True) if dim is not None)
     # A result that JAX leaves unmapped must stay so, or a `cond` on it would take both branches.
     is_mapped = mapping.mapped_results(call.as_written, operands, dims)
@@ -167,13 +110,14 @@ def _vmap(operands: Arrays, dims: Sequence[int | None], *, call: _Call, **_: Any
     if size == 0:
         return jax.vmap(call.as_written, tuple(dims), result_dims)(*operands), result_dims
     vmap = functools.partial(mapping.vmap_only, dims=dims, is_mapped=is_mapped)
-    members = call.members.mapped(size, tuple(dim is not None for dim in dims))
-    mapped = _Call(members, _types_of(operands), call.has_x64, (*call.maps, vmap))
-    results = mapped.attempt(lambda: mapped.bind(decide(mapped), operands), lambda f: f(*operands))
+    mapped = call.mapped(size, dims, vmap, _types_of(operands))
+    results = mapped.attempt(
+        lambda: _bind(mapped, decide(mapped), operands), lambda f: f(*operands)
+    )
     return results, result_dims
 
 
-def _jvp(primals: Arrays, tangents: Sequence[Any], *, call: _Call, program: ClosedJaxpr) -> Any:
+def _jvp(primals: Arrays, tangents: Sequence[Any], *, call: Call, program: ClosedJaxpr) -> Any:
     def differentiate() -> Any:
         decision = decide(call, tuple(map(derivatives.moves, tangents)))
         with _recording(decision):
@@ -185,14 +129,14 @@ def _jvp(primals: Arrays, tangents: Sequence[Any], *, call: _Call, program: Clos
 
 
 def _differentiate(
-    call: _Call, schedule: Schedule, program: Any, primals: Arrays, tangents: Sequence[Any]
+    call: Call, schedule: Schedule, program: Any, primals: Arrays, tangents: Sequence[Any]
 ) -> Any:
     members, moves = call.members, tuple(map(derivatives.moves, tangents))
     has_tangent, function = members.with_tangents(moves), call.fused(members.plan(moves), schedule)
     needs_operands = members.needs_operands(moves)
     # A second derivative must then not reach the kernels.
     fixed = list(map(_without_tangent, primals)) if needs_operands else primals
-    moving_results = _with_all_results(function, moves, fixed, has_tangent)
+    moving_results = with_all_results(function, moves, fixed, has_tangent)
     try:
         _, linear, results = jax.linearize(moving_results, *only(moves, fixed), has_aux=True)
     except NotImplementedError:  # Before JAX 0.12, some "hijax" primitives have only a `vjp`.
@@ -210,7 +154,7 @@ def _without_tangent(array: jax.Array) -> jax.Array:
     return jax.lax.stop_gradient(array) if jaxprs.is_float(jax.typeof(array)) else array
 
 
-def _with_slopes_as_written(call: _Call, moves: Flags, primals: Arrays, results: Arrays) -> Arrays:
+def _with_slopes_as_written(call: Call, moves: Flags, primals: Arrays, results: Arrays) -> Arrays:
     """For a second derivative, which meets the bodies of the rules that the first has applied."""
 
     def differentiated(*operands: jax.Array) -> Arrays:
@@ -226,7 +170,7 @@ def _with_slopes_as_written(call: _Call, moves: Flags, primals: Arrays, results:
 class _Derivative(derivatives.Derivative):
     """It keeps the kernels' linear function, and the operands if it may have to start over."""
 
-    call: _Call
+    call: Call
     schedule: Schedule
     moves: Flags
 
@@ -273,7 +217,7 @@ class _Derivative(derivatives.Derivative):
         return lambda *moving: only(wanted, hold_others(function, self.moves, primals)(*moving))
 
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, call: _Call, **_: Any) -> list[Any]:
+def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call, **_: Any) -> list[Any]:
     cotangents = list(map(ad.instantiate_zeros, cotangents))
     return derivatives.transpose_linear(call.as_written, operands, cotangents)
 

@@ -45,12 +45,13 @@ class Backward(NamedTuple):
     residual_count: int
 
 
-def estimate(program: Any, backward: Backward | None = None) -> Cost:
+def estimate(program: Any, backward: Backward | None = None, copies: int = 1) -> Cost:
     """The cost of a jaxpr, which may be closed, and then of its backward pass if there is one.
 
-    That takes the residuals, which are the first results, and then the cotangents.
+    That takes the residuals, which are the first results, and then the cotangents. A `vmap`
+    makes `copies` of every array.
     """
-    timeline = _Timeline()
+    timeline = _Timeline(copies)
     results = timeline.run(program, list(map(_given, _operand_types(program))))
     boundary = timeline.now
     if backward:
@@ -122,8 +123,8 @@ def _step_of(array: _Array, size: int) -> _Array:
 
 
 class _Timeline:
-    def __init__(self) -> None:
-        self._microseconds = 0.0
+    def __init__(self, copies: int) -> None:
+        self._copies, self._microseconds = copies, 0.0
         self._buffers: list[_Buffer] = []
         self._workspaces: list[int] = []  # for each launch
 
@@ -148,12 +149,14 @@ class _Timeline:
         scratch = set(self._buffers).difference(array.buffer for array in results)
         changes = [0] * (self.now + 1)
         for buffer in scratch:
-            changes[buffer.written] += buffer.size
-            changes[buffer.last_used + 1] -= buffer.size
+            changes[buffer.written] += buffer.size * self._copies
+            changes[buffer.last_used + 1] -= buffer.size * self._copies
         live = map(sum, zip(itertools.accumulate(changes), self._workspaces, strict=False))
         made = sum(buffer.size for buffer in self._buffers if buffer not in scratch)
         residuals = sum(b.size for b in scratch if b.written < boundary <= b.last_used)
-        return Cost(self._microseconds, max(live, default=0), made, residuals)
+        return Cost(
+            self._microseconds, max(live, default=0), made * self._copies, residuals * self._copies
+        )
 
     def _launch(
         self, operands: Sequence[_Array], sizes: Sequence[int], least: float = 0, workspace: int = 0
@@ -161,7 +164,7 @@ class _Timeline:
         reads, now = _reads(operands), self.now
         for buffer in reads:
             (buffer.whole or buffer).last_used = now
-        moving = (sum(reads.values()) + sum(sizes)) / Gpu.BYTES_A_MICROSECOND
+        moving = self._copies * (sum(reads.values()) + sum(sizes)) / Gpu.BYTES_A_MICROSECOND
         self._microseconds += max(Gpu.LAUNCH_MICROSECONDS, moving, least)
         self._workspaces.append(workspace)
         self._buffers += (made := [_Buffer(size, now, now) for size in sizes])
@@ -183,10 +186,10 @@ class _Timeline:
         if name.startswith(("reduce", "argm")) and name != "reduce_precision":
             return self._launch(operands, sizes)
         if name.startswith(_LIBRARY_CALLS):
-            cost = Cost(_arithmetic_microseconds(equation), 0)
+            cost = Cost(_arithmetic_microseconds(equation, self._copies), 0)
         elif name == "scan":
             return self._loop(equation, operands)
-        elif inner := list(map(estimate, jaxprs.inner_programs(equation))):
+        elif inner := [estimate(p, None, self._copies) for p in jaxprs.inner_programs(equation)]:
             cost = Cost(max(c.microseconds for c in inner), max(c.scratch for c in inner))
         elif name in _SELECTIONS:
             return [_part_of(operands[0], size) for size in sizes]
@@ -198,7 +201,7 @@ class _Timeline:
 
     def _loop(self, equation: JaxprEqn, operands: list[_Array]) -> list[_Array]:
         """A loop's carries start as copies, which it then updates in place."""
-        scan, cost = jaxprs.scan_of(equation), _scan_cost(equation)
+        scan, cost = jaxprs.scan_of(equation), _scan_cost(equation, self._copies)
         constants, initial, inputs = scan.split_operands(operands)
         carries = [_part_of(array, array.size) for array in initial]
         self.store(*carries)
@@ -252,22 +255,22 @@ def _what_matmul_becomes(equation: JaxprEqn) -> str:
     return "reduce_sum" if vector in map(_elements, types) else "dot_general"
 
 
-def _arithmetic_microseconds(equation: JaxprEqn) -> float:
+def _arithmetic_microseconds(equation: JaxprEqn, copies: int) -> float:
     types = jaxprs.operand_types(equation)
     if kernel := equation.params.get("kernel"):
-        return recurrence.least_microseconds(kernel.problem, types[0].shape)
+        return recurrence.least_microseconds(kernel.problem, types[0].shape, copies)
     if equation.primitive.name not in ("dot_general", "conv_general_dilated"):
         return 0
     dtype = types[0].dtype
     precision = resolve_precision(equation.params["precision"] or Precision.DEFAULT, dtype)
     is_plain = dtype.itemsize > 4 or (dtype.itemsize == 4 and precision == Precision.HIGHEST)
     rate = Gpu.PLAIN_PRODUCTS if is_plain else Gpu.TENSOR_CORE_BYTES / dtype.itemsize
-    return _elements(equation.outvars[0].aval) * _contracted(equation) / rate
+    return copies * _elements(equation.outvars[0].aval) * _contracted(equation) / rate
 
 
-def _scan_cost(equation: JaxprEqn) -> Cost:
+def _scan_cost(equation: JaxprEqn, copies: int) -> Cost:
     """XLA fuses across the steps that are unrolled together, and stores the carries after them."""
-    scan, timeline = jaxprs.scan_of(equation), _Timeline()
+    scan, timeline = jaxprs.scan_of(equation), _Timeline(copies)
     steps, unroll = nominal(scan.length), _unroll_of(equation)
     fused = min(unroll, _MOST_STEPS)
     results = timeline.steps(scan, fused, list(map(_given, jaxprs.operand_types(equation))))

@@ -45,12 +45,12 @@ def reasons_xla_is_faster(
         yield f"the kernels' exact matmuls are no faster on {sequences:,} sequences"
 
 
-def least_microseconds(problem: Any, shape: Sequence[Size]) -> float:
+def least_microseconds(problem: Any, shape: Sequence[Size], copies: int) -> float:
     """What a kernel's steps take, however few bytes it moves. The shape is its first operand's."""
     if not isinstance(problem, Problem) or is_symbolic(*shape):
         return 0
     members, steps, batch, directions, _ = shape
-    waves = math.ceil(members * batch * directions / Gpu.SEQUENCES_AT_ONCE)
+    waves = math.ceil(copies * members * batch * directions / Gpu.SEQUENCES_AT_ONCE)
     stages = len(problem.cell.products) + len(problem.cell.reductions)
     return steps * stages * waves * Gpu.STAGE_MICROSECONDS
 

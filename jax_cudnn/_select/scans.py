@@ -1,6 +1,7 @@
 """Whether a scan runs on the kernels, and in what segments of time."""
 
-from typing import Any, Protocol
+import functools
+from typing import Any
 
 from jax.extend.core import JaxprEqn
 
@@ -8,10 +9,10 @@ from jax_cudnn._dispatch import warn_of_fallback, warn_of_fault
 from jax_cudnn._errors import CompilationError
 from jax_cudnn._jax import jaxprs
 from jax_cudnn._recurrence import device
+from jax_cudnn._scan.call import Call
 from jax_cudnn._scan.loop import Flags, Loop
-from jax_cudnn._scan.members import Members
 from jax_cudnn._scan.pipeline import compile_loop
-from jax_cudnn._select.costs import Backward, Cost, estimate, nominal
+from jax_cudnn._select.costs import Cost, estimate, nominal
 from jax_cudnn._select.decision import Decision, Schedule
 from jax_cudnn._select.recurrence import reasons_xla_is_faster
 from jax_cudnn._select.thresholds import Fused, Scan
@@ -53,32 +54,20 @@ def _loop_or_reason(equation: JaxprEqn, is_named: bool, tiling: str | None) -> L
     return "; ".join(dict.fromkeys(reasons)) or loop
 
 
-class Programs(Protocol):
-    """A call of loops, with each `vmap` around it. With no schedule, they run as written."""
-
-    @property
-    def members(self) -> Members: ...
-
-    def forward(self, schedule: Schedule | None) -> Any:
-        """Its closed jaxpr."""
-
-    def both_passes(self, schedule: Schedule | None, moves: Flags) -> tuple[Any, Backward]:
-        """The jaxprs of its forward and backward passes, as `estimate` takes them."""
-
-
-def decide(call: Programs, moves: Flags | None = None) -> Decision:
+def decide(call: Call, moves: Flags | None = None) -> Decision:
     """For inference, or for training with gradients of the operands that move."""
-    loop, length = call.members.loop, jaxprs.scan_of(call.members.equations[0]).length
+    loop, length = call.members.loop, call.members.scan.length
     is_training, program = moves is not None, call.forward(Schedule(length))
-    whole = estimate(program)
+    estimated = functools.partial(estimate, copies=call.unseen_copies if is_training else 1)
+    whole = estimated(program)
     # A derivative takes long to trace, and a small loop's costs only more launches on both sides.
     is_small = whole.scratch + whole.results <= Scan.MOST_SMALL_BYTES
 
     def cost(schedule: Schedule | None) -> Cost:
         if moves is not None and not is_small:
-            return estimate(*call.both_passes(schedule, moves))
+            return estimated(*call.both_passes(schedule, moves))
         is_whole = schedule is not None and schedule.steps == length
-        return whole if is_whole else estimate(call.forward(schedule))
+        return whole if is_whole else estimated(call.forward(schedule))
 
     schedule = Schedule(length, recomputes=is_training and bool(loop.policies))
     xla, ours = cost(None), cost(schedule)

@@ -1,6 +1,6 @@
 """Writes a cell's step, and its transpose in three parts, as plain C++.
 
-The code holds only names that are made here. It calls the functions of `kernels/cell_math.cuh`.
+The code holds only names that are made here. It calls the functions of `cell_math.cuh`.
 """
 
 import enum

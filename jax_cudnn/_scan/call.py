@@ -1,0 +1,104 @@
+"""A call of fused loops with each `vmap` around it, and the programs that could run it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr
+
+from jax_cudnn._dispatch import with_fallback
+from jax_cudnn._jax import jaxprs
+from jax_cudnn._jax.sources import source_of
+from jax_cudnn._notes import Note
+from jax_cudnn._scan.loop import Flags
+from jax_cudnn._scan.members import Members, Plan
+from jax_cudnn._select.costs import Backward, nominal
+from jax_cudnn._select.decision import Decision, Schedule
+from jax_cudnn._shapes import Size
+from jax_cudnn._transforms.derivatives import hold_others, only
+from jax_cudnn._transforms.kernel import Arrays, Function
+
+Transform = Callable[[Function], Function]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Call:
+    members: Members
+    types: tuple[Any, ...]
+    has_x64: bool  # A rule may run after the caller has left its context.
+    # The `vmap`s that it was traced under and has yet to meet. One outside `grad` comes too late.
+    unseen_copies: int
+    maps: tuple[Transform, ...] = ()
+    _programs: dict[Schedule | None, ClosedJaxpr] = dataclasses.field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        return f"{len(self.members.equations)} loops"
+
+    @property
+    def as_written(self) -> Function:
+        return self._mapped(self.members.as_written)
+
+    @property
+    def declined(self) -> Function:
+        """The scans as written, but with the loops and convolutions in them still rewritten."""
+
+        def marked(*operands: jax.Array) -> Arrays:
+            with jax.named_scope(Note("scan", lambda _: Decision("xla"))):
+                return self.members.as_written(*operands)
+
+        return self._mapped(self.members.wrap(marked))
+
+    def fused(self, plan: Plan, schedule: Schedule) -> Function:
+        return self._mapped(functools.partial(self.members.run, plan, schedule))
+
+    def mapped(self, size: Size, dims: Sequence[int | None], vmap: Transform, types: Any) -> "Call":
+        members = self.members.mapped(size, tuple(dim is not None for dim in dims))
+        copies = max(self.unseen_copies // nominal(size), 1)
+        return Call(members, types, self.has_x64, copies, (*self.maps, vmap))
+
+    def forward(self, schedule: Schedule | None) -> ClosedJaxpr:
+        """With no schedule, the loops run as written."""
+        if schedule not in self._programs:
+            function = self.fused(self.members.plan(), schedule) if schedule else self.as_written
+            self._programs[schedule] = jax.make_jaxpr(lambda *a: function(*a))(*self.types)
+        return self._programs[schedule]
+
+    def both_passes(self, schedule: Schedule | None, moves: Flags) -> tuple[Any, Backward]:
+        """The jaxprs of its forward and backward passes, as `estimate` takes them."""
+        function = self.fused(self.members.plan(moves), schedule) if schedule else self.as_written
+        has_tangent = self.members.with_tangents(moves)
+
+        def forward(*operands: jax.Array) -> Any:
+            moving_results = with_all_results(function, moves, operands, has_tangent)
+            wanted, pullback, results = jax.vjp(
+                moving_results, *only(moves, operands), has_aux=True
+            )
+            return pullback, wanted, results
+
+        first, shapes = jax.make_jaxpr(forward, return_shape=True)(*self.types)
+        pullback, cotangents, _ = jax.tree.unflatten(jax.tree.structure(shapes), first.out_avals)
+        second = jax.make_jaxpr(lambda f, given: f(given))(pullback, cotangents)
+        return first, Backward(jaxprs.pruned(second.jaxpr), len(jax.tree.leaves(pullback)))
+
+    def attempt(self, task: Callable[[], Any], fallback: Callable[[Function], Any]) -> Any:
+        """Does a task with the kernels. If that fails, `fallback` gets the scans as written."""
+        if self.members.is_named:
+            return task()
+        what = f"rewrite the scan at {source_of(self.members.equations[:1])}"
+        return with_fallback(task, lambda: fallback(self.as_written), what)
+
+    def _mapped(self, function: Function) -> Function:
+        function = functools.reduce(lambda inner, vmap: vmap(inner), self.maps, function)
+        return jax.enable_x64(self.has_x64)(function)
+
+
+def with_all_results(function: Function, moves: Flags, operands: Arrays, wanted: Flags) -> Any:
+    """From the operands that move to the wanted results, and to all results as auxiliary data."""
+
+    def restricted(*moving: jax.Array) -> tuple[Arrays, Arrays]:
+        results = hold_others(function, moves, operands)(*moving)
+        return only(wanted, results), results
+
+    return restricted
