@@ -11,9 +11,9 @@ import numpy as np
 from benchmarks import report
 from benchmarks.timing import Entry, JaxStep, is_wanted, measure
 from jax_cudnn import _recurrence
-from jax_cudnn._recurrence import RESET, SKIP, Cell, Operands, ProductShape, Runner, device
+from jax_cudnn._recurrence import RESET, SKIP, Cell, MatmulShape, Operands, Runner, device
 from jax_cudnn._rnn import cells
-from jax_cudnn._rnn.as_recurrence import product_shapes
+from jax_cudnn._rnn.as_recurrence import matmul_shapes
 from jax_cudnn._rnn.weights import Architecture
 
 STEPS = 1000  # so that milliseconds a launch are microseconds a step
@@ -33,7 +33,7 @@ def cases() -> Iterator[tuple[str, int, int]]:
     """Each tiling, with a hidden size and a batch: one full cluster, or a GPU full of grids."""
     resident = min(each.resident_blocks for each in device.gpu_limits())
     for hidden in (4, *WIDE):
-        shapes = (ProductShape(4, hidden, hidden),)
+        shapes = (MatmulShape(4, hidden, hidden),)
         layer = _recurrence.Layer.of(cells.lstm(), jnp.dtype("float32"), hidden, shapes)
         for tiling, units in device.tilings(layer).items():
             block_units, sequences = map(int, tiling.split("x")[1:])
@@ -65,7 +65,7 @@ def bare_recurrence(
 ) -> tuple[Callable[..., jax.Array], np.ndarray]:
     """The kernels with no products around them: from the input's product to y, and an operand."""
     directions, rng = (False, True)[: 1 + flagged], np.random.default_rng(0)
-    shapes = product_shapes(cell, Architecture("lstm", 1, hidden, proj_size, 1, ("forward",)))
+    shapes = matmul_shapes(cell, Architecture("lstm", 1, hidden, proj_size, 1, ("forward",)))
     problem = _recurrence.Problem(
         cell=cell,
         dtype=jnp.dtype(dtype),

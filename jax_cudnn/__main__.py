@@ -81,7 +81,7 @@ def _self_check(implementation: str) -> None:
 
 
 def _check_cell(xs: jax.Array, matrix: jax.Array, implementation: str) -> None:
-    """A cell that is not built in, so its code is written and compiled here."""
+    """Checks a cell that is not built in, so that its code is written and compiled here."""
 
     def run(matrix: jax.Array, implementation: str, precision: str) -> jax.Array:
         def step(h: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -100,13 +100,13 @@ def warn_if_untuned(cudnn: ModuleType, problem: Any) -> None:
 def device_refusals(dtype: np.dtype) -> Iterable[str]:
     """Why cuDNN can't work in this dtype on all of the process's GPUs."""
     if dtype == jnp.bfloat16:
-        oldest = min((float(each.compute_capability) for each in local_gpus()), default=8)
+        oldest = min((float(gpu.compute_capability) for gpu in local_gpus()), default=8)
         if oldest < 8:
             yield f"cuDNN needs compute capability 8.0 or later for bfloat16, got {oldest}"
 
 
 def defaults_to_cpu() -> bool:
-    """A hint for `"xla"`: where a call runs unless its arrays say otherwise."""
+    """Whether calls run on a CPU unless their arrays say otherwise. It is a hint for `"xla"`."""
     device = jax.default_device.value or jax.default_backend()
     return getattr(device, "platform", device) == "cpu"
 

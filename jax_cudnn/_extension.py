@@ -69,7 +69,7 @@ def call(
 
     `aliases` maps operands to the results that reuse their memory.
     """
-    types = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in results]
+    types = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results]
     ffi_call = jax.ffi.ffi_call(f"jax_cudnn_{handler}", types, input_output_aliases=aliases)
     return ffi_call(*operands, **{"format": np.int64(_CALL_FORMAT)} | attributes)
 
@@ -84,8 +84,8 @@ def reporting_compilation() -> Iterator[None]:
 
 def configure_compiler(module: ModuleType) -> None:
     folder = pathlib.Path(__file__).parent / "kernels"
-    files = (each for each in folder.rglob("*") if each.suffix in (".h", ".cuh"))
-    headers = {each.relative_to(folder).as_posix(): each.read_text("utf-8") for each in files}
+    files = (path for path in folder.rglob("*") if path.suffix in (".h", ".cuh"))
+    headers = {path.relative_to(folder).as_posix(): path.read_text("utf-8") for path in files}
     module.jit.configure(headers, cache_folder(), _DISK_CACHE_BYTES)
 
 
@@ -115,7 +115,7 @@ def _load_once() -> ModuleType | str:
     except (ImportError, OSError, RuntimeError) as error:
         return f"{str(error).splitlines()[0]}; {_INSTALL_LIBRARIES}"
     if (version := module.cudnn_version()) < MINIMUM_CUDNN:
-        found, needed = (".".join(map(str, each)) for each in (version, MINIMUM_CUDNN))
+        found, needed = (".".join(map(str, numbers)) for numbers in (version, MINIMUM_CUDNN))
         return f"it needs cuDNN {needed} or later, and {found} is loaded; {_INSTALL_LIBRARIES}"
     configure_compiler(module)
     for name, handler in module.handlers().items():

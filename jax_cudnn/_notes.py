@@ -29,9 +29,9 @@ class Note(str):
 
 
 def notes_on(equation: JaxprEqn) -> list[Note]:
-    """The outermost comes first."""
-    names = (each.name for each in equation.source_info.name_stack.stack)
-    return [each for each in names if isinstance(each, Note)]
+    """The notes on an equation, outermost first."""
+    names = (scope.name for scope in equation.source_info.name_stack.stack)
+    return [name for name in names if isinstance(name, Note)]
 
 
 def is_loop_of_ours(equation: JaxprEqn) -> bool:

@@ -28,7 +28,7 @@ def resolve_precision(precision: Any, dtype: np.dtype) -> ResolvedPrecision:
     if precision is None:
         precision = jax.default_matmul_precision.value or Precision.DEFAULT
     if isinstance(precision, tuple | list) and len(precision) == 2:
-        return max(map(_as_precision, precision), key=lambda each: each.value)
+        return max(map(_as_precision, precision), key=lambda level: level.value)
     if isinstance(precision, str):
         precision = DotAlgorithmPreset.__members__.get(precision, precision)
     if precision is DotAlgorithmPreset.DEFAULT:
@@ -55,7 +55,7 @@ def is_narrow(*sizes: Size) -> bool:
     return any(is_symbolic(size) or size < _LEAST_TF32_SIZE for size in sizes)
 
 
-def product(
+def matmul(
     x: jax.Array, matrix: jax.Array, dtype: np.dtype, precision: ResolvedPrecision
 ) -> jax.Array:
     """`x @ matrix.T`, with products in `dtype` and sums in at least float32."""

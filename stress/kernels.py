@@ -23,13 +23,13 @@ from jax_cudnn._rnn import cells
 from tests.checks import with_gradients
 from tests.conv import depthwise_cases
 from tests.rnn.cases import Case
-from tests.rnn.test_fused import DTYPES, TILINGS, WITH_ONE_PRODUCT
+from tests.rnn.test_fused import DTYPES, TILINGS, WITH_ONE_MATMUL
 from tests.scan import bodies
 from tests.test_ctc import batch, loss_and_gradient
 from tests.transforms.operations import OPERATIONS
 
 STEPS, DEPTHWISE_PROBLEMS = 6, 24
-CELLS = (cells.lstm(), *WITH_ONE_PRODUCT, cells.lstm((-1.0, 1.0)))
+CELLS = (cells.lstm(), *WITH_ONE_MATMUL, cells.lstm((-1.0, 1.0)))
 LSTMS = {
     "grid": ("grid_1x16x8", "float32", 11, 132),
     "split-grid": ("grid_2x64x16", "bfloat16", 11, 132),

@@ -19,7 +19,7 @@ import jax_cudnn as jc
 from jax_cudnn import _extension, _recurrence
 from jax_cudnn._ctc import xla as ctc_xla
 from jax_cudnn._lrn import xla as lrn_xla
-from jax_cudnn._recurrence import ProductShape, passes
+from jax_cudnn._recurrence import MatmulShape, passes
 from jax_cudnn._recurrence.codegen.emit import emit_cell
 from jax_cudnn._rnn import xla
 from jax_cudnn._rnn.problem import Inputs, Problem
@@ -122,14 +122,14 @@ def _emit_cell(cell):
 
 def _fused(types, *operands, cell_source, dtype, hidden, **attributes):
     """Finds the pass again from its attributes."""
-    cell, fields = _cells[cell_source], ProductShape._fields
+    cell, fields = _cells[cell_source], MatmulShape._fields
     shapes = [[int(attributes[f"{n}_{k}"]) for n in fields] for k in range(attributes["products"])]
     problem = _recurrence.Problem(
         cell=cell,
         dtype=jnp.dtype(dtype),
         precision=jax.lax.Precision.HIGHEST,
         hidden=int(hidden),
-        shapes=tuple(itertools.starmap(ProductShape, shapes)),
+        shapes=tuple(itertools.starmap(MatmulShape, shapes)),
         is_reversed=(attributes["starts_reversed"], True)[: attributes["directions"]],
         has_skips=attributes["has_skips"],
         has_resets=attributes["has_resets"],

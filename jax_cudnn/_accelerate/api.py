@@ -105,7 +105,7 @@ def _attempt(call: Call, is_eager: bool) -> bool:
 
 
 def _kind_of(arguments: Any) -> int:
-    """What an eager call's cost most likely turns on. A mistake here only costs speed."""
+    """Hashes what an eager call's cost most likely turns on. A mistake here only costs speed."""
 
     def describe(leaf: Any) -> Any:
         if isinstance(leaf, bool | str):

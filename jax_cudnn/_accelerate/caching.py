@@ -25,7 +25,7 @@ _lock = threading.RLock()
 
 
 def cached(make: Callable[[], Rewritten], equation: JaxprEqn, operands: Sequence[Any]) -> Rewritten:
-    """`make()`, unless an equal operation has been rewritten for such operands."""
+    """Returns `make()`, unless an equal operation has been rewritten for such operands."""
     if jax.check_tracer_leaks.value:  # JAX then keeps nothing either.
         return make()
     if equation.primitive.name != "jit":

@@ -75,7 +75,7 @@ class Call:
         self.results[:] = [self.f(*self._args, **self._kwargs)]
 
     def rewrite(self, program: Any) -> Any:
-        """The same program, if nothing in it gains."""
+        """Rewrites a program, or returns the same one if nothing in it gains."""
         if advice := differentiated.advice(program.jaxpr):
             self.warnings.append(advice)
         rewritten = rewrite(program)
@@ -94,7 +94,7 @@ class Call:
 
     @contextlib.contextmanager
     def or_going_on(self) -> Iterator[None]:
-        """Around an analysis or a rewriting, without which the user's program is still right."""
+        """Turns an error in an analysis or a rewrite into a warning: the program is still right."""
         try:
             yield
         except Exception as error:
@@ -117,7 +117,7 @@ class Call:
 
 
 def without_effects(f: Callable[..., Any]) -> Callable[..., Any]:
-    """`f`, to be traced only. It leaves its arguments and what it closes over as they were."""
+    """Wraps `f` for tracing, so that its arguments and what it closes over stay as they were."""
 
     def function(*args: Any, **kwargs: Any) -> Any:
         before = State(f, args, kwargs)

@@ -145,7 +145,7 @@ class _Side:
 def _values_and_gradients(
     f: Callable[..., Any], args: Sequence[Any], kwargs: Any, first: int | None
 ) -> tuple[list[jax.Array], list[jax.Array]]:
-    """The gradients are those of `args[first]`."""
+    """Returns the values of `f`, and the gradients with respect to `args[first]`."""
     rest, weights = Skeleton.split(None if first is None else args[first], _is_floating)
 
     def loss(weights: list[jax.Array]) -> tuple[Any, list[jax.Array]]:
@@ -186,7 +186,10 @@ def _is_key(array: jax.Array) -> bool:
 
 
 def _difference(ours: Sequence[Any], plain: Sequence[Any], smallest: float = 0) -> float:
-    """An array's scale is its largest value, and at least `smallest` times that of any array."""
+    """The largest error over an array's scale.
+
+    That scale is its largest value, and at least `smallest` times that of any array.
+    """
     errors, scales = [], []
     for pair in zip(ours, plain, strict=True):
         a, b = (array.astype(complex if np.iscomplexobj(array) else float) for array in pair)
@@ -203,7 +206,7 @@ def _difference(ours: Sequence[Any], plain: Sequence[Any], smallest: float = 0) 
 
 @contextlib.contextmanager
 def _without_disk_cache() -> Iterator[None]:
-    """A side that JAX found in its persistent cache would seem to compile in no time."""
+    """Turns off JAX's persistent cache, where a side would seem to compile in no time."""
 
     def enable(is_enabled: bool) -> None:
         jax.config.update("jax_enable_compilation_cache", is_enabled)

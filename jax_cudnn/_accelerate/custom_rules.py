@@ -25,7 +25,7 @@ class RuleError(Exception):
 
 
 def forward_rule(equation: JaxprEqn) -> Any:
-    """The part that JAX runs at the function's call."""
+    """Traces the part of a rule that JAX runs at the function's call."""
     if not jaxprs.is_reverse_only(equation):
         return trace_rule(equation, _moving(equation))
 
@@ -38,7 +38,7 @@ def forward_rule(equation: JaxprEqn) -> Any:
 
 
 def whole_rule(equation: JaxprEqn) -> list[Any]:
-    """Its programs. Plain JAX wouldn't run it now, so we take back what it does."""
+    """Traces all of a rule. Plain JAX wouldn't run it now, so we take back what it does."""
     before = State(equation.params)
     try:
         # A `custom_vjp`'s gradients don't tell which value its forward rule returns.
@@ -61,13 +61,13 @@ def are_jax_s_own(functions: Any) -> bool:
 
 
 def _moving(equation: JaxprEqn) -> list[int]:
-    """Every operand that can have a derivative."""
+    """The positions of the operands that can have a derivative."""
     fixed, avals = jaxprs.closed_over_count(equation), jaxprs.operand_types(equation)
     return [n for n in range(fixed, len(avals)) if jaxprs.is_float(avals[n])]
 
 
 def find_dangling(jaxpr: Any, is_dead: Callable[[Any], bool]) -> RuleError | None:
-    """For a rule that closes over a tracer that won't last until JAX needs the rule."""
+    """Finds a rule that closes over a tracer that won't last until JAX needs the rule."""
     for equation in with_rules(jaxpr, set()):
         # To run a rule that JAX wouldn't could shift the random numbers that it draws.
         if not any(map(is_dead, State(equation.params).objects)):
@@ -83,7 +83,7 @@ def find_dangling(jaxpr: Any, is_dead: Callable[[Any], bool]) -> RuleError | Non
 
 
 def with_rules(jaxpr: Any, seen: set[Any]) -> Iterator[JaxprEqn]:
-    """Its calls of functions with rules, at any depth, but none in a jaxpr that was `seen`."""
+    """Yields the calls of functions with rules, at any depth, skipping jaxprs that were `seen`."""
     if jaxpr not in seen:
         seen.add(jaxpr)
         for equation in jaxpr.eqns:

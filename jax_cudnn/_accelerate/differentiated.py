@@ -17,15 +17,15 @@ REASON = (
 
 
 def is_differentiated(*calls: JaxprEqn) -> bool:
-    return any("jvp" in jaxprs.transformations_of(each) for each in calls) or is_backward(*calls)
+    return any("jvp" in jaxprs.transformations_of(call) for call in calls) or is_backward(*calls)
 
 
 def is_backward(*calls: JaxprEqn) -> bool:
-    return any("transpose" in jaxprs.transformations_of(each) for each in calls)
+    return any("transpose" in jaxprs.transformations_of(call) for call in calls)
 
 
 def reason_for(equation: JaxprEqn) -> str:
-    """Why such a scan is not fused. It may not have been a cell to begin with."""
+    """Why a differentiated scan is not fused. It may not have been a cell to begin with."""
     carries = jaxprs.scan_of(equation).carry_count
     without_residuals = [n < carries for n in range(len(equation.outvars))]
     loop = loop_or_reason(jaxprs.with_results(equation, without_residuals), is_named=False)

@@ -35,7 +35,7 @@ from jax_cudnn._notes import is_loop_of_ours, notes_on
 # An operation that we only hand on takes some 80 µs more, and a fused step saves some 20 µs.
 _FREE_OPERATIONS = 32
 _STEPS_PER_OPERATION = 4
-_MOST_REFERENCES = 100_000  # Each that the function can reach takes up to 1 µs.
+_MOST_REFERENCES = 100_000  # Each one that the function reaches takes up to 1 µs.
 
 _steps = weakref.WeakKeyDictionary[Any, int]()  # of the loops in each jaxpr that we have rewritten
 _of_thread = threading.local()

@@ -70,14 +70,14 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
         entries: Iterable[Entry] = list(_entries(traced.program.jaxpr, (), 1))
     if cause and cuda_devices():
         unloaded = {"implementation": "xla", "reason": f"the extension can't load: {cause}"}
-        entries = (dataclasses.replace(each, **unloaded) for each in entries)
+        entries = (dataclasses.replace(entry, **unloaded) for entry in entries)
     elif cause:
         entries = map(_unconfirmed, entries)
     return Explanation(entries)
 
 
 def _unconfirmed(entry: Entry) -> Entry:
-    """Only the extension knows how much a chip holds."""
+    """Adds a doubt to a fused entry, since only the extension knows how much a chip holds."""
     is_fused = entry.implementation == "fused" or entry.reason.endswith(TRAINING_IS_FUSED)
     if not is_fused or entry.operation == "conv":
         return entry
@@ -88,14 +88,17 @@ def _unconfirmed(entry: Entry) -> Entry:
 def _entries(
     jaxpr: Any, calls: Calls, copies: Size, is_used: Sequence[bool] = ()
 ) -> Iterator[Entry]:
-    """`copies` counts the steps of the fused loops around it, which run it on all at once."""
+    """Yields a jaxpr's entries.
+
+    `copies` counts the steps of the fused loops around it, which run it on all at once.
+    """
     results = list(itertools.compress(jaxpr.outvars, is_used)) or jaxpr.outvars
     live = jaxprs.live_equations(jaxpr.eqns, results)
-    used = {id(v) for each in live for v in each.invars} | set(map(id, results))
+    used = {id(v) for equation in live for v in equation.invars} | set(map(id, results))
     # A derivative moves parts of a call out of the loop that it is in.
-    scans = (each for each in jaxpr.eqns if each.primitive.name == "scan")
+    scans = (equation for equation in jaxpr.eqns if equation.primitive.name == "scan")
     inner = itertools.chain.from_iterable(map(jaxprs.inner_equations, scans))
-    seen = {id(note) for each in inner for note in notes_on(each)}
+    seen = {id(note) for equation in inner for note in notes_on(equation)}
     associative = set(map(id, other_loops.associative_scans(jaxpr.eqns)))
     for equation in jaxpr.eqns:
         path, note = (*calls, equation), next(iter(notes_on(equation)), None)
@@ -104,7 +107,7 @@ def _entries(
         if note is None and id(equation) in associative:
             yield _entry("associative_scan", other_loops.ASSOCIATIVE, path)
         elif note is None:
-            yield from _of_equation(path, copies, [id(each) in used for each in equation.outvars])
+            yield from _of_equation(path, copies, [id(v) in used for v in equation.outvars])
         elif id(note) not in seen:
             seen.add(id(note))
             yield from _of_call(path, copies, note)
@@ -153,7 +156,7 @@ def _out_of_reach(path: Calls) -> Decision | None:
         return Decision("xla", "compute_on places it")
     if unknown := jaxprs.unknown_parameter(path[-1]):
         return Decision("xla", f"it has {unknown}, which is new to this version of jax_cudnn")
-    if closed := [jaxprs.name_of(each) for each in path[:-1] if not jaxprs.holds_programs(each)]:
+    if closed := [jaxprs.name_of(call) for call in path[:-1] if not jaxprs.holds_programs(call)]:
         return Decision("xla", f"accelerate doesn't enter {closed[0]}; use jax_cudnn.lax inside it")
     if is_scan(path[-1]) and differentiated.is_differentiated(*path):
         is_ctc = other_loops.is_optax_ctc(path[-1])

@@ -75,7 +75,7 @@ def _linen_state(modules: Iterable[Any]) -> dict[Any, Any]:
 
 
 def nnx_owners(state: State) -> list[Any]:
-    """Each nnx module and variable has one, which names the only trace that may change it."""
+    """The trace state of each nnx module and variable: the only trace that may change it."""
     kind = getattr(sys.modules.get("flax.nnx.tracers"), "TraceState", None)
     return state.instances(kind) if kind else []
 
@@ -100,7 +100,7 @@ def set_mask(array: Any, mask: Any) -> None:
 
 
 def _call_keras(module: str, name: str, *args: Any) -> Any:
-    """If a later Keras has moved it, this raises, and the user's function runs as it is."""
+    """Raises if a later Keras has moved `name`, and the user's function then runs as it is."""
     if "keras.src.backend.jax" not in sys.modules:
         return None
     return getattr(sys.modules[f"keras.src.backend.common.{module}"], name)(*args)

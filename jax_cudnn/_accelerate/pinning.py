@@ -23,7 +23,7 @@ _signature = functools.partial(signatures.of_operation, rule_depth=1)
 
 
 class Rules:
-    """Those that one call has reached."""
+    """The custom derivative rules that one call has reached."""
 
     def __init__(self, call: Call) -> None:
         self._call, self._seen = call, set[Any]()
@@ -46,7 +46,7 @@ class Rules:
                 self._watched.append((equation, _signature(equation)))
 
     def check(self) -> None:
-        """Raises a `RuleError` if one that is watched has changed."""
+        """Raises a `RuleError` if a watched rule has changed."""
         changed = None
         with self._call.or_going_on():
             changed = next((watched[0] for watched in self._watched if _differs(*watched)), None)
@@ -55,7 +55,7 @@ class Rules:
 
 
 def _is_traced_once(equation: JaxprEqn) -> bool:
-    """With symbolic zeros it is once for each set of tangents, and for hijax every time."""
+    """JAX traces a rule with symbolic zeros for each set of tangents, and a hijax one always."""
     return not equation.params.get("symbolic_zeros", True)
 
 
@@ -109,7 +109,7 @@ class Pinning(Forwarding):
 
 
 def _settings() -> Any:
-    """Those that JAX's own rules read."""
+    """The settings that JAX's own rules read."""
     return jax.enable_x64.value, jax.default_matmul_precision.value
 
 

@@ -20,7 +20,7 @@ from jax_cudnn._scan.ir.body import NotACell
 from jax_cudnn._select.decision import Decision
 from jax_cudnn._transforms import Use
 
-# Their programs are not ours to change.
+# The programs of these primitives are not ours to change.
 _LEFT_CLOSED = {
     *("custom_linear_solve", "linear_call", "custom_vmap_call", "custom_partitioning", "composite"),
     *("pallas_call", "compute_on", "run_state", "remat_opt", "custom_lin", "xla_metadata_call"),
@@ -30,7 +30,7 @@ _LEFT_CLOSED = {
 
 
 def rewrite(program: Any, tangent_count: int = 0) -> Any:
-    """The same program, if nothing in it gains.
+    """Rewrites a program, or returns the same one if nothing in it gains.
 
     What depends on the last `tangent_count` operands is left alone, since JAX may transpose it.
     """

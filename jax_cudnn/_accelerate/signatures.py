@@ -45,14 +45,14 @@ def of_program(program: Any, rule_depth: int = RULE_DEPTH) -> Hashable:
 
 
 def of_operation(equation: JaxprEqn, rule_depth: int = RULE_DEPTH) -> Hashable:
-    """All but its operands and results. Of its scopes, those count that the rewriting reads."""
+    """An equation's signature, without its variables or the scopes that the rewriting ignores."""
     notes = tuple((note.operation, bool(note.replaced)) for note in notes_on(equation))
     scopes = notes, frozenset(jaxprs.transformations_of(equation))
     return equation.primitive, equation.ctx, scopes, _of_parameters(equation, rule_depth)
 
 
 def of_type(aval: Any) -> Hashable:
-    """Types also differ in whether they know of a mesh that shards nothing of them."""
+    """A type's signature, which ignores a mesh that shards nothing of it."""
     return str(aval), getattr(aval, "weak_type", None)
 
 

@@ -16,7 +16,7 @@ from jax_cudnn._jax.forwarding import is_differentiating
 
 
 def run(call: Call) -> None:
-    """Every array that the function returns or stores is a result of its jaxpr."""
+    """Runs a call as a jaxpr, whose results are all the arrays that it returns or stores."""
     traced = _Traced(call)
     program, fault = traced.program, None
     with call.or_going_on():

@@ -36,7 +36,7 @@ class State:
     """All that can be reached from some objects, as it is at one moment.
 
     Attributes:
-        objects: Those that aren't numbers or text.
+        objects: All that it has reached, except numbers and text.
         size: How many references it has followed.
     """
 
@@ -62,7 +62,7 @@ class State:
         return [value for value in self.objects if issubclass(type(value), kind)]
 
     def restore(self) -> None:
-        """Where another thread may have made a change, only one that a trace has left is undone."""
+        """Undoes changes. In what another thread may share, it undoes only those of a trace."""
         changed = [pair for pair in self._holders if not _are_same(_contents(pair[0]), pair[1])]
         shared = set(map(id, _state_of_other_threads().objects)) if changed else set()
         traced = jax.core.Tracer, type(get_opaque_trace_state())
@@ -124,7 +124,7 @@ def _fixed_parts(value: Any) -> Iterator[Any]:
 
 
 def _own_methods(kind: type) -> list[Any]:
-    """Those that the user wrote. They may name globals."""
+    """The methods that the user wrote, which may name globals."""
     members = (member for base in kind.__mro__ for member in vars(base).values())
     methods = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
     return [f for f in methods if inspect.isfunction(f) and not is_library(f.__code__.co_filename)]

@@ -22,12 +22,12 @@ class Skeleton(NamedTuple):
     @classmethod
     def split(cls, value: Any, is_taken: Test) -> tuple[Self, list[Any]]:
         leaves, tree = jax.tree.flatten(value)
-        others = [None if is_taken(each) else each for each in leaves]
+        others = [None if is_taken(leaf) else leaf for leaf in leaves]
         return cls(tree, others), list(filter(is_taken, leaves))
 
     def filled(self, taken: Sequence[Any]) -> Any:
         rest = iter(taken)
-        return self.tree.unflatten(next(rest) if each is None else each for each in self.leaves)
+        return self.tree.unflatten(next(rest) if leaf is None else leaf for leaf in self.leaves)
 
 
 class Arguments(NamedTuple):
@@ -36,7 +36,7 @@ class Arguments(NamedTuple):
 
     @classmethod
     def of(cls, args: Any, kwargs: Any, also: tuple[type, ...] = ()) -> Self:
-        """Instances of `also` count as arrays."""
+        """Splits the arrays from the arguments. Instances of `also` count as arrays."""
         return cls(*Skeleton.split((args, kwargs), lambda a: is_array(a) or isinstance(a, also)))
 
 
@@ -72,7 +72,7 @@ def trace(f: Callable[..., Any], arguments: Arguments) -> Traced:
     def on_arrays(*arrays: Any) -> list[Any]:
         args, kwargs = arguments.skeleton.filled(arrays)
         results = f(*args, **kwargs)
-        skeleton, found = Skeleton.split(results, lambda each: isinstance(each, jax.core.Tracer))
+        skeleton, found = Skeleton.split(results, lambda leaf: isinstance(leaf, jax.core.Tracer))
         skeletons.append(skeleton)
         return found
 

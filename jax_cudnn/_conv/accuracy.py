@@ -17,7 +17,7 @@ _TILE_CHANNELS = 64  # of the engines that join groups
 
 
 def with_enough_digits(problem: Problem, inputs: Size, outputs: Size) -> Problem:
-    """`inputs` and `outputs` are the channels of one group."""
+    """Raises the precision where it must. `inputs` and `outputs` are one group's channels."""
     is_named = problem.implementation_is_named or problem.tuning.algorithm
     if is_named or problem.on_xla or problem.dtype != jnp.float32:
         return problem

@@ -53,16 +53,16 @@ def per_axis(name: str, value: Any, rank: int, minimum: int = 1) -> tuple[int, .
     values = value if _is_sequence(value) else [value] * rank
     if len(values) != rank:
         raise ValueError(f"{name} must be an integer or {rank} of them, got {value!r}")
-    return tuple(as_count(name, each, minimum) for each in values)
+    return tuple(as_count(name, count, minimum) for count in values)
 
 
 def read_padding(padding: Any, rank: int, names: Sequence[str]) -> str | list[tuple[int, int]]:
-    """One of `names`, or a `(before, after)` pair for each axis."""
+    """Reads a padding: one of `names`, or a `(before, after)` pair for each axis."""
     if isinstance(padding, str):
         check_choice("padding", padding, names)
         return padding
     entries = padding if _is_sequence(padding) else [padding] * rank
-    pairs = [tuple(each) if _is_sequence(each) else (each, each) for each in entries]
+    pairs = [tuple(entry) if _is_sequence(entry) else (entry, entry) for entry in entries]
     if len(pairs) != rank or not all(len(p) == 2 and all(map(is_integer, p)) for p in pairs):
         raise ValueError(
             f"padding must be one of {', '.join(map(repr, names))}, an integer, or an integer or "
@@ -80,7 +80,7 @@ def check_geometry(axes: Sequence[Axis], result_shape: Sequence[Size]) -> None:
         if exceeds(-axis.padded_size, 0):
             raise ValueError(f"padding crops more than a spatial axis of {axis.size} holds")
         lengths = *map(abs, filter(is_integer, axis[2:])), axis.reach, axis.padded_size
-        if longest := next((each for each in lengths if exceeds(each, MAX_SIZE)), None):
+        if longest := next((length for length in lengths if exceeds(length, MAX_SIZE)), None):
             raise ValueError(f"{cause} may span at most {MAX_SIZE:,} positions, got {longest:,}")
     check_elements(cause, [axis.padded_size for axis in axes])
     check_elements(cause, result_shape)

@@ -53,7 +53,7 @@ class Blocks:
         return [(i, axis) for i, (axis, step) in pairs if step.axis.window == 1 < _spans(axis)]
 
     def gather_input(self, x: jax.Array) -> jax.Array:
-        """`x` already has its margins."""
+        """Gathers the blocks of `x`, which already has its margins."""
         for position, axis in self.overlapping:
             x = _copy_windows(x, position, axis)
         return self.gather(x)
@@ -66,7 +66,7 @@ class Blocks:
         return total.astype(x.dtype)
 
     def gather(self, array: jax.Array) -> jax.Array:
-        """`[n, *spatial, channels]` to `[n, *blocks, aligned_depth]`."""
+        """Turns `[n, *spatial, channels]` into `[n, *blocks, aligned_depth]`."""
         n, *sizes, _ = array.shape
         counts = [size // width for size, width in zip(sizes, self.widths, strict=True)]
         pairs = [size for pair in zip(counts, self.widths, strict=True) for size in pair]

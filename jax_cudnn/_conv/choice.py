@@ -30,7 +30,7 @@ def decide_by_use(
     def decide(use: Use) -> Decision:
         chosen, own = by_use(problem, implementation, w_shape, y_shape, is_on_mesh=False)(use)
         wins = not own.on_xla and 0 not in (*w_shape, *y_shape)
-        faster = [name for name, each in IMPLEMENTATIONS.items() if wins and each is chosen]
+        faster = [name for name, module in IMPLEMENTATIONS.items() if wins and module is chosen]
         return decide_among(_candidates(problem, implementation), implementation, problem, faster)
 
     return decide

@@ -76,7 +76,7 @@ def problem_of(
     implementation: str | None,
     tuning: Tuning,
 ) -> Problem:
-    """From the primitive's arguments, and the types of its operands and result."""
+    """Makes a problem of the primitive's arguments, and the types of its operands and result."""
     # Widened operands give the same products, so a wider result is simply a wider convolution.
     dtype = np.dtype(result.dtype if x.dtype in FLOAT_DTYPES else x.dtype)
     numbers, groups = arguments["dimension_numbers"], arguments["feature_group_count"]

@@ -50,13 +50,13 @@ class Pass(DifferentiableKernel):
         return (result,), (*residuals, result if self.problem.relu else None)
 
     def transpose(self, operands: Sequence[jax.Array | None], cotangents: Arrays) -> Gradients:
-        wanted = tuple(each is None for each in operands)
+        wanted = tuple(operand is None for operand in operands)
         if self.problem.relu or all(wanted[:2]):
             return super().transpose(operands, cotangents)
         return self.backward(wanted, (*operands[:2], None), cotangents)
 
     def mapped(self, operands: Arrays, dims: BatchAxes, size: int) -> Arrays | None:
-        """One call, with a group for each member. Members that share x or y just add channels."""
+        """Maps in one call, with a group for each member. Those that share x or y add channels."""
         channel, problem = self._channel_axis, self.problem
         shared = [role for role, dim in zip(self.roles, dims, strict=False) if dim is None]
         axes: dict[str, int | None] = {"x": channel, "w": 0, "y": channel}

@@ -11,7 +11,10 @@ from jax_cudnn._conv.problem import Problem
 def arranged(
     problem: Problem, x: jax.Array, w: jax.Array, channels_first: bool
 ) -> tuple[Problem, jax.Array, jax.Array, np.ndarray]:
-    """Also gives the transposition that restores y. `w` becomes `[out, in // groups, *window]`.
+    """Lays out x and w, and gives the transposition that restores y.
+
+    `w` becomes `[out, in // groups, *window]`.
+
 
     The spatial axes keep the order that x has in memory.
     """

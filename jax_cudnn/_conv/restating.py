@@ -13,7 +13,7 @@ from jax_cudnn._conv.problem import Problem
 
 @dataclasses.dataclass(frozen=True)
 class Restatement:
-    """`y` is the same in both forms."""
+    """Another form of a convolution, which gives the same `y`."""
 
     problem: Problem
     blocks: Blocks | None

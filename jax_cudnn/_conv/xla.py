@@ -27,7 +27,7 @@ def run(
 ) -> jax.Array:
     x, w = x.astype(problem.dtype), w.astype(problem.dtype)
     if defaults_to_cpu():  # where float16 would also be summed in float16
-        x, w = (each.astype(accumulator_dtype(problem.dtype)) for each in (x, w))
+        x, w = (operand.astype(accumulator_dtype(problem.dtype)) for operand in (x, w))
     axes = problem.axes
     if any(is_symbolic(axis.before, axis.after) for axis in axes):  # which `jax.lax` won't take
         x = pad(problem, x, [(axis.before, axis.after) for axis in axes])

@@ -133,7 +133,7 @@ def _run(
 
     def run_shard(impossible: jax.Array, *arrays: jax.Array) -> tuple[jax.Array]:
         batch_shape = arrays[0].shape[:rank]
-        flat = (each.reshape(math.prod(batch_shape), *each.shape[rank:]) for each in arrays)
+        flat = (array.reshape(math.prod(batch_shape), *array.shape[rank:]) for array in arrays)
         inputs, is_possible, is_defined = _normal_form(problem, blank, *flat)
         loss = implementation.run(problem, inputs)
         is_possible &= ~(loss > -LOG_ZERO / 2)  # every alignment meets a logit of -inf
@@ -158,7 +158,7 @@ def _normal_form(
             jnp.pad(has_frame, ((0, 0), (0, 1))),
         )
     if labels.shape[1] == 0:
-        labels, has_label = (jnp.pad(each, ((0, 0), (0, 1))) for each in (labels, has_label))
+        labels, has_label = (jnp.pad(array, ((0, 0), (0, 1))) for array in (labels, has_label))
     # These become a scatter's indices in the gradient, and XLA reads past such if they're constant.
     has_frame, labels = jax.lax.optimization_barrier((has_frame, labels))
     frame_counts, label_counts = (a.sum(axis=1, dtype=jnp.int32) for a in (has_frame, has_label))

@@ -48,7 +48,7 @@ def _sequence_loss(
 
 def _log_sum(*terms: jax.Array) -> jax.Array:
     top = jax.lax.stop_gradient(functools.reduce(jnp.maximum, terms))
-    return top + jnp.log(sum(jnp.exp(each - top) for each in terms))
+    return top + jnp.log(sum(jnp.exp(term - top) for term in terms))
 
 
 def _shifted(values: jax.Array, places: int, filler: float) -> jax.Array:

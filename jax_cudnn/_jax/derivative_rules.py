@@ -26,7 +26,7 @@ def trace_rule(equation: JaxprEqn, moving: Sequence[int]) -> Any:
 def trace_derivative(
     equation: JaxprEqn, moving: Sequence[int], differentiate: Callable[..., Any]
 ) -> Any:
-    """`differentiate` takes a function of the moving operands, those, and (co)tangents."""
+    """Traces `differentiate(function, moving operands, tangents or cotangents)`."""
     types = jaxprs.operand_types(equation)
 
     def derivative(operands: list[jax.Array], given: list[jax.Array]) -> Any:
@@ -36,7 +36,7 @@ def trace_derivative(
 
         return differentiate(function, [operands[n] for n in moving], given)
 
-    results = [each.aval.to_tangent_aval() for each in equation.outvars]
+    results = [v.aval.to_tangent_aval() for v in equation.outvars]
     given = results if jaxprs.is_reverse_only(equation) else [types[n] for n in moving]
     try:
         return jax.make_jaxpr(derivative)(types, given)
@@ -62,7 +62,7 @@ def _has_linear_rule(equation: JaxprEqn) -> bool:
     if not jaxprs.is_reverse_only(equation):
         return True
     types = jaxprs.operand_types(equation)
-    moving = [n for n, each in enumerate(types) if jaxprs.is_float(each)]
+    moving = [n for n, aval in enumerate(types) if jaxprs.is_float(aval)]
     if not moving:
         return True
 
@@ -93,7 +93,7 @@ def _apply(equation: JaxprEqn, operands: list[_Form]) -> list[_Form]:
     if called := jaxprs.called_program(equation):
         return _forms(called, operands)
     name, types = equation.primitive.name, jaxprs.operand_types(equation)
-    forms = {form for form, each in zip(operands, types, strict=True) if jaxprs.is_float(each)}
+    forms = {form for form, aval in zip(operands, types, strict=True) if jaxprs.is_float(aval)}
     if _Form.OFFSET in forms or ({_Form.SCALED, _Form.FIXED} <= forms and name not in _SCALINGS):
         form = _Form.OFFSET
     elif _Form.SCALED in forms:

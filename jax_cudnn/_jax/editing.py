@@ -14,19 +14,19 @@ from jax_cudnn._notes import Note
 def equations_like(
     model: JaxprEqn, function: Callable[..., Any], invars: Sequence[Any], outvars: Sequence[Any]
 ) -> list[JaxprEqn]:
-    """Those that `function` makes, with the line and the context of `model`.
+    """Traces `function` to equations that have the line and the context of `model`.
 
     It must close over no array, and compute each of its results.
     """
-    is_wide = any(str(each.aval.dtype) in ("float64", "int64") for each in (*invars, *outvars))
+    is_wide = any(str(v.aval.dtype) in ("float64", "int64") for v in (*invars, *outvars))
     with model.ctx.manager, jax.enable_x64(is_wide or jax.enable_x64.value):
-        jaxpr = jax.make_jaxpr(function)(*(each.aval for each in invars)).jaxpr
+        jaxpr = jax.make_jaxpr(function)(*(v.aval for v in invars)).jaxpr
     names = dict(zip(map(id, (*jaxpr.invars, *jaxpr.outvars)), (*invars, *outvars), strict=True))
     if jaxpr.constvars or len(names) != len(invars) + len(outvars):
         raise UnsupportedError("what would replace it can't be put in its place")
 
     def renamed(atoms: Sequence[Any]) -> list[Any]:
-        return [names.get(id(each), each) for each in atoms]
+        return [names.get(id(atom), atom) for atom in atoms]
 
     return [
         e.replace(
@@ -42,7 +42,7 @@ def noted(equation: JaxprEqn, note: Note) -> JaxprEqn:
 
 
 def downstream(equations: Sequence[JaxprEqn], variables: Collection[Any]) -> list[JaxprEqn]:
-    """Those that depend on any of the variables."""
+    """The equations that depend on any of the variables."""
     reached, found = set(map(id, variables)), []
     for equation in equations:
         if not reached.isdisjoint(map(id, equation.invars)):
@@ -56,14 +56,14 @@ def around(
 ) -> tuple[list[JaxprEqn], list[JaxprEqn]] | None:
     """What would come before and after the group, if it can be run at one point."""
     members = set(map(id, group))
-    places = [n for n, each in enumerate(equations) if id(each) in members]
+    places = [n for n, equation in enumerate(equations) if id(equation) in members]
     start, end = places[0], places[-1] + 1
-    between = [each for each in equations[start:end] if id(each) not in members]
-    delayed = downstream(between, [v for each in group for v in each.outvars])
-    if downstream(group, [v for each in delayed for v in each.outvars]):
+    between = [equation for equation in equations[start:end] if id(equation) not in members]
+    delayed = downstream(between, [v for equation in group for v in equation.outvars])
+    if downstream(group, [v for equation in delayed for v in equation.outvars]):
         return None
     if any(map(jaxprs.must_keep_its_place, between)):
         return None
     moved = set(map(id, delayed))
-    before = [*equations[:start], *(each for each in between if id(each) not in moved)]
+    before = [*equations[:start], *(equation for equation in between if id(equation) not in moved)]
     return before, [*delayed, *equations[end:]]

@@ -82,7 +82,7 @@ def _trace_names() -> Iterator[str]:
 
 
 def _traces() -> Iterator[Any]:
-    """The innermost comes first."""
+    """Yields the running traces, innermost first."""
     trace = find_top_trace(())
     while trace is not None:
         yield trace

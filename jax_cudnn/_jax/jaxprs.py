@@ -14,10 +14,10 @@ from jax.interpreters import partial_eval
 
 from jax_cudnn._jax.sources import is_from_jax
 
-# Those that only wrap a program, and the names that its parameter has had.
+# The primitives that only wrap a program, and the names that its parameter has had.
 _CALLS = dict.fromkeys(("jit", "remat2", "closed_call", "eval_jaxpr"), ("jaxpr", "call_jaxpr"))
 _WITH_RULES = dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), ("call_jaxpr",))
-# All those whose programs may be exchanged for others of the same types.
+# All the primitives whose programs may be exchanged for others of the same types.
 _HOLDERS = (
     _CALLS
     | _WITH_RULES
@@ -57,7 +57,7 @@ _PARAMETERS = {
 
 
 def name_of(equation: JaxprEqn) -> str:
-    """Its primitive's, or that of the primitive whose place it takes."""
+    """The name of an equation's primitive, or of the primitive whose place it takes."""
     upgrade = type(equation.params.get("_prim"))
     if upgrade.__module__.startswith("jax.") and upgrade.__name__ in _UPGRADES:
         is_known = upgrade.__name__ == "CheckpointName" or _upgraded_program(equation) is not None
@@ -74,7 +74,7 @@ def _upgraded_program(equation: JaxprEqn) -> Any:
 
 
 def unknown_parameter(equation: JaxprEqn) -> str | None:
-    """As `name=value`, one that is set and that we don't know the meaning of."""
+    """Returns `name=value` for a parameter that is set and that we don't know the meaning of."""
     if (names := _PARAMETERS.get(equation.primitive.name)) is None:
         return None
     known = "sharding", "out_sharding", *names.split()
@@ -94,7 +94,7 @@ class Scan(NamedTuple):
 
 
 def split_operands(operands: Sequence[Any], constants: int, carries: int) -> tuple[list[Any], ...]:
-    """A scan's or its body's: the constants, the carries and the inputs."""
+    """Splits the operands of a scan, or of its body, into constants, carries and inputs."""
     ends = 0, constants, constants + carries, len(operands)
     return tuple(list(operands[start:end]) for start, end in itertools.pairwise(ends))
 
@@ -110,11 +110,11 @@ def scan_of(equation: JaxprEqn) -> Scan:
 
 
 def operand_types(equation: JaxprEqn) -> list[Any]:
-    return [each.aval for each in equation.invars]
+    return [v.aval for v in equation.invars]
 
 
 def result_types(equation: JaxprEqn) -> list[Any]:
-    return [each.aval for each in equation.outvars]
+    return [v.aval for v in equation.outvars]
 
 
 def has_own_rule(equation: JaxprEqn) -> bool:
@@ -126,7 +126,7 @@ def policy_of(checkpoint: JaxprEqn) -> Any:
 
 
 def file_of(program: Any) -> str:
-    """That of the function that was traced."""
+    """The file of the function that was traced to this program."""
     return program.jaxpr.debug_info.func_filename or ""
 
 
@@ -166,7 +166,7 @@ def with_inner_program(equation: JaxprEqn, rewrite: Callable[[Any], Any]) -> Jax
 
 
 def holds_programs(equation: JaxprEqn) -> bool:
-    """Whether `with_programs` can exchange them."""
+    """Whether it holds programs that `with_programs` can exchange."""
     return equation.primitive.name in _HOLDERS or name_of(equation) == "remat2"
 
 
@@ -180,7 +180,9 @@ def with_programs(equation: JaxprEqn, rewrite: Callable[[Any], Any]) -> JaxprEqn
                 changed["_prim"] = type(call)(**call.params | {"jaxpr": new})
         for name in filter(parameters.__contains__, _HOLDERS.get(equation.primitive.name, ())):
             old = parameters[name]
-            task = functools.partial(jax.tree.map, lambda each: with_jaxpr(each, rewrite), old)
+            task = functools.partial(
+                jax.tree.map, lambda program: with_jaxpr(program, rewrite), old
+            )
             new = _on_shards(parameters, task) if equation.primitive.name == "shard_map" else task()
             if any(map(operator.is_not, jax.tree.leaves(new), jax.tree.leaves(old))):
                 changed[name] = new
@@ -188,7 +190,7 @@ def with_programs(equation: JaxprEqn, rewrite: Callable[[Any], Any]) -> JaxprEqn
 
 
 def with_jaxpr(program: Any, rewrite: Callable[[Any], Any]) -> Any:
-    """For a program that may be closed. In later releases, a jaxpr holds its own constants."""
+    """Rewrites a program that may be closed. In later releases, a jaxpr holds its constants."""
     old = getattr(program, "jaxpr", program)
     new = rewrite(old)
     return program if new is old else new if old is program else ClosedJaxpr(new, program.consts)
@@ -236,7 +238,7 @@ def with_rules(
 
 
 def pruned(jaxpr: Any) -> Any:
-    """Without what no result needs, at any depth."""
+    """Drops what no result needs, at any depth."""
     return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
 
 
@@ -246,7 +248,7 @@ def operands_for(jaxpr: Any, result: int) -> list[bool]:
 
 
 def with_results(equation: JaxprEqn, is_used: Sequence[bool]) -> JaxprEqn:
-    """A scan that finds only some of its results; or the same, if none is used."""
+    """Prunes a scan to the results that are used. If none is, it stays as it is."""
     operands = list(dict.fromkeys(v for v in equation.invars if not isinstance(v, Literal)))
     results = list(itertools.compress(equation.outvars, is_used))
     try:
@@ -258,9 +260,9 @@ def with_results(equation: JaxprEqn, is_used: Sequence[bool]) -> JaxprEqn:
 
 
 def transformations_of(equation: JaxprEqn) -> set[str]:
-    """Those that made it, such as "jvp" and "transpose"."""
+    """The transformations that made an equation, such as "jvp" and "transpose"."""
     stack = equation.source_info.name_stack.stack
-    return {each.name for each in stack if type(each).__name__ == "Transform"}
+    return {scope.name for scope in stack if type(scope).__name__ == "Transform"}
 
 
 def has_device_of_its_own(equation: JaxprEqn) -> bool:
@@ -286,9 +288,9 @@ def is_pick(equation: JaxprEqn) -> bool:
 
 
 def experimental_lstm_of(equation: JaxprEqn) -> tuple[dict[str, Any], list[int]] | None:
-    """For a call of `jax.experimental.rnn.lstm`: its options, and which results it still has."""
+    """The options of a call of `jax.experimental.rnn.lstm`, and which results it still has."""
     jaxpr = called_program(equation).jaxpr if is_reverse_only(equation) else None
-    if jaxpr is None or [each.primitive.name for each in jaxpr.eqns] != ["rnn_fwd"]:
+    if jaxpr is None or [inner.primitive.name for inner in jaxpr.eqns] != ["rnn_fwd"]:
         return None
     (call,) = jaxpr.eqns
     if (
@@ -301,8 +303,8 @@ def experimental_lstm_of(equation: JaxprEqn) -> tuple[dict[str, Any], list[int]]
 
 
 def as_written(calls: Sequence[JaxprEqn]) -> contextlib.AbstractContextManager[Any]:
-    """Gives new equations the line and the scopes of the last, which the others lead to."""
-    stacks = (each.source_info.name_stack for each in calls)
+    """Gives new equations the line and the scopes of the last call, which the others lead to."""
+    stacks = (call.source_info.name_stack for call in calls)
     scopes = sum(stacks, source_info_util.current_name_stack())
     return source_info_util.user_context(calls[-1].source_info.traceback, name_stack=scopes)
 
@@ -316,7 +318,7 @@ def inner_programs(equation: JaxprEqn) -> Iterator[Any]:
 
 
 def all_equations(jaxpr: Any) -> Iterator[JaxprEqn]:
-    """Its equations, at any depth."""
+    """Yields a jaxpr's equations, at any depth."""
     for equation in jaxpr.eqns:
         yield equation
         yield from inner_equations(equation)
@@ -358,7 +360,7 @@ def interpret(
 
 
 def live_equations(equations: Sequence[Any], results: Sequence[Any]) -> list[Any]:
-    """Those that `results` need, or that have effects, in order."""
+    """The equations that `results` need, or that have effects, in order."""
     needed, live = set(map(id, results)), []
     for equation in reversed(equations):
         if equation.effects or not needed.isdisjoint(map(id, equation.outvars)):

@@ -12,9 +12,9 @@ from jax.extend.core import JaxprEqn
 _MACHINERY = [os.path.dirname(path) + os.sep for path in (jax.__file__, os.path.dirname(__file__))]
 _INSTALLED = (
     sysconfig.get_path("stdlib"),
-    *(each for each in sys.path if each.endswith("-packages")),
+    *(path for path in sys.path if path.endswith("-packages")),
 )
-_LIBRARIES = (*_MACHINERY, *(each + os.sep for each in _INSTALLED))
+_LIBRARIES = (*_MACHINERY, *(path + os.sep for path in _INSTALLED))
 
 
 def is_from_jax(file: str) -> bool:
@@ -26,14 +26,16 @@ def is_library(file: str) -> bool:
 
 
 def source_of(equations: Iterable[JaxprEqn], or_caller: bool = False) -> str:
-    """For a call, an equation of the program that it calls, and so on. A library's line may do.
+    """Finds the user's line, or else a library's. Each equation is inside the one before it.
 
     With `or_caller`, the user's line that is running now comes before a library's.
     """
     frames: list[tuple[str, int]] = []
     for equation in equations:
         traceback = equation.source_info.traceback
-        frames[:0] = ((each.file_name, each.line_num) for each in getattr(traceback, "frames", ()))
+        frames[:0] = (
+            (frame.file_name, frame.line_num) for frame in getattr(traceback, "frames", ())
+        )
         # A library's function is traced once, so its equations tell of its first caller.
         called = getattr(equation.params.get("jaxpr"), "jaxpr", None)
         if called and is_library(called.debug_info.func_filename or ""):

@@ -43,7 +43,7 @@ class _LrnKernel(Kernel):
         # cuDNN keeps a running sum along the channels. In float32, one large value would leave its
         # rounding error in all the windows after it.
         with jax.enable_x64():
-            rows = [jax.lax.collapse(each, 0, -1).astype(jnp.float64) for each in operands]
+            rows = [jax.lax.collapse(operand, 0, -1).astype(jnp.float64) for operand in operands]
             (result,) = _extension.call(handler, rows[:1], *rows, size=size, **constants)
             return (result.astype(operands[0].dtype).reshape(operands[0].shape),)
 

@@ -1,8 +1,8 @@
 """Runs a cell that is stated in JAX over a sequence. It knows no cell by name."""
 
-from jax_cudnn._recurrence.cell import Cell, Exchange, Kind, Point, Stage, product
+from jax_cudnn._recurrence.cell import Cell, Exchange, Kind, Point, Stage, matmul
 from jax_cudnn._recurrence.passes import Operands, run
-from jax_cudnn._recurrence.problem import RESET, SKIP, Layer, Problem, ProductShape, Runner
+from jax_cudnn._recurrence.problem import RESET, SKIP, Layer, MatmulShape, Problem, Runner
 
 __all__ = [
     "RESET",
@@ -11,12 +11,12 @@ __all__ = [
     "Exchange",
     "Kind",
     "Layer",
+    "MatmulShape",
     "Operands",
     "Point",
     "Problem",
-    "ProductShape",
     "Runner",
     "Stage",
-    "product",
+    "matmul",
     "run",
 ]

@@ -13,16 +13,16 @@ Arrays = tuple[jax.Array, ...]
 
 
 def trace_on_scalars(function: Callable[..., Any], *trees: Any) -> Any:
-    """The closed jaxpr with a float32 scalar for each leaf, whatever the caller's context."""
+    """Traces a function with a float32 scalar for each leaf, whatever the caller's context."""
     scalar, no_mesh = jax.ShapeDtypeStruct((), jnp.float32), jax.sharding.AbstractMesh((), ())
     with jax.enable_x64(False), jax.sharding.use_abstract_mesh(no_mesh):
         return jax.make_jaxpr(function)(*jax.tree.map(lambda _: scalar, trees))
 
 
 class Kind(enum.Enum):
-    PRODUCT = "kProduct"  # of one operand with a matrix, which gives a few gates
+    MATMUL = "kProduct"  # of one operand with a matrix, which gives a few gates
     SUM = "kSum"  # of each operand over the units
-    MAX = "kMax"  # likewise; it has no derivative
+    MAX = "kMax"  # of each operand over the units; it has no derivative
     KEEP = "kKeep"  # gives the operands back, so that both passes see the same bits
 
 
@@ -34,15 +34,15 @@ class Stage(NamedTuple):
 
     @property
     def operand_count(self) -> int:
-        return 1 if self.kind == Kind.PRODUCT else len(self.sums)
+        return 1 if self.kind == Kind.MATMUL else len(self.sums)
 
     @property
     def is_reduction(self) -> bool:
         return self.kind in (Kind.SUM, Kind.MAX)
 
 
-def product(*sums: int) -> Stage:
-    return Stage(Kind.PRODUCT, sums)
+def matmul(*sums: int) -> Stage:
+    return Stage(Kind.MATMUL, sums)
 
 
 class ReductionShape(NamedTuple):
@@ -80,7 +80,7 @@ class Cell:
         after_reset: What each state starts from after a reset. Only a cell whose first stage
             multiplies its first state may be reset or skip steps, and that state starts from 0.
         is_exact: Whether it needs all of float32's digits and range: in its functions, in the order
-            of its derivative's factors, and with float32 operands in its products.
+            of its derivative's factors, and with float32 operands in its matmuls.
     """
 
     name: str
@@ -94,26 +94,26 @@ class Cell:
     is_exact: bool = False
 
     @property
-    def products(self) -> tuple[Stage, ...]:
-        return tuple(each for each in self.stages if each.kind == Kind.PRODUCT)
+    def matmuls(self) -> tuple[Stage, ...]:
+        return tuple(stage for stage in self.stages if stage.kind == Kind.MATMUL)
 
     @property
     def reductions(self) -> tuple[Stage, ...]:
-        return tuple(each for each in self.stages if each.is_reduction)
+        return tuple(stage for stage in self.stages if stage.is_reduction)
 
     @property
     def sum_count(self) -> int:
-        """Of those with a value for each unit."""
-        ends = (max(each.sums) + 1 for each in self.stages if not each.is_reduction)
+        """The number of sums that have a value for each unit."""
+        ends = (max(stage.sums) + 1 for stage in self.stages if not stage.is_reduction)
         return max([self.input_gates, *ends])
 
     @property
     def total_count(self) -> int:
-        return sum(len(each.sums) for each in self.reductions)
+        return sum(len(stage.sums) for stage in self.reductions)
 
     @property
     def reduction_shape(self) -> ReductionShape:
-        sizes = [len(each.sums) for each in self.reductions]
+        sizes = [len(stage.sums) for stage in self.reductions]
         return ReductionShape(len(sizes), max(sizes, default=0))
 
     @property
@@ -122,11 +122,11 @@ class Cell:
 
     @property
     def has_own_gradient(self) -> tuple[bool, ...]:
-        """For each product, whether it adds to other sums than the input does."""
-        return tuple(each.sums != tuple(range(self.input_gates)) for each in self.products)
+        """For each matmul, whether it adds to other sums than the input does."""
+        return tuple(stage.sums != tuple(range(self.input_gates)) for stage in self.matmuls)
 
     def stepped(self, point: Point) -> Stepped:
-        """At a point whose sums are all whole."""
+        """Runs the step at a point whose sums are all whole, and records each stage's operands."""
         operands: list[Arrays] = []
 
         def exchange(*given: jax.Array) -> Arrays:
@@ -137,16 +137,18 @@ class Cell:
         return Stepped(tuple(operands), tuple(state), tuple(outputs))
 
     def multiplied(self, point: Point) -> list[jax.Array]:
-        """Each product's operand."""
+        """Each matmul's operand."""
         pairs = zip(self.stages, self.stepped(point).operands, strict=True)
-        return [operands[0] for stage, operands in pairs if stage.kind == Kind.PRODUCT]
+        return [operands[0] for stage, operands in pairs if stage.kind == Kind.MATMUL]
 
     def layouts(self) -> tuple[Point, Stepped]:
-        """Each leaf is its place in an array of its field's name."""
+        """A `Point` and a `Stepped` in which each leaf is its index in its field's C++ array."""
         counts = self.sum_count + self.total_count, self.state_count, self.scalar_count
         point = Point(*(tuple(range(n)) for n in (*counts, self.constant_count)))
-        places = iter(range(sum(each.operand_count for each in self.stages)))
-        operands = (tuple(next(places) for _ in range(each.operand_count)) for each in self.stages)
+        places = iter(range(sum(stage.operand_count for stage in self.stages)))
+        operands = (
+            tuple(next(places) for _ in range(stage.operand_count)) for stage in self.stages
+        )
         return point, Stepped(tuple(operands), point.old, tuple(range(self.output_count)))
 
     @functools.cached_property
@@ -163,9 +165,9 @@ class Cell:
     ) -> tuple[Arrays, Arrays, Arrays]:
         """One step's sums, states and outputs. Gates lie along the last axis.
 
-        `multiply(k, operand)` gives the gates of product `k`. `point` has no sums yet.
+        `multiply(k, operand)` gives the gates of matmul `k`. `point` has no sums yet.
         """
-        stages, products = enumerate(self.stages), iter(range(len(self.products)))
+        stages, matmuls = enumerate(self.stages), iter(range(len(self.matmuls)))
 
         def starting_with(gates: jax.Array) -> Arrays:
             blank = [None] * (self.sum_count + self.total_count)
@@ -177,12 +179,12 @@ class Cell:
         def exchange(*operands: jax.Array) -> Arrays:
             nonlocal sums
             n, stage = next(stages)
-            if stage.kind != Kind.PRODUCT:
+            if stage.kind != Kind.MATMUL:
                 sums = added(sums, stage.sums, jnp.concatenate(spread(stage, operands), axis=-1))
             elif n == 0 and not self.has_own_gradient[0]:  # XLA fuses this form better
-                sums = starting_with(from_input + multiply(next(products), *operands))
+                sums = starting_with(from_input + multiply(next(matmuls), *operands))
             else:
-                sums = added(sums, stage.sums, multiply(next(products), *operands))
+                sums = added(sums, stage.sums, multiply(next(matmuls), *operands))
             return sums
 
         state, outputs = self.step(point._replace(sums=sums), exchange)
@@ -190,11 +192,13 @@ class Cell:
 
 
 def spread(stage: Stage, operands: Sequence[jax.Array]) -> list[jax.Array]:
-    """The results, for each unit, of a stage that is no product."""
+    """Runs a stage that is no matmul, and gives its results to every unit."""
     if stage.kind == Kind.KEEP:
         return list(operands)
     reduce = jnp.sum if stage.kind == Kind.SUM else jnp.max
-    return [jnp.broadcast_to(reduce(each, -1, keepdims=True), each.shape) for each in operands]
+    return [
+        jnp.broadcast_to(reduce(operand, -1, keepdims=True), operand.shape) for operand in operands
+    ]
 
 
 def added(sums: Sequence[Any], targets: Sequence[int], gates: jax.Array) -> tuple[Any, ...]:

@@ -13,7 +13,7 @@ import numpy as np
 from jax_cudnn import _dumps, _extension
 from jax_cudnn._dispatch import local_gpus
 from jax_cudnn._precision import ResolvedPrecision, precision_refusal
-from jax_cudnn._recurrence.problem import Layer, Problem, ProductShape
+from jax_cudnn._recurrence.problem import Layer, MatmulShape, Problem
 from jax_cudnn._shapes import Size, is_symbolic
 
 UNIT_ALIGNMENT = 4  # the kernels move up to this many units at once
@@ -22,7 +22,7 @@ MOST_UNITS = 16384
 
 _AMPERE = {"target": "compute_80", "registers": 65536}
 GPUS = {
-    # It answers where there is no GPU to ask, as when a program is exported.
+    # The H100 answers where there is no GPU to ask, as when a program is exported.
     "H100": {
         "target": "sm_90",
         "registers": 65536,
@@ -30,7 +30,7 @@ GPUS = {
         "resident_clusters": [132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7],
         "resident_blocks": 132,
     },
-    # For `pretend`. Their PTX runs on any later GPU.
+    # These two serve `pretend`. Their PTX runs on any later GPU.
     "A100": _AMPERE | {"shared_bytes": 166912, "resident_clusters": [108], "resident_blocks": 108},
     "L4": _AMPERE | {"shared_bytes": 101376, "resident_clusters": [58], "resident_blocks": 58},
 }
@@ -44,7 +44,10 @@ def aligned(units: int) -> int:
 def refusals(
     layer: Layer, dtype: np.dtype, precision: ResolvedPrecision, tiling: str | None
 ) -> Iterator[str]:
-    """Raises `CompilationError` if nothing at all compiles for a GPU."""
+    """Yields why the kernels can't run a layer.
+
+    Raises `CompilationError` if nothing at all compiles for a GPU.
+    """
     if dtype == jnp.float64:
         yield "the fused kernels have no float64 form"
     if reason := precision_refusal(precision, dtype):
@@ -56,7 +59,7 @@ def refusals(
         largest = _largest_hidden(layer)
         yield (
             f"this GPU holds the weights for a hidden size up to {largest}"
-            + ", with all of float32's digits" * layer.has_exact_products
+            + ", with all of float32's digits" * layer.has_exact_matmuls
             if largest
             else "the fused kernels need compute capability 8.0 or later"
         )
@@ -66,23 +69,23 @@ def refusals(
 
 
 def tilings(layer: Layer) -> dict[str, int]:
-    """The name and the units, idle ones too, of each that all the GPUs can run."""
+    """The tilings that all the GPUs can run: each one's name, and its units, idle ones too."""
     if layer.hidden > MOST_UNITS:
         return {}
     first, *others = (_tilings_on(limits, layer) for limits in _limits_or_h100())
-    return {name: units for name, units in first.items() if all(name in each for each in others)}
+    return {name: units for name, units in first.items() if all(name in other for other in others)}
 
 
 def exact_step_microseconds(layer: Layer, networks: int, batch: int) -> float:
-    """An estimate for the forward pass. A network is one direction of one set of weights."""
+    """Estimates a forward step's time. A network is one direction of one set of weights."""
     estimate, sizes = _extension.load().fused.exact_step_microseconds, _sizes(layer)
     return max(estimate(limits, *sizes, networks, batch) for limits in _limits_or_h100())
 
 
 @functools.lru_cache(maxsize=1024)
 def _tilings_on(limits: Any, layer: Layer) -> dict[str, int]:
-    found = _extension.load().fused.tilings(limits, *_sizes(layer), layer.has_exact_products)
-    return {each.name: each.units for each in found}
+    found = _extension.load().fused.tilings(limits, *_sizes(layer), layer.has_exact_matmuls)
+    return {tiling.name: tiling.units for tiling in found}
 
 
 def _sizes(layer: Layer) -> tuple[Any, ...]:
@@ -99,10 +102,10 @@ def _h100() -> Any:
 
 
 def _largest_hidden(layer: Layer) -> int:
-    """Of a layer like this one, whose narrower widths stay as they are."""
+    """The largest hidden size that fits, if the layer's narrower widths stay as they are."""
 
     def is_too_wide(units: int) -> bool:
-        cut = (ProductShape(n, *(min(w, units) for w in widths)) for n, *widths in layer.shapes)
+        cut = (MatmulShape(n, *(min(w, units) for w in widths)) for n, *widths in layer.shapes)
         return not tilings(layer._replace(hidden=units, shapes=tuple(cut)))
 
     sizes = range(EVEN_UNITS, layer.hidden, EVEN_UNITS)
@@ -117,7 +120,7 @@ def mail_type(problem: Problem, is_backward: bool, networks: Size, batch: Size) 
         for gates, *widths in problem.shapes
     )
     sequence_bytes += 4 + math.prod(problem.cell.reduction_shape) * (problem.hidden + 16)
-    if problem.layer.has_exact_products:  # Its words are wider, and a team may have one sequence.
+    if problem.layer.has_exact_matmuls:  # Its words are wider, and a team may have one sequence.
         sequence_bytes, batch = 2 * sequence_bytes, 8 * batch
     nbytes = most if is_symbolic(networks, batch) else networks * (batch + 32) * sequence_bytes
     return jax.ShapeDtypeStruct((min(nbytes, most) // 128, 32), jnp.uint32)
@@ -140,14 +143,14 @@ def compile_ahead(attributes: dict[str, Any], members: Size, batch: Size) -> Non
 
 @functools.cache
 def gpu_limits() -> list[Any]:
-    """Of one GPU of each kind, which spares the others a context."""
-    kinds = {each.device_kind: each for each in local_gpus()}
+    """The limits of one GPU of each kind. Asking only those spares the others a context."""
+    kinds = {gpu.device_kind: gpu for gpu in local_gpus()}
     with _extension.reporting_compilation():
         return [_extension.load().fused.limits_of(d.local_hardware_id) for d in kinds.values()]
 
 
 def pretend(name: str) -> None:
-    """For tests and benchmarks, before their first call: takes each GPU for a smaller one."""
+    """Takes each GPU for a smaller one. Tests and benchmarks call this before anything runs."""
     fused = _extension.load().fused
     fused.pretend(fused.Limits(**GPUS[name]))
     gpu_limits.cache_clear()

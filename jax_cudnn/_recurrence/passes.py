@@ -30,7 +30,7 @@ _BATCH, _SHARED = 2, -1  # the axis of b in an array, and the mark of one that h
 # The handlers take the leaves of these trees, in order. What a cell has none of is None.
 class Operands(NamedTuple):
     from_input: Any  # [m, t, b, d, g]
-    matrices: tuple[Any, ...]  # [m, d, g, h], each as narrow as its product
+    matrices: tuple[Any, ...]  # [m, d, g, h], each as narrow as its matmul
     flags: Any  # [m, t, b, d]
     biases: Any  # [m, d, g], one for each sum, if the cell has a stage
     state: tuple[Any, ...]  # [m, d, b, h]
@@ -41,7 +41,7 @@ class Operands(NamedTuple):
 class _Results(NamedTuple):
     outputs: tuple[Any, ...]  # [m, t, b, d, h]
     state: tuple[Any, ...]
-    kept: Residuals | None
+    residuals: Residuals | None
 
 
 class _BackwardOperands(NamedTuple):
@@ -51,7 +51,7 @@ class _BackwardOperands(NamedTuple):
     dstate: tuple[Any, ...]
     scalars: Any
     constants: Any
-    kept: Residuals
+    residuals: Residuals
 
 
 class _BackwardResults(NamedTuple):
@@ -74,12 +74,12 @@ def _if_any(count: Any, axis: int = _BATCH) -> int | None:
 
 def _only(wanted: tuple[bool, ...], values: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(
-        each if is_wanted else None for each, is_wanted in zip(values, wanted, strict=True)
+        value if is_wanted else None for value, is_wanted in zip(values, wanted, strict=True)
     )
 
 
 def _as_bits(flags: tuple[bool | None, ...]) -> int:
-    return sum(bool(each) << n for n, each in enumerate(flags))
+    return sum(bool(flag) << n for n, flag in enumerate(flags))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,38 +94,38 @@ class _Pass(Kernel):
     def _axes(self) -> tuple[Any, Any]:
         """The trees of the operands and of the results, with each array's batch axis."""
         problem, cell = self.problem, self.problem.cell
-        matrices, flags = (_SHARED,) * len(cell.products), _if_any(problem.has_flags)
+        matrices, flags = (_SHARED,) * len(cell.matmuls), _if_any(problem.has_flags)
         state, outputs = (_BATCH,) * cell.state_count, (_BATCH,) * cell.output_count
         scalars, constants, totals = map(
             _if_any, (cell.scalar_count, cell.constant_count, cell.total_count)
         )
         if not self.is_backward:
-            kept = (
-                Residuals(_if_any(cell.stages), totals, self._kept(state))
+            residuals = (
+                Residuals(_if_any(cell.stages), totals, self._residual_states(state))
                 if self.is_training
                 else None
             )
             biases = _if_any(cell.stages, _SHARED)
             operands = Operands(_BATCH, matrices, flags, biases, state, scalars, constants)
-            return operands, _Results(outputs, state, kept)
+            return operands, _Results(outputs, state, residuals)
         own = tuple(map(_if_any, cell.has_own_gradient))
         steps = StepGradients(_BATCH, own, _if_any(self.finds_dscalars))
-        kept = Residuals(_BATCH, totals, self._kept(state))
+        residuals = Residuals(_BATCH, totals, self._residual_states(state))
         return (
-            _BackwardOperands(outputs, matrices, flags, state, scalars, constants, kept),
+            _BackwardOperands(outputs, matrices, flags, state, scalars, constants, residuals),
             _BackwardResults(_if_any(cell.stages), state, constants, steps),
         )
 
     @property
     def operand_axes(self) -> BatchAxes:
-        return tuple(None if each == _SHARED else each for each in jax.tree.leaves(self._axes()[0]))
+        return tuple(None if axis == _SHARED else axis for axis in jax.tree.leaves(self._axes()[0]))
 
     @property
     def result_axes(self) -> BatchAxes:
         return tuple(jax.tree.leaves(self._axes()[1]))
 
-    def _kept(self, states: tuple[Any, ...]) -> tuple[Any, ...]:
-        """With None for each old state that this pass doesn't write or read."""
+    def _residual_states(self, states: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Puts None for each old state that this pass doesn't write or read as a residual."""
         emitted = emit_cell(self.problem.cell)
         return _only(emitted.reads_state if self.is_backward else emitted.keeps_state, states)
 
@@ -138,7 +138,7 @@ class _Pass(Kernel):
 
     def runs_as_reference(self, *types: Any) -> bool:
         problem, (members, steps, batch, directions, _) = self.problem, types[0].shape
-        if problem.runner != Runner.FASTER or not problem.cell.products:
+        if problem.runner != Runner.FASTER or not problem.cell.matmuls:
             return problem.runner == Runner.SCANS
         sizes = steps, members * directions, batch
         kind = problem.layer, problem.dtype, problem.precision
@@ -157,14 +157,14 @@ class _Pass(Kernel):
             "input_gates": cell.input_gates,
             "sums": cell.sum_count,
             "states": cell.state_count,
-            "kept_states": _as_bits(self._kept((True,) * cell.state_count)),
+            "kept_states": _as_bits(self._residual_states((True,) * cell.state_count)),
             "outputs": cell.output_count,
             "scalars": cell.scalar_count,
             "constants": cell.constant_count,
             "totals": cell.total_count,
             "reductions": reductions,
             "reduction_size": reduction_size,
-            "products": len(cell.products),
+            "products": len(cell.matmuls),
             "own_gradients": _as_bits(cell.has_own_gradient),
         }
         for k, shape in enumerate(problem.shapes):
@@ -175,7 +175,7 @@ class _Pass(Kernel):
             "dtype": problem.dtype.name,
             "input_dtype": problem.input_dtype.name,
             "is_affine": is_affine(cell),
-            "has_exact_products": problem.layer.has_exact_products,
+            "has_exact_products": problem.layer.has_exact_matmuls,
             "is_backward": self.is_backward,
             "is_training": self.is_training,
             "finds_dscalars": self.finds_dscalars,
@@ -208,7 +208,7 @@ class _Pass(Kernel):
         def stack(trees: Any, axis: int) -> Any:
             return jax.tree.map(lambda *arrays: jnp.stack(arrays, axis), *trees)
 
-        runs = [one_direction(*each) for each in enumerate(self.problem.is_reversed)]
+        runs = [one_direction(*direction) for direction in enumerate(self.problem.is_reversed)]
         states, steps = zip(*runs, strict=True)
         return stack(states, 1), stack(steps, 3)
 
@@ -220,11 +220,13 @@ class _Forward(_Pass):
         y = self._sequence_type(given.from_input, 1)
         sums = self._sequence_type(y, cell.sum_count if cell.stages else 0)
         totals = jax.ShapeDtypeStruct((*y.shape[:-1], cell.total_count), jnp.float32)
-        kept = Residuals(
-            sums, totals if cell.total_count else None, self._kept((y,) * cell.state_count)
+        residuals = Residuals(
+            sums,
+            totals if cell.total_count else None,
+            self._residual_states((y,) * cell.state_count),
         )
         results = _Results(
-            (y,) * cell.output_count, given.state, kept if self.is_training else None
+            (y,) * cell.output_count, given.state, residuals if self.is_training else None
         )
         return self._call(results, operands)
 
@@ -232,9 +234,9 @@ class _Forward(_Pass):
         from_input, matrices, flags, biases, state, scalars, constants = self._named(operands)
         fixed, sequences = (matrices, biases, constants, state), (flags, scalars, from_input)
         scan = functools.partial(scans.forward, is_training=self.is_training)
-        state, (outputs, kept) = self._scan(scan, fixed, sequences)
-        kept = kept._replace(states=self._kept(kept.states))
-        return jax.tree.leaves(_Results(outputs, state, kept if self.is_training else None))
+        state, (outputs, residuals) = self._scan(scan, fixed, sequences)
+        residuals = residuals._replace(states=self._residual_states(residuals.states))
+        return jax.tree.leaves(_Results(outputs, state, residuals if self.is_training else None))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -244,7 +246,7 @@ class _Backward(_Pass):
     def launch(self, *operands: jax.Array) -> Arrays:
         given, cell = self._named(operands), self.problem.cell
         planes = functools.partial(self._sequence_type, given.doutputs[0])
-        own = _only(cell.has_own_gradient, tuple(planes(len(each.sums)) for each in cell.products))
+        own = _only(cell.has_own_gradient, tuple(planes(len(stage.sums)) for stage in cell.matmuls))
         dscalars = planes(cell.scalar_count * self.finds_dscalars)
         steps = StepGradients(planes(cell.input_gates), own, dscalars)
         biases = cell.sum_count if cell.stages else 0
@@ -252,18 +254,18 @@ class _Backward(_Pass):
         return self._call(_BackwardResults(dbiases, given.dstate, given.constants, steps), operands)
 
     def reference(self, *operands: jax.Array) -> Arrays:
-        doutputs, matrices, flags, dstate, scalars, constants, kept = self._named(operands)
-        fixed, sequences = (matrices, constants, dstate), (flags, scalars, kept, doutputs)
+        doutputs, matrices, flags, dstate, scalars, constants, residuals = self._named(operands)
+        fixed, sequences = (matrices, constants, dstate), (flags, scalars, residuals, doutputs)
         (dstate, dconstants), steps = self._scan(scans.backward, fixed, sequences)
         steps = steps._replace(scalars=steps.scalars if self.finds_dscalars else None)
         dbiases = self._dbiases(steps, dstate[0].dtype) if self.problem.cell.stages else None
         return jax.tree.leaves(_BackwardResults(dbiases, dstate, dconstants, steps))
 
     def _dbiases(self, steps: StepGradients, dtype: Any) -> jax.Array:
-        """Zeros for a sum that is only kept, and so has no bias."""
+        """Sums the biases' gradients. A sum that is only a residual has no bias, and gets 0."""
         cell, dsums = self.problem.cell, dict[int, jax.Array]()
-        targets = range(cell.input_gates), *(each.sums for each in cell.products)
-        for sums, gradients in zip(targets, (steps.from_input, *steps.from_products), strict=True):
+        targets = range(cell.input_gates), *(stage.sums for stage in cell.matmuls)
+        for sums, gradients in zip(targets, (steps.from_input, *steps.from_matmuls), strict=True):
             if gradients is not None:
                 gates = jnp.split(gradients.sum(axis=1, dtype=dtype), len(sums), axis=-1)
                 dsums = dict(zip(sums, gates, strict=True)) | dsums
@@ -273,37 +275,39 @@ class _Backward(_Pass):
 
 @dataclasses.dataclass(frozen=True)
 class _Recurrence(_Forward, DifferentiableKernel):
-    """It keeps nothing unless it is differentiated."""
+    """A forward pass that saves no residuals unless it is differentiated."""
 
     is_training = False
 
     def forward(self, wanted: tuple[bool, ...], *operands: jax.Array) -> tuple[Arrays, Any]:
         given, cell = self._named(operands), self.problem.cell
-        outputs, state, kept = _Forward(self.problem).on_trees(given)
+        outputs, state, residuals = _Forward(self.problem).on_trees(given)
         if not cell.stages:
-            kept = kept._replace(sums=given.from_input)
+            residuals = residuals._replace(sums=given.from_input)
         if not any(self._named(wanted).matrices):
-            kept = kept._replace(states=_only(emit_cell(cell).reads_state, kept.states))
+            residuals = residuals._replace(
+                states=_only(emit_cell(cell).reads_state, residuals.states)
+            )
         fixed = given.matrices, given.flags, given.scalars, given.constants
-        return (*outputs, *state), (*fixed, kept)
+        return (*outputs, *state), (*fixed, residuals)
 
     def backward(self, wanted: tuple[bool, ...], residuals: Any, cotangents: Arrays) -> Gradients:
-        matrices, flags, scalars, constants, kept = residuals
+        matrices, flags, scalars, constants, of_steps = residuals
         problem, cell, moves = self.problem, self.problem.cell, self._named(wanted)
         count = cell.output_count
         doutputs, dfinal = tuple(cotangents[:count]), tuple(cotangents[count:])
-        read = kept._replace(states=_only(emit_cell(cell).reads_state, kept.states))
+        read = of_steps._replace(states=_only(emit_cell(cell).reads_state, of_steps.states))
         dbiases, dstate, dconstants, steps = _Backward(problem, bool(moves.scalars)).on_trees(
             _BackwardOperands(doutputs, matrices, flags, dfinal, scalars, constants, read)
         )
 
         def of_matrix(k: int, operand: jax.Array) -> jax.Array:
-            dgates = steps.from_input if steps.from_products[k] is None else steps.from_products[k]
+            dgates = steps.from_input if steps.from_matmuls[k] is None else steps.from_matmuls[k]
             gates, operand_units, result_units = problem.shapes[k]
             # Explicit sharding won't guess that a sum over the batch is to be replicated.
             sharding = jax.typeof(matrices[k]).sharding
             sizes = operand.shape[_BATCH], gates * result_units, operand_units
-            needs_digits = problem.layer.has_exact_products and is_narrow(*sizes)
+            needs_digits = problem.layer.has_exact_matmuls and is_narrow(*sizes)
             return jnp.einsum(
                 "mtbdg,mtbdh->mdgh",
                 resize_units(dgates, problem.hidden, result_units),
@@ -315,12 +319,12 @@ class _Recurrence(_Forward, DifferentiableKernel):
         dmatrices: list[Any] = [None] * len(matrices)
         if any(moves.matrices):
             at_each_step = None if constants is None else constants.swapaxes(1, 2)[:, None]
-            operands = cell.multiplied(scans.point_of(problem, kept, scalars, at_each_step))
-            dmatrices = [of_matrix(*each) for each in enumerate(operands)]
+            operands = cell.multiplied(scans.point_of(problem, of_steps, scalars, at_each_step))
+            dmatrices = [of_matrix(*pair) for pair in enumerate(operands)]
         dscalars = None
         if moves.scalars:
             shares = jnp.split(steps.scalars, cell.scalar_count, axis=-1)
-            dscalars = jnp.stack([each.sum(-1, dtype=scalars.dtype) for each in shares], axis=-1)
+            dscalars = jnp.stack([share.sum(-1, dtype=scalars.dtype) for share in shares], axis=-1)
         gradients = Operands(
             steps.from_input.astype(problem.input_dtype),
             _only(moves.matrices, tuple(dmatrices)),

@@ -19,8 +19,8 @@ class Runner(enum.Enum):
     FASTER = enum.auto()  # for each pass, once its sizes are known
 
 
-class ProductShape(NamedTuple):
-    """A product narrower than the layer takes and gives its first units. The rest it gives as 0."""
+class MatmulShape(NamedTuple):
+    """A matmul narrower than the layer takes and gives its first units. The rest it gives as 0."""
 
     gates: int
     operand_units: int
@@ -31,12 +31,12 @@ class Layer(NamedTuple):
     """All that decides whether a GPU holds a recurrence."""
 
     hidden: int
-    shapes: tuple[ProductShape, ...]
+    shapes: tuple[MatmulShape, ...]
     reductions: ReductionShape
-    has_exact_products: bool
+    has_exact_matmuls: bool
 
     @classmethod
-    def of(cls, cell: Cell, dtype: np.dtype, hidden: int, shapes: tuple[ProductShape, ...]) -> Self:
+    def of(cls, cell: Cell, dtype: np.dtype, hidden: int, shapes: tuple[MatmulShape, ...]) -> Self:
         is_exact = cell.is_exact and bool(shapes) and dtype == np.float32
         return cls(hidden, shapes, cell.reduction_shape, is_exact)
 
@@ -46,10 +46,10 @@ class Problem:
     """The static part of a recurrence."""
 
     cell: Cell
-    dtype: np.dtype  # of the products' operands, and of all that has a row for each step
+    dtype: np.dtype  # of the matmuls' operands, and of all that has a row for each step
     precision: ResolvedPrecision
     hidden: int
-    shapes: tuple[ProductShape, ...]
+    shapes: tuple[MatmulShape, ...]
     is_reversed: tuple[bool, ...]  # for each direction; of two, the second is
     has_skips: bool
     has_resets: bool
@@ -67,15 +67,18 @@ class Problem:
 
     @property
     def input_dtype(self) -> np.dtype:
-        """Of the input's product. A lone sum takes all the gradient, so it is rounded only once."""
-        is_lone = self.cell.sum_count == 1 and self.cell.products
+        """The dtype of the input's matmul.
+
+        A lone sum takes all the gradient, so it is rounded only once.
+        """
+        is_lone = self.cell.sum_count == 1 and self.cell.matmuls
         return accumulator_dtype(self.dtype) if is_lone else self.dtype
 
 
 class Residuals(NamedTuple):
     """What each step started from; zeros at a skipped one.
 
-    The sums are kept, and not their activations: one near 1 would lose its derivative in 16 bits.
+    These are sums, not their activations: one near 1 would lose its derivative in 16 bits.
     """
 
     sums: Any  # None if the cell has no stage, which leaves them as they were given
@@ -85,5 +88,5 @@ class Residuals(NamedTuple):
 
 class StepGradients(NamedTuple):
     from_input: Any
-    from_products: tuple[Any, ...]  # None for one that has the same as the input's
+    from_matmuls: tuple[Any, ...]  # None for one that has the same as the input's
     scalars: Any  # each unit's share, or None

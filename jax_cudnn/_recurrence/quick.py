@@ -40,7 +40,7 @@ def may_be_quick(cell: Cell) -> bool:
     multiplied = [
         given[0]
         for stage, given in zip(cell.stages, operands, strict=True)
-        if stage.kind == Kind.PRODUCT
+        if stage.kind == Kind.MATMUL
     ]
     return all(_stays_bounded(value, bounded) for value in multiplied) and all(
         value.error <= _Error.SQUASHED for value in (*multiplied, *state, *outputs)
@@ -48,7 +48,7 @@ def may_be_quick(cell: Cell) -> bool:
 
 
 class _Error(enum.IntEnum):
-    """What has become of the products' errors in a value."""
+    """What has become of the matmuls' errors in a value."""
 
     NONE = enum.auto()
     SQUASHED = enum.auto()
@@ -76,7 +76,7 @@ _STEADY = _COPIES | {"add", "sub", "neg", "mul", "square", "abs", "max", "min", 
 
 
 def _error_after(kind: Kind, error: _Error) -> _Error:
-    if kind == Kind.PRODUCT:
+    if kind == Kind.MATMUL:
         return _Error.ABSOLUTE
     return _Error.POOLED if error in _OF_EACH_UNIT and kind != Kind.KEEP else error
 

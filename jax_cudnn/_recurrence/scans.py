@@ -1,7 +1,7 @@
-"""The two passes of the kernels as scans, which keep and read the same arrays.
+"""The two passes of the kernels as scans, which write and read the same residuals.
 
 Unlike JAX's own derivative of a scan, the backward one leaves the matrices' gradients to one large
-product after it. Each function takes one direction of one member: sequences are
+matmul after it. Each function takes one direction of one member: sequences are
 `[time, batch, features]`, and `flags` is `[time, batch]` or None.
 """
 
@@ -15,23 +15,23 @@ import jax.numpy as jnp
 from jax_cudnn._arguments import accumulator_dtype
 from jax_cudnn._dispatch import scan_unroll
 from jax_cudnn._jax import jaxprs
-from jax_cudnn._precision import product
+from jax_cudnn._precision import matmul
 from jax_cudnn._recurrence.cell import Arrays, Kind, Point, Stepped, spread
 from jax_cudnn._recurrence.problem import RESET, SKIP, Problem, Residuals, StepGradients
 from jax_cudnn._shapes import resize_units
 
 
 def forward(problem: Problem, reverse: bool, fixed: Any, sequences: Any, is_training: bool) -> Any:
-    """From `(matrices, biases, constants, state)` and `(flags, scalars, from_input)`.
+    """Scans `(flags, scalars, from_input)`, given `(matrices, biases, constants, state)`.
 
-    Returns the state, and `(outputs, kept)`.
+    Returns the state, and `(outputs, residuals)`.
     """
     cell, (matrices, biases, constants, state) = problem.cell, fixed
     wide = accumulator_dtype(problem.dtype)
 
     def multiply(k: int, operand: jax.Array) -> jax.Array:
         _, operand_units, result_units = problem.shapes[k]
-        return _product(problem, operand, matrices[k], operand_units, result_units)
+        return _matmul(problem, operand, matrices[k], operand_units, result_units)
 
     def run(*operands: Any) -> Any:
         row = None if biases is None else biases[None]
@@ -49,7 +49,7 @@ def forward(problem: Problem, reverse: bool, fixed: Any, sequences: Any, is_trai
         point = Point((), old, _per_unit(scalars, old[0]), _planes(problem, constants))
         sums, new, outputs = run(from_input.astype(wide), point)
         of_units = jnp.concatenate(sums[: cell.sum_count], -1) if cell.stages else None
-        totals = _joined(each[:, :1] for each in sums[cell.sum_count :])
+        totals = _joined(total[:, :1] for total in sums[cell.sum_count :])
         outputs, of_units, old = _recorded(problem, flags, (outputs, of_units, old))
         return _if_skipped(problem, flags, state, new), (outputs, Residuals(of_units, totals, old))
 
@@ -57,7 +57,7 @@ def forward(problem: Problem, reverse: bool, fixed: Any, sequences: Any, is_trai
 
 
 def backward(problem: Problem, reverse: bool, fixed: Any, sequences: Any) -> Any:
-    """From `(matrices, constants, dstate)` and `(flags, scalars, kept, doutputs)`.
+    """Scans `(flags, scalars, residuals, doutputs)`, given `(matrices, constants, dstate)`.
 
     Returns `(dstate, dconstants)`, and the `StepGradients`.
     """
@@ -65,32 +65,32 @@ def backward(problem: Problem, reverse: bool, fixed: Any, sequences: Any) -> Any
 
     def multiply(k: int, dgates: jax.Array) -> jax.Array:
         _, operand_units, result_units = problem.shapes[k]
-        return _product(problem, dgates, matrices[k].T, result_units, operand_units)
+        return _matmul(problem, dgates, matrices[k].T, result_units, operand_units)
 
     def step(carry: Any, now: Any) -> tuple[Any, StepGradients]:
-        (dstate, dconstants), (flags, scalars, kept, doutputs) = carry, now
-        stepped, pullback = jax.vjp(cell.stepped, point_of(problem, kept, scalars, constants))
+        (dstate, dconstants), (flags, scalars, residuals, doutputs) = carry, now
+        stepped, pullback = jax.vjp(cell.stepped, point_of(problem, residuals, scalars, constants))
         doperands = list(jax.tree.map(jnp.zeros_like, stepped.operands))
-        doutputs = tuple(each.astype(dstate[0].dtype) for each in doutputs)
+        doutputs = tuple(doutput.astype(dstate[0].dtype) for doutput in doutputs)
 
         def gradients() -> Point:
-            """A stage's sums have theirs once the operands of all later stages do."""
+            """Pulls back what is known. A stage's sums are done once later stages' operands are."""
             return pullback(Stepped(tuple(doperands), dstate, doutputs))[0]
 
-        products = reversed(range(len(cell.products)))
+        matmuls = reversed(range(len(cell.matmuls)))
         for s, stage in reversed(list(enumerate(cell.stages))):
             dsums = gradients().sums
             dresults = [dsums[n] for n in stage.sums]
-            if stage.kind == Kind.PRODUCT:
-                doperands[s] = (multiply(next(products), _joined(dresults)),)
+            if stage.kind == Kind.MATMUL:
+                doperands[s] = (multiply(next(matmuls), _joined(dresults)),)
             elif stage.kind != Kind.MAX:
                 doperands[s] = tuple(spread(stage, dresults))
         dsums, dold, dscalars, more = gradients()
         if problem.has_resets:
             dold = _select(flags == RESET, (0.0,) * len(dold), dold)
         own = tuple(
-            _joined(dsums[n] for n in each.sums) if is_own else None
-            for each, is_own in zip(cell.products, cell.has_own_gradient, strict=True)
+            _joined(dsums[n] for n in stage.sums) if is_own else None
+            for stage, is_own in zip(cell.matmuls, cell.has_own_gradient, strict=True)
         )
         steps = StepGradients(_joined(dsums[: cell.input_gates]), own, _joined(dscalars))
         dconstants = jax.tree.map(jnp.add, dconstants, _joined(more))
@@ -102,15 +102,17 @@ def backward(problem: Problem, reverse: bool, fixed: Any, sequences: Any) -> Any
     )
 
 
-def point_of(problem: Problem, kept: Residuals, scalars: Any, constants: Any) -> Point:
-    """At one step or all, with zeros for a state that wasn't kept."""
-    kept = jax.tree.map(lambda array: array.astype(accumulator_dtype(problem.dtype)), kept)
-    sums = _planes(problem, kept.sums)
+def point_of(problem: Problem, residuals: Residuals, scalars: Any, constants: Any) -> Point:
+    """Rebuilds the point at one step or all, with zeros for a state that is no residual."""
+    residuals = jax.tree.map(
+        lambda array: array.astype(accumulator_dtype(problem.dtype)), residuals
+    )
+    sums = _planes(problem, residuals.sums)
     return Point(
-        sums + _per_unit(kept.totals, sums[0]),
-        tuple(jnp.zeros_like(sums[0]) if each is None else each for each in kept.states),
+        sums + _per_unit(residuals.totals, sums[0]),
+        tuple(jnp.zeros_like(sums[0]) if state is None else state for state in residuals.states),
         _per_unit(scalars, sums[0]),
-        tuple(_like(each, sums[0]) for each in _planes(problem, constants)),
+        tuple(_like(constant, sums[0]) for constant in _planes(problem, constants)),
     )
 
 
@@ -120,7 +122,7 @@ def _planes(problem: Problem, array: jax.Array | None) -> Arrays:
 
 def _per_unit(values: jax.Array | None, plane: jax.Array) -> Arrays:
     columns = () if values is None else jnp.split(values, values.shape[-1], -1)
-    return tuple(_like(each, plane) for each in columns)
+    return tuple(_like(column, plane) for column in columns)
 
 
 def _like(array: jax.Array, plane: jax.Array) -> jax.Array:
@@ -132,12 +134,10 @@ def _joined(planes: Iterable[jax.Array]) -> Any:
     return jnp.concatenate(planes, axis=-1) if planes else None
 
 
-def _product(
-    problem: Problem, x: jax.Array, matrix: jax.Array, takes: int, gives: int
-) -> jax.Array:
-    """Of each plane's first `takes` units, to each plane's first `gives`."""
+def _matmul(problem: Problem, x: jax.Array, matrix: jax.Array, takes: int, gives: int) -> jax.Array:
+    """Multiplies each plane's first `takes` units, to give each plane's first `gives`."""
     x = resize_units(x, problem.hidden, takes)
-    return resize_units(product(x, matrix, problem.dtype, problem.precision), gives, problem.hidden)
+    return resize_units(matmul(x, matrix, problem.dtype, problem.precision), gives, problem.hidden)
 
 
 def _select(condition: jax.Array, if_true: Any, if_false: Any) -> Any:

@@ -230,7 +230,7 @@ def _run(
     keys = () if key is None else jax.random.split(key, sizes.num_layers - 1)
     shape = (steps, *batch_shape, sizes.output_features)
     dropout_masks = [
-        jax.random.uniform(each, shape, jnp.float32) >= problem.dropout for each in keys
+        jax.random.uniform(layer_key, shape, jnp.float32) >= problem.dropout for layer_key in keys
     ]
     x_axis = int(time_major)
     return per_shard(

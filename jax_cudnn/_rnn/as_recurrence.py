@@ -1,4 +1,4 @@
-"""States a layer as a recurrence, with the input's product before it left to XLA.
+"""States a layer as a recurrence, with the input's matmul before it left to XLA.
 
 The axes are t steps, b sequences, d directions, i inputs, and g the units of all gates.
 """
@@ -12,10 +12,10 @@ from jax.custom_derivatives import SymbolicZero
 
 from jax_cudnn import _recurrence
 from jax_cudnn._arguments import accumulator_dtype
-from jax_cudnn._recurrence import RESET, SKIP, Cell, Operands, ProductShape, Runner
+from jax_cudnn._recurrence import RESET, SKIP, Cell, MatmulShape, Operands, Runner
 from jax_cudnn._recurrence.cell import added
 from jax_cudnn._rnn import xla
-from jax_cudnn._rnn.cells import by_product
+from jax_cudnn._rnn.cells import by_matmul
 from jax_cudnn._rnn.problem import Inputs, Outputs, Problem
 from jax_cudnn._rnn.weights import (
     BIASES,
@@ -28,12 +28,12 @@ from jax_cudnn._shapes import resize_units
 _NARROW_GATE_UNITS = 64
 _INPUT_ALIGNMENT = 16
 # From [t, b, i] and [d, g, i] to [t, b, d, g].
-_product = functools.partial(jax.lax.dot_general, dimension_numbers=(((2,), (2,)), ((), ())))
+_matmul = functools.partial(jax.lax.dot_general, dimension_numbers=(((2,), (2,)), ((), ())))
 
 
-def product_shapes(cell: Cell, sizes: Architecture) -> tuple[ProductShape, ...]:
+def matmul_shapes(cell: Cell, sizes: Architecture) -> tuple[MatmulShape, ...]:
     widths = (sizes.out_size, sizes.hidden_size), (sizes.hidden_size, sizes.out_size)
-    return tuple(ProductShape(len(each.sums), *widths[k]) for k, each in enumerate(cell.products))
+    return tuple(MatmulShape(len(stage.sums), *widths[k]) for k, stage in enumerate(cell.matmuls))
 
 
 def run_layer(runner: Runner, problem: Problem, layer: Layer, inputs: Inputs) -> Outputs:
@@ -44,7 +44,7 @@ def run_layer(runner: Runner, problem: Problem, layer: Layer, inputs: Inputs) ->
         dtype=problem.dtype,
         precision=problem.precision,
         hidden=hidden,
-        shapes=product_shapes(problem.cell, sizes),
+        shapes=matmul_shapes(problem.cell, sizes),
         is_reversed=tuple(direction == "reverse" for direction in layer),
         has_skips=inputs.valid is not None,
         has_resets=inputs.resets is not None,
@@ -56,27 +56,29 @@ def run_layer(runner: Runner, problem: Problem, layer: Layer, inputs: Inputs) ->
     def stacked(name: str) -> jax.Array:
         dtype = wide if name in BIASES else problem.dtype
         absent = jnp.zeros(shapes[name], dtype)
-        return jnp.stack([each.get(name, absent).astype(dtype) for each in layer.values()])
+        return jnp.stack(
+            [parameters.get(name, absent).astype(dtype) for parameters in layer.values()]
+        )
 
     cell, (input_bias, state_bias) = problem.cell, map(stacked, BIASES)
     sums = added([None] * cell.sum_count, range(cell.input_gates), input_bias)
-    for stage, bias in zip(cell.products, by_product(cell, state_bias, axis=1), strict=True):
+    for stage, bias in zip(cell.matmuls, by_matmul(cell, state_bias, axis=1), strict=True):
         sums = sums if bias is None else added(sums, stage.sums, bias)
     biases = jnp.concatenate([jnp.zeros_like(sums[0]) if a is None else a for a in sums], axis=-1)
-    has_biases = any(name in each for each in layer.values() for name in BIASES)
+    has_biases = any(name in parameters for parameters in layer.values() for name in BIASES)
     if recurrence.input_dtype == wide or not has_biases:
         from_input = _from_input(recurrence, inputs.x, stacked("w_ih"), None)
     else:
-        from_input, biases = _product_after_biases(recurrence, inputs.x, stacked("w_ih"), biases)
+        from_input, biases = _matmul_after_biases(recurrence, inputs.x, stacked("w_ih"), biases)
     flags = [_flags(inputs, direction) for direction in layer] if recurrence.has_flags else None
     projection = stacked("w_hr") if "w_hr" in shapes else None
     operands = Operands(
         from_input=from_input,
-        matrices=tuple(by_product(cell, stacked("w_hh"), projection, axis=1)),
+        matrices=tuple(by_matmul(cell, stacked("w_hh"), projection, axis=1)),
         flags=flags and jnp.stack(flags, axis=-1),
         biases=biases,
         state=tuple(
-            resize_units(each.astype(wide), each.shape[-1], hidden) for each in inputs.state
+            resize_units(array.astype(wide), array.shape[-1], hidden) for array in inputs.state
         ),
     )
     results = _recurrence.run(recurrence, jax.tree.map(lambda array: array[None], operands))
@@ -85,15 +87,15 @@ def run_layer(runner: Runner, problem: Problem, layer: Layer, inputs: Inputs) ->
     return Outputs(jax.lax.collapse(y[..., : sizes.out_size], 2), state)
 
 
-def _product_after_biases(
+def _matmul_after_biases(
     problem: _recurrence.Problem, x: jax.Array, w: jax.Array, biases: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Moves the biases into the product, before it is rounded, since the two may cancel.
+    """Moves the biases into the matmul, before it is rounded, since the two may cancel.
 
     What is left of them still takes their gradient, which the backward pass sums for nothing.
     """
     gate_units, narrow = w.shape[1], jnp.finfo(w.dtype)
-    # Not a cast, which XLA may skip. The two parts would then not add up.
+    # This is not a cast, which XLA may skip. The two parts would then not add up.
     moved = jax.lax.reduce_precision(
         jax.lax.stop_gradient(biases[:, :gate_units]), narrow.nexp, narrow.nmant
     )
@@ -108,25 +110,25 @@ def _from_input(
 ) -> jax.Array:
     """`x @ w.T + constant`, rounded once. Its derivatives need no such care."""
     if constant is not None:
-        # As the weight of an input that is always 1. XLA would add it in a pass of its own.
+        # It becomes the weight of an input that is always 1. XLA would add it in a pass of its own.
         padding = 1 + -(x.shape[-1] + 1) % _INPUT_ALIGNMENT
         column = jnp.pad(constant[..., None], ((0, 0), (0, 0), (0, padding - 1)))
         x = jnp.pad(x, ((0, 0), (0, 0), (0, padding)), constant_values=1)
         w = jnp.concatenate([w, column], axis=-1)
-    # With so few results a product is bound by memory, so all of float32's digits are free.
+    # With so few results a matmul is bound by memory, so all of float32's digits are free.
     is_narrow = x.dtype == jnp.float32 and w.shape[1] <= _NARROW_GATE_UNITS
     is_exact = is_narrow and problem.runner != Runner.SCANS
     precision = jax.lax.Precision.HIGHEST if is_exact else problem.precision
-    return _product(x, w, precision=precision, preferred_element_type=problem.input_dtype)
+    return _matmul(x, w, precision=precision, preferred_element_type=problem.input_dtype)
 
 
 @functools.partial(_from_input.defjvp, symbolic_zeros=True)
 def _from_input_jvp(problem: _recurrence.Problem, primals: Any, tangents: Any) -> Any:
     (x, w, _), (dx, dw, _), result = primals, tangents, _from_input(problem, *primals)
     terms = [
-        _product(*pair, precision=problem.precision)
+        _matmul(*pair, precision=problem.precision)
         for pair in ((dx, w), (x, dw))
-        if not any(isinstance(each, SymbolicZero) for each in pair)
+        if not any(isinstance(operand, SymbolicZero) for operand in pair)
     ]
     return result, functools.reduce(jnp.add, terms or [jnp.zeros_like(result)]).astype(result.dtype)
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.nn import sigmoid
 
-from jax_cudnn._recurrence.cell import Arrays, Cell, Exchange, Point, Stage, product
+from jax_cudnn._recurrence.cell import Arrays, Cell, Exchange, Point, Stage, matmul
 
 Bounds = tuple[float, float] | None
 RESETS_FIRST = "gru that resets first"
@@ -17,7 +17,7 @@ RESETS_FIRST = "gru that resets first"
 def clip(c: jax.Array, bounds: Bounds, clips_nan: bool) -> jax.Array:
     if bounds is None:
         return c
-    # Not `jnp.clip`, which halves the gradient of a value that lies on a bound.
+    # This avoids `jnp.clip`, which halves the gradient of a value that lies on a bound.
     low, high = bounds
     c = jnp.where(c >= low, c, low) if clips_nan else jnp.where(c < low, low, c)
     return jnp.where(c > high, high, c)
@@ -34,7 +34,7 @@ def lstm(bounds: Bounds = None, clips_nan: bool = False, is_projected: bool = Fa
             h = exchange(h)[4]
         return (h, c), (h,)
 
-    stages = (product(0, 1, 2, 3), product(4))[: 1 + is_projected]
+    stages = (matmul(0, 1, 2, 3), matmul(4))[: 1 + is_projected]
     after_reset = 0.0, min(max(0.0, bounds[0]), bounds[1]) if bounds else 0.0
     return Cell("projected lstm" if is_projected else "lstm", step, 4, stages, after_reset)
 
@@ -63,18 +63,16 @@ def _gru_that_resets_first(h: jax.Array, exchange: Exchange) -> jax.Array:
 WITH_ONE_STATE = dict(
     [
         # The reset gate scales only the state's share of the last gate, which gets its own sum.
-        _with_one_state("gru", _gru, 3, product(0, 1, 3)),
-        _with_one_state(RESETS_FIRST, _gru_that_resets_first, 3, product(0, 1), product(2)),
-        _with_one_state("tanh", lambda h, exchange: jnp.tanh(*exchange(h)), 1, product(0)),
-        _with_one_state("relu", lambda h, exchange: jax.nn.relu(*exchange(h)), 1, product(0)),
+        _with_one_state("gru", _gru, 3, matmul(0, 1, 3)),
+        _with_one_state(RESETS_FIRST, _gru_that_resets_first, 3, matmul(0, 1), matmul(2)),
+        _with_one_state("tanh", lambda h, exchange: jnp.tanh(*exchange(h)), 1, matmul(0)),
+        _with_one_state("relu", lambda h, exchange: jax.nn.relu(*exchange(h)), 1, matmul(0)),
     ]
 )
 
 
-def by_product(
-    cell: Cell, recurrent: jax.Array, projection: Any = None, axis: int = 0
-) -> list[Any]:
+def by_matmul(cell: Cell, recurrent: jax.Array, projection: Any = None, axis: int = 0) -> list[Any]:
     """Shares out a direction's recurrent matrix or bias, whose gates lie along `axis`."""
     if cell.name != RESETS_FIRST:
-        return [recurrent, projection][: len(cell.products)]
+        return [recurrent, projection][: len(cell.matmuls)]
     return jnp.split(recurrent, [recurrent.shape[axis] // 3 * 2], axis)

@@ -19,14 +19,14 @@ def layer_of(problem: Problem) -> _recurrence.Layer:
 
 def _aligned_layer(problem: Problem, alignment: int) -> _recurrence.Layer:
     sizes = widened(problem.architecture, alignment)
-    shapes = as_recurrence.product_shapes(problem.cell, sizes)
+    shapes = as_recurrence.matmul_shapes(problem.cell, sizes)
     return _recurrence.Layer.of(problem.cell, problem.dtype, sizes.hidden_size, shapes)
 
 
 def _alignment(problem: Problem) -> int:
     if problem.architecture.hidden_size <= 512:
         return device.UNIT_ALIGNMENT
-    # The products around a wide layer are slow unless their rows are a multiple of 16 bytes. Near
+    # The matmuls around a wide layer are slow unless their rows are a multiple of 16 bytes. Near
     # a chip's limit, only blocks that share out the weights evenly can hold them.
     fits = _extension.why_unavailable() is None and device.tilings(_aligned_layer(problem, 8))
     return 8 if fits else device.EVEN_UNITS

@@ -36,7 +36,7 @@ INITIALIZER_OF = {"w_ih": 0, "w_hh": 1, "w_hr": 1, "b_ih": 2, "b_hh": 2}
 def checked_initializer(
     name: str, initializer: Any, unbox: Callable[[Any], Any] = lambda drawn: drawn
 ) -> Any:
-    """The initializer, or None, made to say what is wrong with it by the argument's name."""
+    """Wraps an initializer, if any, so that its errors give the argument's name."""
     expected = (
         f"{name} must be an initializer, from (key, shape, dtype) to an array of that shape, such "
         "as jax.nn.initializers.orthogonal() with its brackets"
@@ -58,7 +58,7 @@ def checked_initializer(
 
 
 class _BadInitializer(TypeError, ValueError):
-    """It is both, so that it is still caught wherever the initializer's own error would be."""
+    """It has both types, so it is still caught wherever the initializer's own error would be."""
 
 
 def init_weights(
@@ -90,8 +90,8 @@ def init_weights(
         bias: Whether to include `b_ih` and `b_hh`.
         forget_bias: What the two biases of an LSTM's forget gate sum to.
         input_init: From `jax.nn.initializers`, applied per gate to an `[in, hidden]` matrix.
-        recurrent_init: Likewise, for `w_hh` and `w_hr`.
-        bias_init: Likewise, for each bias.
+        recurrent_init: The same as `input_init`, for `w_hh` and `w_hr`.
+        bias_init: The same as `input_init`, for each bias.
         dtype: The dtype of every array.
 
     Returns:
@@ -106,7 +106,7 @@ def init_weights(
             raise ValueError(f"forget_bias needs an LSTM with biases, got {cell=} and {bias=}")
         as_real_array("forget_bias", forget_bias)
     given = {"input_init": input_init, "recurrent_init": recurrent_init, "bias_init": bias_init}
-    initializers = [checked_initializer(*each) for each in given.items()]
+    initializers = [checked_initializer(*item) for item in given.items()]
 
     def uniform(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
         return jax.random.uniform(key, shape, dtype, -(hidden_size**-0.5), hidden_size**-0.5)
@@ -117,7 +117,9 @@ def init_weights(
         gate_shape = (*shape[1:], shape[0] // gates)
         # Some initializers, such as `orthogonal`, have no 16-bit form.
         wide = accumulator_dtype(dtype)
-        blocks = [initializer(each, gate_shape, wide).T for each in jax.random.split(key, gates)]
+        blocks = [
+            initializer(gate_key, gate_shape, wide).T for gate_key in jax.random.split(key, gates)
+        ]
         if forget_bias is not None and name in BIASES:
             blocks[1] = jnp.full_like(blocks[1], forget_bias if name == "b_ih" else 0)
         return jnp.concatenate(blocks).astype(dtype)

@@ -70,7 +70,7 @@ def layer_by_layer(
     """Runs a stack one layer at a time, with dropout between the layers."""
     x, finals = inputs.x, []
     for n, layer in enumerate(layers):
-        state = tuple(each[n * len(layer) : (n + 1) * len(layer)] for each in inputs.state)
+        state = tuple(array[n * len(layer) : (n + 1) * len(layer)] for array in inputs.state)
         x, final = run_layer(problem, layer, inputs._replace(x=x, state=state, dropout_masks=()))
         finals.append(final)
         if n < len(inputs.dropout_masks):

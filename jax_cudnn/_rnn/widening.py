@@ -42,8 +42,8 @@ def run_widened(
 
     wide = [
         {
-            direction: {name: widen(n, name, array) for name, array in each.items()}
-            for direction, each in layer.items()
+            direction: {name: widen(n, name, array) for name, array in parameters.items()}
+            for direction, parameters in layer.items()
         }
         for n, layer in enumerate(layers)
     ]
@@ -67,6 +67,9 @@ def _copied(array: jax.Array, old: int, new: int, axis: int = -1) -> jax.Array:
 
 
 def _shared_out(matrix: jax.Array, old: int, new: int) -> jax.Array:
-    """Its columns for `_copied` units. A half is exact, and only the tiniest layers have thirds."""
+    """Shares a matrix's columns out among `_copied` units.
+
+    A half is exact, and only the tiniest layers have thirds.
+    """
     counts = np.resize(np.bincount(np.arange(new) % old), (1, matrix.shape[1]))
     return _copied(matrix / counts.astype(matrix.dtype), old, new)

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 from jax_cudnn._arguments import accumulator_dtype
 from jax_cudnn._dispatch import scan_unroll
-from jax_cudnn._precision import product
+from jax_cudnn._precision import matmul
 from jax_cudnn._recurrence import Point
-from jax_cudnn._rnn.cells import by_product
+from jax_cudnn._rnn.cells import by_matmul
 from jax_cudnn._rnn.problem import (
     Inputs,
     Outputs,
@@ -60,18 +60,18 @@ def _scan(problem: Problem, parameters: Parameters, inputs: Inputs, reverse: boo
     from_inputs = _affine(problem, inputs.x, parameters["w_ih"], parameters.get("b_ih"))
     state, y = jax.lax.scan(
         step,
-        tuple(each[0].astype(wide) for each in inputs.state),
+        tuple(array[0].astype(wide) for array in inputs.state),
         (from_inputs, inputs.valid, resets),
         reverse=reverse,
         unroll=scan_unroll(inputs.x.shape[0]),
     )
-    return Outputs(y, tuple(each[None] for each in state))
+    return Outputs(y, tuple(array[None] for array in state))
 
 
 def _cell(problem: Problem, parameters: Parameters, from_input: jax.Array, state: State) -> State:
     cell, bias = problem.cell, parameters.get("b_hh")
-    matrices = by_product(cell, parameters["w_hh"], parameters.get("w_hr"))
-    biases = [None] * len(matrices) if bias is None else by_product(cell, bias)
+    matrices = by_matmul(cell, parameters["w_hh"], parameters.get("w_hr"))
+    biases = [None] * len(matrices) if bias is None else by_matmul(cell, bias)
 
     def multiply(k: int, operand: jax.Array) -> jax.Array:
         return _affine(problem, operand, matrices[k], biases[k])
@@ -80,7 +80,7 @@ def _cell(problem: Problem, parameters: Parameters, from_input: jax.Array, state
 
 
 def _affine(problem: Problem, x: jax.Array, matrix: jax.Array, bias: jax.Array | None) -> jax.Array:
-    result = product(x, matrix, problem.dtype, problem.precision)
+    result = matmul(x, matrix, problem.dtype, problem.precision)
     return result if bias is None else result + jnp.broadcast_to(bias, result.shape)
 
 

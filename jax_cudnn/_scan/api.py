@@ -37,8 +37,8 @@ def scan(
 
     Args:
         f, init, xs, length, reverse: As in `jax.lax.scan`.
-        unroll, _split_transpose: Likewise. The kernels ignore them, but an unrolled loop gains
-            less, and so may be left to XLA.
+        unroll, _split_transpose: As in `jax.lax.scan`. The kernels ignore them, but an unrolled
+            loop gains less, and so may be left to XLA.
         implementation: `"fused"`; `"xla"`, which is `jax.lax.scan`; or None, which takes the
             kernels where `f` is a cell and they are faster. `jax_cudnn.explain` says which.
         tuning: With `"fused"`, its `algorithm` may name a tiling.

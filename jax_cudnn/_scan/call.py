@@ -59,7 +59,7 @@ class Call:
         return Call(members, types, self.has_x64, copies, (*self.maps, vmap))
 
     def forward(self, schedule: Schedule | None) -> ClosedJaxpr:
-        """With no schedule, the loops run as written."""
+        """Traces the forward pass. With no schedule, the loops run as written."""
         if schedule not in self._programs:
             function = self.fused(self.members.plan(), schedule) if schedule else self.as_written
             self._programs[schedule] = jax.make_jaxpr(lambda *a: function(*a))(*self.types)
@@ -95,7 +95,7 @@ class Call:
 
 
 def with_all_results(function: Function, moves: Flags, operands: Arrays, wanted: Flags) -> Any:
-    """From the operands that move to the wanted results, and to all results as auxiliary data."""
+    """Makes a function of the moving operands that returns `(wanted results, all results)`."""
 
     def restricted(*moving: jax.Array) -> tuple[Arrays, Arrays]:
         results = hold_others(function, moves, operands)(*moving)

@@ -24,7 +24,7 @@ def run(
     problem_of: Callable[[Recurrence], Problem],
     *operands: jax.Array,
 ) -> list[jax.Array]:
-    """The results of the scan's equation."""
+    """Runs the loop, and returns the results of the scan's equation."""
     body, (constants, final, inputs) = loop.body, scan.split_operands(operands)
     final = body.source.packing.unpack(final)
     given = zip(
@@ -95,7 +95,7 @@ class _Values:
 
 
 def _run_without_kernels(cycle: Cycle, values: _Values, initial: list[Any]) -> list[jax.Array]:
-    """The final carries, and then the old ones at each step."""
+    """Runs a cycle in XLA. Returns the final carries, and then the old ones at each step."""
     reverse = values.scan.reverse
     if cycle.is_delay:
         new = values.at_each_step(cycle.new[0])
@@ -111,7 +111,7 @@ def _run_without_kernels(cycle: Cycle, values: _Values, initial: list[Any]) -> l
 
 
 def _scan_alone(cycle: Cycle, values: _Values, initial: list[Any]) -> list[jax.Array]:
-    """For keys and integers, which take a loop of their own."""
+    """Runs a cycle of keys or integers as a loop of its own."""
     own = set(cycle.values)
     read = [v for v in dict.fromkeys(v for n in cycle.nodes for v in n.invars) if v not in own]
     fixed = {v: values.get(v) for v in read if not v.per_step}

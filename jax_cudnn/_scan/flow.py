@@ -14,18 +14,18 @@ from jax_cudnn._scan.ir.body import Body, Cycle, Node, Value
 from jax_cudnn._scan.ir.region import Flow
 from jax_cudnn._transforms.derivatives import hold_others, only
 
-# Their slopes are finite whatever their operands hold, so they turn a 0 into a 0.
+# These have finite slopes whatever their operands hold, so they turn a 0 into a 0.
 _HARMLESS = axes.MOVEMENTS | {"add", "sub", "neg", "max", "min", "select_n", "convert_element_type"}
 
 
 def with_tangents(body: Body, operands: Sequence[bool]) -> set[Value]:
-    """The values that have one, if these operands do."""
+    """The values that have a tangent, if these operands do."""
     seeds = itertools.compress((*body.constants, *body.old, *body.inputs), operands)
     return _closure(seeds, [*_edges(body.nodes), *zip(body.new, body.old, strict=True)])
 
 
 def with_gradients(body: Body, results: Iterable[Value]) -> set[Value]:
-    """The values that get one, if these do."""
+    """The values that get a gradient, if these results do."""
     edges = [*_edges(body.nodes), *zip(body.new, body.old, strict=True)]
     return _closure(results, [(to, source) for source, to in reversed(edges)])
 
@@ -57,7 +57,7 @@ def _is_harmless(node: Node) -> bool:
 
 
 def _edges(nodes: Iterable[Node]) -> Iterator[tuple[Value, Value]]:
-    """From each operand to each result that has a slope in it."""
+    """Yields an edge from each operand to each result that has a slope in it."""
     for node in nodes:
         if node.name not in FLAT:
             operands, results = _floats(node.invars), _floats(node.outvars)

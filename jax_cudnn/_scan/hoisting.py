@@ -57,7 +57,7 @@ def check_runs_once(node: Node) -> None:
 
 
 def runs_step_by_step(node: Node, copies: int) -> bool:
-    """Whether `vmap` over time could change what it means, or the digits of its products."""
+    """Whether `vmap` over time could change what it means, or the digits of its matmuls."""
     equation = node.equation
     has_fixed_branch = node.name == "cond" and not node.invars[0].per_step
     inner = list(_held_equations(equation))
@@ -71,7 +71,7 @@ def may_be_mapped(node: Node) -> bool:
 
 
 def with_all_digits(equation: JaxprEqn, side: int | None, copies: int) -> JaxprEqn:
-    """Sets its narrow products to `"highest"`, which XLA gives one step's but not all steps'."""
+    """Sets its narrow matmuls to `"highest"`, which XLA gives one step's but not all steps'."""
     if needs_all_digits(equation, side, copies):
         return equation.replace(params=equation.params | {"precision": (Precision.HIGHEST,) * 2})
 
@@ -84,7 +84,7 @@ def with_all_digits(equation: JaxprEqn, side: int | None, copies: int) -> JaxprE
 
 
 def needs_all_digits(equation: JaxprEqn, side: int | None, copies: int) -> bool:
-    """Whether it is a product that allows TF32, but is too narrow for XLA to use that.
+    """Whether it is a matmul that allows TF32, but is too narrow for XLA to use that.
 
     An outer `vmap` makes `copies` of the operand on `side`, if that is known.
     """
@@ -110,7 +110,7 @@ def _names_in(equation: JaxprEqn) -> set[str]:
 
 
 def _held_equations(equation: JaxprEqn) -> Iterator[JaxprEqn]:
-    """Those of the programs that it holds, and of their custom derivatives."""
+    """Yields the equations of the programs that it holds, and of their custom derivatives."""
     inner = list(jaxprs.inner_equations(equation))
     yield from inner
     for call in filter(jaxprs.has_own_rule, (equation, *inner)):

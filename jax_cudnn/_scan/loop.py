@@ -36,12 +36,12 @@ class Loop:
 
     @property
     def cycles(self) -> list[Cycle]:
-        """Those that run in kernels."""
+        """The cycles that run in kernels."""
         return [recurrence.region.cycle for recurrence in self.recurrences.values()]
 
     @functools.cached_property
     def policies(self) -> set[Any]:
-        """That of each `jax.checkpoint` in the step. None is the one that saves nothing."""
+        """The policy of each `jax.checkpoint` in the step. None is the one that saves nothing."""
         per_step = (node for node in self.body.nodes if node.outvars[0].per_step)
         calls = (call for node in per_step for call in node.calls)
         return {jaxprs.policy_of(call) for call in calls if jaxprs.name_of(call) == "remat2"}

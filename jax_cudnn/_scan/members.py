@@ -28,10 +28,10 @@ Plan = tuple[tuple[tuple[int, ...], Variant | None], ...]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Members:
-    """Operands, results and their flags are those of each equation in turn.
+    """Scans that share a launch. Operands, results and flags are each equation's in turn.
 
     Attributes:
-        loop: The first one's compiled body.
+        loop: The first scan's compiled body.
         wrap: Goes around the work that leaves the loops, which may hold loops of its own.
     """
 
@@ -43,7 +43,7 @@ class Members:
 
     @property
     def scan(self) -> jaxprs.Scan:
-        """The first one. The others differ from it only in their direction."""
+        """The first scan. The others differ from it only in their direction."""
         return jaxprs.scan_of(self.equations[0])
 
     def as_written(self, *operands: jax.Array) -> list[jax.Array]:
@@ -54,7 +54,7 @@ class Members:
         return _joined(map(run, self.equations, self._split(operands)))
 
     def mapped(self, size: Any, is_mapped: Flags) -> "Members":
-        """The same under `vmap`, where a matmul grows wider unless its matrix is mapped."""
+        """Recompiles for `vmap`, where a matmul grows wider unless its matrix is mapped."""
         scan = self.scan
         maps_matrix = any(
             flag and aval.ndim > 1
@@ -69,7 +69,7 @@ class Members:
         return dataclasses.replace(self, loop=loop)
 
     def plan(self, moves: Flags | None = None, is_used: Flags | None = None) -> Plan:
-        """For a derivative in the operands that move, of the results that are used.
+        """Plans the launches for a derivative of the used results in the operands that move.
 
         Members launch apart if it meets them differently, so that none gets another's zeros.
         """
@@ -133,7 +133,7 @@ class Members:
             return [*arrays[:start], *(jnp.flip(array, 0) for array in arrays[start:])]
 
         def is_shared(n: int) -> bool:
-            # Only constants may be: the kernels take a state and inputs for each member.
+            # Only constants may be shared: the kernels take a state and inputs for each member.
             may_be_shared = n < scan.constant_count and not self.loop.partition.nonlinear
             return may_be_shared and len({id(equation.invars[n]) for equation in equations}) == 1
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_cudnn import _recurrence
-from jax_cudnn._recurrence import Operands, Problem, ProductShape
+from jax_cudnn._recurrence import MatmulShape, Operands, Problem
 from jax_cudnn._scan.ir import axes
 from jax_cudnn._scan.ir.axes import Batched
 from jax_cudnn._scan.ir.body import Value
@@ -31,7 +31,7 @@ def run_kernel(
     initial: Sequence[jax.Array],
     at_hand: Callable[[Value], jax.Array],
 ) -> list[jax.Array]:
-    """The cycle's final carries, and then its outputs at all steps."""
+    """Runs a recurrence. Returns its final carries, and then its outputs at all steps."""
     region, arrays, batches = recurrence.region, [], []
     keys, reached = _keys_read(recurrence), _keys_reached(recurrence)
     for key in keys:
@@ -74,7 +74,7 @@ def run_kernel(
 
 
 def _over_members(function: Function, axis: int, has_axis: Sequence[bool]) -> Function:
-    """Under `vmap`, a kernel takes any number of members with the same code."""
+    """Maps a function over the members. A kernel takes any number of them with the same code."""
 
     def mapped(*arrays: jax.Array) -> Arrays:
         own = (a if flag else a.squeeze(axis) for a, flag in zip(arrays, has_axis, strict=True))
@@ -84,14 +84,14 @@ def _over_members(function: Function, axis: int, has_axis: Sequence[bool]) -> Fu
 
 
 def _keys_read(recurrence: Recurrence) -> list[Any]:
-    """Each is a carry's number, or a value with its batch axes."""
+    """The keys of the arrays that it reads: a carry's number, or a value with its batch axes."""
     of_sums = (plane for total in recurrence.sums for plane in (*total.inputs, *total.biases))
     planes = *recurrence.state, *of_sums, *recurrence.scalars, *recurrence.constants
     return _keys(recurrence, [*planes, *itertools.chain.from_iterable(recurrence.gates)])
 
 
 def _keys_reached(recurrence: Recurrence) -> set[int | Batched]:
-    """Those that a gradient reaches, and the carries."""
+    """The keys of the arrays that a gradient reaches, and of the carries."""
     return set(_keys(recurrence, [*recurrence.state, *recurrence.reached]))
 
 
@@ -157,7 +157,7 @@ class _Shard:
         return tuple(map(result, (*cycle.old, *cycle.outputs), recurrence.results))
 
     def _planes(self, planes: Sequence[Plane | None], dtype: Any, width: int) -> jax.Array:
-        """As `[time, *batch, heads, planes * width]`, with zeros for what is missing."""
+        """Gathers `[time, *batch, heads, planes * width]`, with zeros for a missing plane."""
         heads, present = self._recurrence.heads, [plane for plane in planes if plane]
         if not present:
             return jnp.zeros((1,) * (1 + len(self._batch)) + (heads, len(planes) * width), dtype)
@@ -186,7 +186,7 @@ class _Shard:
         return functools.reduce(jnp.add, arrays).astype(dtype)
 
     def _by_head(self, array: jax.Array, steps: Size) -> jax.Array:
-        """From `[time, *batch, heads, features]` to `[heads, time, batch, 1, features]`."""
+        """Turns `[time, *batch, heads, features]` into `[heads, time, batch, 1, features]`."""
         heads, features = array.shape[-2:]
         array = jnp.moveaxis(jnp.broadcast_to(array, (steps, *self._batch, heads, features)), -2, 0)
         return array.reshape(heads, steps, math.prod(self._batch), 1, features)
@@ -203,7 +203,7 @@ class _Shard:
         numbers = np.outer([plane is None for plane in planes], np.arange(hidden))
         return array + numbers.astype(np.float32).reshape(1, 1, 1, -1)
 
-    def _matrix(self, gates: Sequence[Gate], shape: ProductShape) -> jax.Array:
+    def _matrix(self, gates: Sequence[Gate], shape: MatmulShape) -> jax.Array:
         def block(head: int, gate: Gate) -> jax.Array:
             row: Any = gate.rows[head]
             places = gate.result.places[head], gate.operand.places[head]

@@ -110,7 +110,7 @@ class _Driver:
         return Loop(parts, recurrences, recurrence, self.dump)
 
     def _recurrence(self, region: Region) -> Recurrence:
-        """Heads are recurrences of their own, unless a dense matmul or a norm joins them."""
+        """Compiles a cycle. Its heads run apart, unless a dense matmul or a norm joins them."""
         try:
             return self.run(CELL_PASSES, region)
         except NotACell:

@@ -29,11 +29,11 @@ from jax_cudnn._transforms.derivatives import hold_others, only, spread
 from jax_cudnn._transforms.kernel import Arrays, Function, define_as
 from jax_cudnn._transforms.shortcut import shortcut
 
-_RECORD = "decision"  # the operation of a note that holds one
+_RECORD = "decision"  # the operation of a note that holds a decision
 
 
 def run_fused(members: Members, operands: Sequence[Any]) -> Arrays:
-    """The results of the members' equations.
+    """Runs the members' scans, and returns their results.
 
     Raises:
         NotACell: XLA's loop is the better one, in inference and in training.
@@ -47,7 +47,7 @@ def run_fused(members: Members, operands: Sequence[Any]) -> Arrays:
 
 
 def recorded_decision(equation: JaxprEqn) -> Decision | None:
-    """The last that was made for the loops which an equation stands for, or is a part of."""
+    """The last decision for the loops that an equation stands for, or is a part of."""
     for inner in (equation, *jaxprs.inner_equations(equation)):
         runs = itertools.groupby(notes_on(inner), lambda note: note.operation == _RECORD)
         for is_record, notes in runs:
@@ -94,7 +94,7 @@ class _Keyed:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _run_compiled(keyed: _Keyed, *operands: jax.Array) -> Arrays:
-    """Run eagerly, the loop over segments would compile anew at each call."""
+    """Runs under `jit`, or else the loop over segments would compile anew at each eager call."""
     return keyed.function(*operands)
 
 
@@ -144,9 +144,9 @@ def _differentiate(
     if needs_operands:
         results = _with_slopes_as_written(call, moves, primals, results)
     types = [jax.typeof(result).to_tangent_aval() for result in results]
-    kept, tree = jax.tree.flatten((linear, primals if needs_operands else None))
+    residuals, tree = jax.tree.flatten((linear, primals if needs_operands else None))
     derivative = _Derivative(tree, tuple(only(has_tangent, types)), call, schedule, moves)
-    found = derivative.bind(kept, only(moves, tangents), program) if any(has_tangent) else ()
+    found = derivative.bind(residuals, only(moves, tangents), program) if any(has_tangent) else ()
     return results, spread(has_tangent, found, list(map(ad.Zero, types)))
 
 
@@ -155,7 +155,10 @@ def _without_tangent(array: jax.Array) -> jax.Array:
 
 
 def _with_slopes_as_written(call: Call, moves: Flags, primals: Arrays, results: Arrays) -> Arrays:
-    """For a second derivative, which meets the bodies of the rules that the first has applied."""
+    """Gives the results the slopes of the scans as written.
+
+    A second derivative needs those: it meets the bodies of the rules that the first has applied.
+    """
 
     def differentiated(*operands: jax.Array) -> Arrays:
         function = hold_others(call.as_written, moves, primals := operands[len(results) :])
@@ -168,26 +171,28 @@ def _with_slopes_as_written(call: Call, moves: Flags, primals: Arrays, results: 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Derivative(derivatives.Derivative):
-    """It keeps the kernels' linear function, and the operands if it may have to start over."""
+    """Its residuals are the kernels' linear function, and the operands if it may start over."""
 
     call: Call
     schedule: Schedule
     moves: Flags
 
-    def push_forward(self, kept: Any, tangents: Arrays) -> Arrays:
-        linear, primals = kept
+    def push_forward(self, residuals: Any, tangents: Arrays) -> Arrays:
+        linear, primals = residuals
         if primals is None:
             return linear(*tangents)
         has_tangent = self.call.members.with_tangents(self.moves)
         function = self._restricted(self.call.as_written, primals, has_tangent)
         return jax.jvp(function, only(self.moves, primals), list(tangents))[1]
 
-    def pull_back(self, kept: Any, cotangents: Sequence[Any], types: Sequence[Any]) -> list[Any]:
+    def pull_back(
+        self, residuals: Any, cotangents: Sequence[Any], types: Sequence[Any]
+    ) -> list[Any]:
         members = self.call.members
         is_given = tuple(not isinstance(cotangent, ad.Zero) for cotangent in cotangents)
         is_used = tuple(map(bool, spread(members.with_tangents(self.moves), is_given)))
         plan = members.plan(self.moves, is_used)
-        operands, tree = jax.tree.flatten((*kept, only(is_given, cotangents)))
+        operands, tree = jax.tree.flatten((*residuals, only(is_given, cotangents)))
 
         def start_over(function: Function, *operands: jax.Array) -> Arrays:
             _, primals, given = jax.tree.unflatten(tree, operands)
@@ -204,7 +209,7 @@ class _Derivative(derivatives.Derivative):
                 lambda function: start_over(function, *operands),
             )
 
-        if kept[1] is None:
+        if residuals[1] is None:
             gradients = on_kernels(*operands)
         else:
             as_written = functools.partial(start_over, self.call.as_written)
@@ -213,7 +218,7 @@ class _Derivative(derivatives.Derivative):
         return spread(tuple(is_reached), list(itertools.compress(gradients, is_reached)))
 
     def _restricted(self, function: Function, primals: Arrays, wanted: Flags) -> Function:
-        """From the operands that move to the wanted results."""
+        """Restricts a function to the operands that move and the wanted results."""
         return lambda *moving: only(wanted, hold_others(function, self.moves, primals)(*moving))
 
 

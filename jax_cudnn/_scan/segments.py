@@ -21,7 +21,7 @@ def in_segments(
     policies: Collection[Any],
     operands: Sequence[jax.Array],
 ) -> Arrays:
-    """The scan's results. `function_for(steps)` gives those of the same scan over fewer steps."""
+    """Runs a scan in segments. `function_for(steps)` runs the same scan over fewer steps."""
     constants, carries, inputs = scan.split_operands(operands)
     # What one of the user's policies wouldn't save must not be saved.
     count, policy = len(carries), next(iter(policies)) if len(policies) == 1 else None
@@ -71,14 +71,14 @@ class _Cut:
         return 0 if self.scan.reverse else self.rest
 
     def on_a_reshape(self, carries: Arrays, inputs: Arrays) -> Arrays:
-        """This copies the inputs if any steps are left over."""
+        """Scans over the inputs cut into segments. This copies them if any steps are left over."""
         own = slice(self.start, self.start + self.count * self.steps)
         cut = [x[own].reshape(self.count, self.steps, *x.shape[1:]) for x in inputs]
         carries, outputs = jax.lax.scan(self.segment, carries, cut, self.count, self.scan.reverse)
         return [*carries, *(jax.lax.collapse(y, 0, 2) for y in outputs)]
 
     def in_place(self, carries: Arrays, inputs: Arrays, first: Arrays) -> Arrays:
-        """`first` holds the outputs of the steps that are left over."""
+        """Writes each segment's outputs in place. `first` holds those of the steps left over."""
 
         def turn(state: Any, n: jax.Array) -> Any:
             start = self.start + n * self.steps

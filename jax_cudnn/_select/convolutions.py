@@ -18,7 +18,7 @@ from jax_cudnn._transforms import Use
 
 
 def fused_is_fastest(problem: Problem, batch: Size, multiplier: int, use: Use) -> bool:
-    """For a depthwise convolution that the fused kernels can take."""
+    """Whether the fused kernels should win, on a depthwise convolution that they can take."""
     channels = problem.groups * use.members * use.examples
     positions = batch * use.batches * math.prod(axis.output_size for axis in problem.axes)
     if is_symbolic(channels) or all(axis.window == 1 for axis in problem.axes):
@@ -32,7 +32,7 @@ def fused_is_fastest(problem: Problem, batch: Size, multiplier: int, use: Use) -
 
 
 def cudnn_beats_xla(problem: Problem, batch: Size, inputs: int, outputs: int, use: Use) -> bool:
-    """`inputs` and `outputs` are the channels of one group."""
+    """Whether cuDNN should win. `inputs` and `outputs` are the channels of one group."""
     axes = problem.axes
     own_positions = batch * use.batches * math.prod(axis.output_size for axis in axes)
     positions = own_positions * use.members * use.examples

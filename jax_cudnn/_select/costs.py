@@ -92,7 +92,7 @@ Reads = dict[_Buffer, float]  # how many bytes of each
 
 @dataclasses.dataclass(eq=False)
 class _Array:
-    """One with no buffer is computed anew by each launch that needs it."""
+    """An array in the estimate. Without a buffer, each launch that needs it computes it anew."""
 
     size: int
     reads: Reads
@@ -139,13 +139,13 @@ class _Timeline:
         return jaxprs.interpret(program, operands, self._apply, lambda _, aval: _given(aval))
 
     def store(self, *arrays: _Array) -> None:
-        """Writes those that have no buffer yet, in one launch."""
+        """Writes the arrays that have no buffer yet, in one launch."""
         if lazy := [array for array in dict.fromkeys(arrays) if not array.buffer]:
             for array, made in zip(lazy, self._launch(lazy, [a.size for a in lazy]), strict=True):
                 array.reads, array.buffer = made.reads, made.buffer
 
     def cost(self, results: Sequence[_Array], boundary: int = 0) -> Cost:
-        """The backward pass starts at the boundary."""
+        """Totals the launches so far. The backward pass starts at the launch `boundary`."""
         scratch = set(self._buffers).difference(array.buffer for array in results)
         changes = [0] * (self.now + 1)
         for buffer in scratch:

@@ -25,7 +25,7 @@ def reasons_xla_is_faster(
     batch: Size,
     training: bool,
 ) -> Iterator[str]:
-    """A network is one direction of one set of weights."""
+    """Yields why XLA's loop is as fast. A network is one direction of one set of weights."""
     hidden, sequences = layer.hidden, networks * batch
     if is_symbolic(steps, sequences):
         return
@@ -41,24 +41,24 @@ def reasons_xla_is_faster(
         runs_in_waves and steps * Fused.UNITS_PER_STEP_IN_WAVES < hidden
     ):
         yield f"the kernels are no faster, as they would load the weights for only {steps} steps"
-    elif layer.has_exact_products and not _keeps_up(layer, precision, networks, batch, training):
+    elif layer.has_exact_matmuls and not _keeps_up(layer, precision, networks, batch, training):
         yield f"the kernels' exact matmuls are no faster on {sequences:,} sequences"
 
 
 def least_microseconds(problem: Any, shape: Sequence[Size], copies: int) -> float:
-    """What a kernel's steps take, however few bytes it moves. The shape is its first operand's."""
+    """The least time that a kernel's steps take. `shape` is that of its first operand."""
     if not isinstance(problem, Problem) or is_symbolic(*shape):
         return 0
     members, steps, batch, directions, _ = shape
     waves = math.ceil(copies * members * batch * directions / Gpu.SEQUENCES_AT_ONCE)
-    stages = len(problem.cell.products) + len(problem.cell.reductions)
+    stages = len(problem.cell.matmuls) + len(problem.cell.reductions)
     return steps * stages * waves * Gpu.STAGE_MICROSECONDS
 
 
 def _keeps_up(
     layer: Layer, precision: ResolvedPrecision, networks: int, batch: int, training: bool
 ) -> bool:
-    """Exact products have no tensor cores, so XLA's catch up as a step's work grows."""
+    """Whether exact matmuls keep up with XLA's, whose tensor cores gain as a step's work grows."""
     if _extension.why_unavailable() is not None or not device.tilings(layer):
         return True  # The refusals say why it can't run.
     weights = networks * sum(map(math.prod, layer.shapes))

@@ -37,7 +37,7 @@ def _loop_wins(problem: Problem, steps: int, batch: int) -> bool:
 
 
 def _cudnn_wins(problem: Problem, steps: int, batch: int, training: bool) -> bool:
-    """With its standard algorithm, which is the only one that None takes."""
+    """Whether cuDNN should win with its standard algorithm, the only one that None takes."""
     sizes, at = problem.architecture, CudnnRnn
     hidden, scans = sizes.hidden_size, sizes.num_layers * len(sizes.directions)
     step_work = batch * len(sizes.directions) * hidden**2

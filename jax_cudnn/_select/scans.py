@@ -55,7 +55,7 @@ def _loop_or_reason(equation: JaxprEqn, is_named: bool, tiling: str | None) -> L
 
 
 def decide(call: Call, moves: Flags | None = None) -> Decision:
-    """For inference, or for training with gradients of the operands that move."""
+    """Decides for inference or, given `moves`, for training with those operands' gradients."""
     loop, length = call.members.loop, call.members.scan.length
     is_training, program = moves is not None, call.forward(Schedule(length))
     estimated = functools.partial(estimate, copies=call.unseen_copies if is_training else 1)
@@ -100,13 +100,16 @@ def decide(call: Call, moves: Flags | None = None) -> Decision:
 
 
 def _even_segment(length: int, most: float) -> int:
-    """Up to `most` steps. Any that were left over would cost more code, and copies in training."""
+    """Picks a segment of up to `most` steps that divides the length, if it can.
+
+    Steps that were left over would cost more code, and copies in training.
+    """
     longest = max(int(most), 1)
     return next((n for n in range(longest, longest // 4, -1) if length % n == 0), longest)
 
 
 def _reasons_of_cells(program: Any, loop: Loop, steps: Size, is_training: bool) -> list[str]:
-    """The built-in layers' rules, at the sizes that each kernel has after all `vmap`s."""
+    """Applies the built-in layers' rules, at the sizes that each kernel has after all `vmap`s."""
     cells = [recurrence.cell for recurrence in loop.recurrences.values()]
     reasons: list[str] = []
     for equation in jaxprs.all_equations(program.jaxpr):

@@ -17,7 +17,7 @@ class Fused:
     UNITS_PER_STEP_IN_WAVES = 32
     # A block has room for 32 units. Once the GPU is full, far fewer leave most of it idle.
     LEAST_HIDDEN_WHEN_FULL, FULL_SEQUENCES = 8, 16384
-    # A wide layer multiplies 8 sequences at a time, so XLA's products catch up as a step's work,
+    # A wide layer multiplies 8 sequences at a time, so XLA's matmuls catch up as a step's work,
     # sequences * hidden², grows.
     LEAST_WIDE_HIDDEN, FEWEST_WIDE_STEPS, MOST_WIDE_WORK = 513, 8, 2**30
 
@@ -48,7 +48,7 @@ class CudnnRnn:
 
 class Loop:
     # What it saves is a matrix's gradient at every step. In float32 and float64 a large batch makes
-    # that product as efficient as the loop's single one.
+    # that matmul as efficient as the loop's single one.
     FEWEST_STEPS = 32
     LEAST_WIDE_HIDDEN, FEWEST_WIDE_STEPS = 512, 4
     MOST_SEQUENCES_ABOVE_16_BITS = 512

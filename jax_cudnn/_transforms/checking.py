@@ -15,7 +15,7 @@ except ImportError:
 
 
 def check_as(primitive: Primitive, function_of: Callable[..., Function]) -> None:
-    """Has it checked as the function that `function_of` makes of its parameters."""
+    """Has a primitive checked as the function that `function_of` makes of its parameters."""
 
     def rule(*arguments: Any, **parameters: Any) -> Any:
         return _checked(function_of(**parameters), *_split(arguments))
@@ -24,7 +24,7 @@ def check_as(primitive: Primitive, function_of: Callable[..., Function]) -> None
 
 
 def check_results(primitive: Primitive, applies: Callable[..., bool]) -> None:
-    """Has its results checked for NaN, where `applies` to its parameters."""
+    """Has a primitive's results checked for NaN, where `applies(**parameters)` is true."""
 
     def rule(*arguments: Any, **parameters: Any) -> Any:
         context, operands = _split(arguments)
@@ -37,7 +37,7 @@ def check_results(primitive: Primitive, applies: Callable[..., bool]) -> None:
 
 
 def _split(arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
-    """What comes before the operands differs between releases. It ends with the set of checks."""
+    """Splits off what precedes the operands. It varies by release, but ends with the checks."""
     count = next(n for n, given in enumerate(arguments) if isinstance(given, frozenset)) + 1
     return arguments[:count], arguments[count:]
 

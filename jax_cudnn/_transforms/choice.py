@@ -39,7 +39,7 @@ class Use(NamedTuple):
 
 
 def run_best(best: Callable[[Use], Function], plain: Function, weights: Any, *data: Any) -> Arrays:
-    """`best(use)(weights, *data)`, on pytrees of arrays.
+    """Runs `best(use)(weights, *data)`, on pytrees of arrays, once the use is known.
 
     `plain` is the same in `jax.lax`. It serves `checkify`, and wherever our own code fails. Both
     may be called much later, so they must not read JAX's settings or anything mutable.
@@ -61,7 +61,7 @@ def run_best(best: Callable[[Use], Function], plain: Function, weights: Any, *da
 
 
 def use_of(equation: JaxprEqn) -> Use:
-    """What is known so far, if the equation is such a call."""
+    """What is known so far of a call's use, if the equation comes from `run_best`."""
     return equation.params["pending"].use if equation.primitive is choice_p else Use()
 
 

@@ -40,7 +40,7 @@ def differentiate(
     results, pullback = jax.vjp(function, *only(wanted, primals))
     jax.eval_shape(pullback, results)  # A fault must show now, while there is still another way.
     residuals, pullback_tree = jax.tree.flatten(pullback)
-    types = tuple(jax.typeof(each).to_tangent_aval() for each in results)
+    types = tuple(jax.typeof(result).to_tangent_aval() for result in results)
     derivative = _Pullback(pullback_tree, types)
     return results, derivative.bind(residuals, only(wanted, tangents), placeholder)
 
@@ -65,18 +65,18 @@ def transpose_kernel(kernel: Kernel, operands: Sequence[Any], cotangents: Arrays
     """A kernel's transpose rule. One with no gradient of its own is a backward pass, so linear."""
     wanted = tuple(map(ad.is_undefined_primal, operands))
     if isinstance(kernel, DifferentiableKernel):
-        known = [None if flag else each for each, flag in zip(operands, wanted, strict=True)]
+        known = [None if flag else operand for operand, flag in zip(operands, wanted, strict=True)]
         return spread(wanted, only(wanted, kernel.transpose(known, cotangents)))
-    function = hold_others(lambda *each: tuple(kernel.reference(*each)), wanted, operands)
-    _, pullback = jax.vjp(function, *(zeros(each.aval) for each in only(wanted, operands)))
+    function = hold_others(lambda *arrays: tuple(kernel.reference(*arrays)), wanted, operands)
+    _, pullback = jax.vjp(function, *(zeros(operand.aval) for operand in only(wanted, operands)))
     return spread(wanted, pullback(tuple(cotangents)))
 
 
 def transpose_linear(function: Function, operands: Sequence[Any], cotangents: Arrays) -> list[Any]:
     """`jax.linear_transpose` as a primitive's rule."""
     wanted = tuple(map(ad.is_undefined_primal, operands))
-    linear = hold_others(lambda *each: tuple(function(*each)), wanted, operands)
-    like = (zeros(each.aval) for each in only(wanted, operands))
+    linear = hold_others(lambda *arrays: tuple(function(*arrays)), wanted, operands)
+    like = (zeros(operand.aval) for operand in only(wanted, operands))
     return spread(wanted, jax.linear_transpose(linear, *like)(tuple(cotangents)))
 
 
@@ -89,7 +89,7 @@ def zeros(aval: Any) -> jax.Array:
 
 
 def only(wanted: tuple[bool, ...], values: Sequence[Any]) -> list[Any]:
-    return [each for each, flag in zip(values, wanted, strict=True) if flag]
+    return [value for value, flag in zip(values, wanted, strict=True) if flag]
 
 
 def spread(
@@ -101,33 +101,33 @@ def spread(
 
 
 def hold_others(function: Function, wanted: tuple[bool, ...], operands: Sequence[Any]) -> Function:
-    """`function` of its wanted operands alone."""
+    """Makes `function` a function of its wanted operands alone."""
     return lambda *moving: function(*spread(wanted, moving, operands))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Derivative(abc.ABC):
-    """A derivative at a point. Its operands are the leaves of what it keeps, and then tangents."""
+    """A derivative at a point. Its operands are the leaves of its residuals, and then tangents."""
 
-    kept_tree: Any = dataclasses.field(repr=False)
+    residual_tree: Any = dataclasses.field(repr=False)
     result_types: tuple[Any, ...] = dataclasses.field(repr=False)
 
     @abc.abstractmethod
-    def push_forward(self, kept: Any, tangents: Arrays) -> Arrays: ...
+    def push_forward(self, residuals: Any, tangents: Arrays) -> Arrays: ...
 
     @abc.abstractmethod
     def pull_back(
-        self, kept: Any, cotangents: Sequence[Any], types: Sequence[Any]
+        self, residuals: Any, cotangents: Sequence[Any], types: Sequence[Any]
     ) -> Sequence[Any]:
-        """The gradients, of these types or None. Some cotangents may be symbolic zeros."""
+        """Returns gradients of these types, or None. Some cotangents may be symbolic zeros."""
 
     def bind(self, residuals: Arrays, tangents: Arrays, placeholder: ClosedJaxpr) -> Arrays:
         return tangent_p.bind(*residuals, *tangents, derivative=self, placeholder=placeholder)
 
     def split(self, operands: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
-        """What it keeps, and the tangents."""
-        count = self.kept_tree.num_leaves
-        return jax.tree.unflatten(self.kept_tree, operands[:count]), operands[count:]
+        """Splits the operands into the residuals and the tangents."""
+        count = self.residual_tree.num_leaves
+        return jax.tree.unflatten(self.residual_tree, operands[:count]), operands[count:]
 
     @keeping_float64
     def __call__(self, *operands: jax.Array) -> Arrays:
@@ -135,13 +135,15 @@ class Derivative(abc.ABC):
 
 
 class _Pullback(Derivative):
-    def push_forward(self, kept: Any, tangents: Arrays) -> Arrays:
-        return jax.linear_transpose(kept, tuple(map(zeros, self.result_types)))(tuple(tangents))[0]
+    def push_forward(self, residuals: Any, tangents: Arrays) -> Arrays:
+        return jax.linear_transpose(residuals, tuple(map(zeros, self.result_types)))(
+            tuple(tangents)
+        )[0]
 
     def pull_back(
-        self, kept: Any, cotangents: Sequence[Any], types: Sequence[Any]
+        self, residuals: Any, cotangents: Sequence[Any], types: Sequence[Any]
     ) -> Sequence[Any]:
-        return kept(tuple(map(ad.instantiate_zeros, cotangents)))
+        return residuals(tuple(map(ad.instantiate_zeros, cotangents)))
 
 
 def _evaluate(*operands: jax.Array, derivative: Derivative, **_: Any) -> Arrays:
@@ -154,10 +156,10 @@ def _transpose(
 ) -> list[Any]:
     if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
         return [None] * len(operands)
-    kept, tangents = derivative.split(operands)
+    residuals, tangents = derivative.split(operands)
     is_wanted = list(map(ad.is_undefined_primal, tangents))
     types = [t.aval if flag else jax.typeof(t) for t, flag in zip(tangents, is_wanted, strict=True)]
-    gradients = derivative.pull_back(kept, cotangents, types)
+    gradients = derivative.pull_back(residuals, cotangents, types)
     return [None] * (len(operands) - len(tangents)) + [
         gradient if flag else None for gradient, flag in zip(gradients, is_wanted, strict=True)
     ]

@@ -59,7 +59,7 @@ class Kernel(abc.ABC):
 
     @abc.abstractmethod
     def launch(self, *operands: jax.Array) -> Arrays:
-        """The call itself, on one device's part of the batch."""
+        """Makes the call itself, on one device's part of the batch."""
 
     @abc.abstractmethod
     def reference(self, *operands: jax.Array) -> Arrays:
@@ -100,5 +100,5 @@ class DifferentiableKernel(Kernel):
         """Each operand's gradient. One that isn't `wanted` may be None."""
 
     def transpose(self, operands: Sequence[jax.Array | None], cotangents: Arrays) -> Gradients:
-        """For a kernel that is linear in the operands that are None, their cotangents."""
+        """The cotangents of the operands that are None, if the kernel is linear in those."""
         raise NotImplementedError("This operation is not linear, so it has no transpose.")

@@ -28,7 +28,7 @@ def unfold(array: jax.Array, axis: Any, size: Size) -> jax.Array:
 
 
 def loop(function: Function, operands: Arrays, dims: Sequence[int | None]) -> Arrays:
-    """`vmap` as one call after another."""
+    """Does what `vmap` does, as one call after another."""
 
     def step(slices: dict[int, jax.Array]) -> Arrays:
         return function(*(slices.get(i, whole) for i, whole in enumerate(operands)))
@@ -72,10 +72,10 @@ def launch_in_parts(kernel: Kernel, *operands: jax.Array) -> Arrays:
     most = kernel.largest_batch(*operands)
     if most is None or is_symbolic(most) or not exceeds(batch, most):
         return kernel.launch(*operands)
-    each = -(-batch // -(-batch // most))  # as even as can be, so that the parts share a plan
+    part_size = -(-batch // -(-batch // most))  # as even as can be, so that the parts share a plan
 
     def launch(start: int) -> Arrays:
-        end = min(start + each, batch)
+        end = min(start + part_size, batch)
         return kernel.launch(
             *(
                 a if axis is None else jax.lax.slice_in_dim(a, start, end, 1, axis)
@@ -83,7 +83,7 @@ def launch_in_parts(kernel: Kernel, *operands: jax.Array) -> Arrays:
             )
         )
 
-    return _join(list(map(launch, range(0, batch, each))), kernel.result_axes)
+    return _join(list(map(launch, range(0, batch, part_size))), kernel.result_axes)
 
 
 def _join(parts: Sequence[Arrays], axes: BatchAxes) -> Arrays:

@@ -31,7 +31,7 @@ kernel_p.multiple_results = True
 
 def apply(kernel: Kernel, *operands: jax.Array) -> Arrays:
     """Runs a kernel, under any of JAX's transformations."""
-    types = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in operands]
+    types = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in operands]
     placeholder = _placeholder.trace(*types, kernel=kernel).jaxpr
     if layout := ExplicitLayout.of(operands, kernel.operand_axes):
         operands = tuple(layout.place(operands, kernel.operand_axes))
@@ -60,7 +60,7 @@ def _run_eagerly(*operands: jax.Array, **parameters: Any) -> Arrays:
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         results = _bind_compiled(*operands, **parameters)
     is_debugging = jax.debug_nans.value or jax.debug_infs.value
-    return [each.copy() for each in results] if is_debugging else results
+    return [result.copy() for result in results] if is_debugging else results
 
 
 def _result_types(*operands: Any, kernel: Kernel, placeholder: ClosedJaxpr) -> list[Any]:
@@ -70,12 +70,12 @@ def _result_types(*operands: Any, kernel: Kernel, placeholder: ClosedJaxpr) -> l
     replicated = like.sharding.update(spec=PartitionSpec())
     return [
         like.update(
-            shape=each.shape,
-            dtype=each.dtype,
+            shape=aval.shape,
+            dtype=aval.dtype,
             weak_type=False,
             sharding=layout.sharding(axis) if layout else replicated,
         )
-        for each, axis in zip(placeholder.out_avals, kernel.result_axes, strict=True)
+        for aval, axis in zip(placeholder.out_avals, kernel.result_axes, strict=True)
     ]
 
 
@@ -96,7 +96,7 @@ def _vmap(
     operands: Arrays, dims: BatchAxes, *, kernel: Kernel, **unused: Any
 ) -> tuple[Arrays, Sequence[int | None]]:
     size = next(
-        each.shape[dim] for each, dim in zip(operands, dims, strict=True) if dim is not None
+        operand.shape[dim] for operand, dim in zip(operands, dims, strict=True) if dim is not None
     )
     is_opaque = kernel.opaque_operand is not None or kernel.opaque_result is not None
     if size != 0 and not (maps_weights(kernel, dims) or is_opaque or None in kernel.result_axes):
@@ -128,9 +128,9 @@ def apply_folded(
     operand_axes: BatchAxes,
     result_axes: BatchAxes,
 ) -> Arrays:
-    """One call, with the mapped axis merged into the given axis of each array."""
-    folded = (fold(*each, size) for each in zip(operands, dims, operand_axes, strict=True))
-    return [unfold(*each, size) for each in zip(apply(kernel, *folded), result_axes, strict=True)]
+    """Makes one call, with the mapped axis merged into the given axis of each array."""
+    folded = (fold(*mapped, size) for mapped in zip(operands, dims, operand_axes, strict=True))
+    return [unfold(*pair, size) for pair in zip(apply(kernel, *folded), result_axes, strict=True)]
 
 
 @keeping_float64

@@ -52,9 +52,13 @@ class ExplicitLayout(NamedTuple):
             for operand, axis in zip(operands, axes, strict=True)
             for leaf in jax.tree.leaves(operand)
         ]
-        mesh = next((each.mesh for each, _ in shardings if each.mesh.explicit_axes), None)
+        mesh = next(
+            (sharding.mesh for sharding, _ in shardings if sharding.mesh.explicit_axes), None
+        )
         specs = (
-            tuple(each.spec)[axis : axis + rank] for each, axis in shardings if axis is not None
+            tuple(sharding.spec)[axis : axis + rank]
+            for sharding, axis in shardings
+            if axis is not None
         )
         return None if mesh is None else cls(mesh, next(filter(any, specs), ()))
 
@@ -148,8 +152,8 @@ def _under_automatic_sharding(kernel: Kernel, summed: Callable[[Any], Function])
 
         def factors(types: Any, axes: BatchAxes) -> str:
             return ", ".join(
-                " ".join("batch" if i == axis else next(others) for i in range(len(each.shape)))
-                for each, axis in zip(types, axes, strict=True)
+                " ".join("batch" if i == axis else next(others) for i in range(len(aval.shape)))
+                for aval, axis in zip(types, axes, strict=True)
             )
 
         return f"{factors(operands, kernel.operand_axes)} -> {factors(results, kernel.result_axes)}"

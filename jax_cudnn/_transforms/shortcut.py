@@ -12,7 +12,7 @@ from jax_cudnn._transforms.kernel import Arrays, Function, define_as
 
 
 def shortcut(quick: Function, function: Function, operands: Arrays) -> Arrays:
-    """`quick(*operands)`, which is differentiated, transposed and checked as `function`."""
+    """Runs `quick(*operands)`, which is differentiated, transposed and checked as `function`."""
     if not any(isinstance(operand, jax.core.Tracer) for operand in operands):
         return quick(*operands)
     program = jax.make_jaxpr(quick)(*operands)

@@ -17,7 +17,7 @@ def keeping_float64(rule: Callable[..., Any]) -> Callable[..., Any]:
     def wrapped(*arguments: Any, **parameters: Any) -> Any:
         is_lowering = isinstance(arguments[0], mlir.LoweringRuleContext)
         given = arguments[0].avals_in if is_lowering else arguments
-        dtypes = (each.dtype for each in jax.tree.leaves(given) if hasattr(each, "dtype"))
+        dtypes = (leaf.dtype for leaf in jax.tree.leaves(given) if hasattr(leaf, "dtype"))
         has_float64 = any(dtype == np.float64 for dtype in dtypes)
         with jax.enable_x64() if has_float64 else contextlib.nullcontext():
             return rule(*arguments, **parameters)

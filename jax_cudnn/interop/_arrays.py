@@ -13,7 +13,7 @@ Array = Any  # a NumPy array, or a JAX array or tracer
 
 
 def read_array(name: str, value: Any) -> Array:
-    """A JAX array as it is, and anything else as a NumPy copy that shares no memory with it."""
+    """Returns a JAX array as it is, and anything else as a NumPy copy that shares no memory."""
     array = _unwrap(value)
     if not isinstance(array, jax.Array):
         try:
@@ -50,7 +50,7 @@ def _unwrap(value: Any) -> Any:
 
 
 def to_device(array: Array) -> Array:
-    """A JAX array, unless JAX would round it: float64 stays in NumPy while x64 is off."""
+    """Makes a JAX array, unless JAX would round it: float64 stays in NumPy while x64 is off."""
     if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
         return array
     return jnp.asarray(array)

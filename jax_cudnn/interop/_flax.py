@@ -135,7 +135,9 @@ def _own_parameters(path: str, cell: Any) -> Mapping[str, Any]:
         for name, dense in layers.items():
             if class_name(dense, "flax") != "Linear":
                 raise TypeError(f"{path}.{name} must be Flax's own Linear, got {type_name(dense)}")
-        return {name: {"kernel": each.kernel, "bias": each.bias} for name, each in layers.items()}
+        return {
+            name: {"kernel": dense.kernel, "bias": dense.bias} for name, dense in layers.items()
+        }
     if cell.scope is None:
         raise TypeError(f"{path} is a linen module without parameters: pass module.bind(variables)")
     return cell.variables.get("params", {})

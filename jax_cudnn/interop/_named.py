@@ -30,7 +30,7 @@ def prefix_hint(tensors: Mapping[Any, Any], first_key: str) -> str:
 
 
 def select(tensors: Mapping[Any, Any], prefix: str, pattern: str) -> dict[str, Any]:
-    """Those whose keys start with the prefix and then the pattern."""
+    """The tensors whose keys start with the prefix and then the pattern."""
     return {key: tensors[key] for key in tensors if re.match(re.escape(prefix) + pattern, str(key))}
 
 
@@ -72,4 +72,4 @@ def _parse(key: str, naming: Naming) -> tuple[int, str, str] | None:
     """The layer, direction and name that a key spells."""
     layer = int(match[0]) if (match := re.search(r"\d+", key)) else 0
     meanings = itertools.product([layer], DIRECTIONS, MATRICES + BIASES)
-    return next((each for each in meanings if naming(*each) == key), None)
+    return next((meaning for meaning in meanings if naming(*meaning) == key), None)

@@ -36,14 +36,14 @@ class Reader(abc.ABC):
 
     def stack(self, path: str, items: Iterable[tuple[Any, Any]], direction: str | None) -> Stack:
         layers = [
-            each for n, item in items for each in self.walk(f"{path}[{n!r}]", item, direction)
+            found for n, item in items for found in self.walk(f"{path}[{n!r}]", item, direction)
         ]
         if not layers:
             raise ValueError(f"{path} is empty")
         return layers
 
     def pair(self, sides: Mapping[str, tuple[str, Any]]) -> Stack:
-        """One layer, from the path and source of each direction."""
+        """Reads one layer, from the path and source of each direction."""
         layer = {}
         for direction, (path, source) in sides.items():
             found = self.walk(path, source, direction)
@@ -59,7 +59,7 @@ def single(cell: Cell, direction: str | None) -> Stack:
 
 
 def class_name(source: Any, *packages: str) -> str | None:
-    """None unless the class is the framework's own, since a subclass may compute anything."""
+    """The class's name if it is the framework's own; else None, as a subclass may do anything."""
     cls = type(source)
     return cls.__name__ if cls.__module__.partition(".")[0] in packages else None
 

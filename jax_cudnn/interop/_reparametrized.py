@@ -57,7 +57,7 @@ def with_effective_weights(tensors: Mapping[str, Any], prefix: str) -> dict[str,
         and set(keys := [prefix + part.format(match[1]) for part in form]) <= tensors.keys()
     ]:
         # Forms nest, as in `weight_hh_l0_v_orig`, and the innermost has the longest name.
-        name, keys, combine = max(found, key=lambda each: len(each[0]))
+        name, keys, combine = max(found, key=lambda candidate: len(candidate[0]))
         parts = [Tensor.read(f"state_dict[{key!r}]", tensors.pop(key)) for key in keys]
         tensors[prefix + name] = combine(*parts)
     return tensors

@@ -24,7 +24,7 @@ def floats(*shape):
 
 def is_exact(f, *args):
     (launch,) = kernels_of(f, *args)
-    return launch.params["kernel"].problem.layer.has_exact_products
+    return launch.params["kernel"].problem.layer.has_exact_matmuls
 
 
 def loop_of(step):

@@ -12,19 +12,19 @@ import pytest
 
 import jax_cudnn as jc
 from jax_cudnn import _dispatch, _extension
-from jax_cudnn._recurrence import Problem, ProductShape, Runner, device, passes
+from jax_cudnn._recurrence import MatmulShape, Problem, Runner, device, passes
 from jax_cudnn._rnn import cells
 from jax_cudnn._rnn import fused as fused_rnn
 from jax_cudnn._rnn.problem import Problem as RnnProblem
 from tests.checks import assert_close, with_gradients
 from tests.rnn.cases import Case
-from tests.rnn.test_fused import DTYPES, SAMPLE_TILINGS, WITH_ONE_PRODUCT
+from tests.rnn.test_fused import DTYPES, SAMPLE_TILINGS, WITH_ONE_MATMUL
 
 pytestmark = pytest.mark.skipif(
     _extension.why_unavailable() is not None, reason="the extension is not installed"
 )
 
-CELLS = cells.lstm(), *WITH_ONE_PRODUCT, cells.lstm((-1.0, 2.0), True)
+CELLS = cells.lstm(), *WITH_ONE_MATMUL, cells.lstm((-1.0, 2.0), True)
 PASSES = passes._Forward, passes._Backward, passes._Recurrence
 SMALL_GPU = {"shared_bytes": 48 << 10, "resident_clusters": [20, 10, 6, 4], "resident_blocks": 0}
 
@@ -36,9 +36,9 @@ def limits(gpu="H100", **changes):
 def solved(hidden, batch=8, *, on=None, cell=CELLS[0], kind=passes._Forward, out=None, **changes):
     """The tiling, and the source. `out` is the width of a projection."""
     fused, float32 = _extension.load().fused, jnp.dtype("float32")
-    shapes = (ProductShape(len(cell.products[0].sums), out or hidden, hidden),)
+    shapes = (MatmulShape(len(cell.matmuls[0].sums), out or hidden, hidden),)
     if out:
-        cell, shapes = cells.lstm(is_projected=True), (*shapes, ProductShape(1, hidden, out))
+        cell, shapes = cells.lstm(is_projected=True), (*shapes, MatmulShape(1, hidden, out))
     problem = Problem(
         cell, float32, None, hidden, shapes, (False,), False, False, Runner.KERNELS, None, True
     )

@@ -10,7 +10,7 @@ import jax_cudnn as jc
 from jax_cudnn import _extension
 from jax_cudnn._recurrence import Layer, device
 from jax_cudnn._rnn import cells
-from jax_cudnn._rnn.as_recurrence import product_shapes
+from jax_cudnn._rnn.as_recurrence import matmul_shapes
 from jax_cudnn._rnn.cudnn.kernels import reserve_words
 from jax_cudnn._rnn.problem import Problem
 from jax_cudnn._rnn.widening import widened
@@ -41,11 +41,11 @@ def tilings_of(case):
     sizes = widened(case.sizes, device.UNIT_ALIGNMENT)
     cell = cells.WITH_ONE_STATE.get(case.mode) or cells.lstm(is_projected=bool(case.proj_size))
     cell = dataclasses.replace(cell, is_exact=cell.is_exact or is_exact)
-    shapes = product_shapes(cell, sizes)
+    shapes = matmul_shapes(cell, sizes)
     return device.tilings(Layer.of(cell, np.dtype(case.dtype), sizes.hidden_size, shapes))
 
 
-WITH_ONE_PRODUCT = [each for each in cells.WITH_ONE_STATE.values() if len(each.products) == 1]
+WITH_ONE_MATMUL = [each for each in cells.WITH_ONE_STATE.values() if len(each.matmuls) == 1]
 # The clusters for a cell of 4 gates, and so for each of those, and their largest sizes.
 TILINGS = {name: n for name, n in tilings_of(Case(hidden=4)).items() if name.startswith("cluster")}
 

@@ -85,19 +85,21 @@ def _forward(kernel, library, given, m, b):
     after = _launch(kernel, library.forward, given, m, b, steps, **arrays)
     results = [[*after[name].swapaxes(0, 1)] for name in ("outputs", "state", "old")]
     sums, totals = np.split(after["sums"], [cell.sum_count], axis=1)
-    kept = [sums] * bool(cell.stages), [totals[..., 0]] * bool(cell.total_count)
-    return results[:2], (*kept, kernel._kept(results[2])) * kernel.is_training
+    residuals = [sums] * bool(cell.stages), [totals[..., 0]] * bool(cell.total_count)
+    return results[:2], (*residuals, kernel._residual_states(results[2])) * kernel.is_training
 
 
 def _backward(kernel, library, given, m, b):
-    cell, kept, hidden = kernel.problem.cell, given.kept, kernel.problem.hidden
-    steps, unread = kept.sums.shape[1], np.full_like(given.doutputs[0], np.nan)
-    sums = kept.sums[m, :, b].reshape(steps, -1, hidden)
+    cell, residuals, hidden = kernel.problem.cell, given.residuals, kernel.problem.hidden
+    steps, unread = residuals.sums.shape[1], np.full_like(given.doutputs[0], np.nan)
+    sums = residuals.sums[m, :, b].reshape(steps, -1, hidden)
     if cell.total_count:
-        sums = np.concatenate([sums, kept.totals[m, :, b, 0, :, None].repeat(hidden, -1)], axis=1)
+        sums = np.concatenate(
+            [sums, residuals.totals[m, :, b, 0, :, None].repeat(hidden, -1)], axis=1
+        )
     arrays = {
         "sums": sums,
-        "old": _planes([unread if each is None else each for each in kept.states], m, b),
+        "old": _planes([unread if each is None else each for each in residuals.states], m, b),
         "outputs": _planes(given.doutputs, m, b),
         "state": np.stack([each[m, :, b] for each in given.dstate], axis=1),
         "dsums": np.zeros((steps, cell.sum_count, hidden)),
@@ -105,7 +107,7 @@ def _backward(kernel, library, given, m, b):
         "dconstants": np.zeros((1, cell.constant_count, hidden)),
     }
     after = _launch(kernel, library.backward, given, m, b, steps, **arrays)
-    pairs = zip(cell.products, cell.has_own_gradient, strict=True)
+    pairs = zip(cell.matmuls, cell.has_own_gradient, strict=True)
     return (
         [after["dsums"].sum(axis=0, keepdims=True)] * bool(cell.stages),
         [*after["state"].swapaxes(0, 1)],

@@ -34,7 +34,7 @@ def _by_use(equation: JaxprEqn) -> Callable[[Use], Decision]:
 
 
 def replaced(equation: JaxprEqn) -> JaxprEqn:
-    """The same equation, if it is of a kind that XLA runs as fast."""
+    """Replaces a convolution, unless it is of a kind that XLA runs as fast."""
     decide, problem = _by_use(equation), _problem(equation)
     x, _, result = _types(equation)
     if decide(_AT_ITS_LARGEST).implementation == "xla" or x.size == 0:

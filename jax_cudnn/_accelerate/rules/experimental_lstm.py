@@ -17,7 +17,7 @@ from jax_cudnn._transforms import Use
 
 
 def replaced(equation: JaxprEqn) -> JaxprEqn:
-    """The same equation, unless the kernels should run it."""
+    """Replaces the call if the kernels should run it, and otherwise returns it as it is."""
     return _replaced(equation)[0]
 
 
@@ -44,7 +44,7 @@ def _replaced(equation: JaxprEqn) -> tuple[JaxprEqn, Decision]:
     (ours,) = editing.equations_like(
         equation, jax.jit(fused_lstm), equation.invars, equation.outvars
     )
-    (note, *_) = (note for each in jaxprs.inner_equations(ours) for note in notes_on(each))
+    (note, *_) = (note for inner in jaxprs.inner_equations(ours) for note in notes_on(inner))
     decision = note.decide(Use(training=True))
     if decision.implementation != "fused":
         return equation, Decision("cudnn", decision.reason)

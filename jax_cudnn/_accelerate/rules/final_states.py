@@ -24,34 +24,36 @@ def without_stacking(
     cell: FusibleScan,
     constants: dict[int, Any],
 ) -> tuple[list[JaxprEqn], FusibleScan] | None:
-    """The equations with a loop that has no outputs in the place of `cell`, and that loop.
+    """Replaces `cell` with a loop that has no outputs. Returns the new equations and that loop.
 
     `constants` holds the values of those variables that have one, by their ids.
     """
     own = set(map(id, cell.equation.outvars))
-    picks = [each for each in equations if not own.isdisjoint(map(id, each.invars))]
+    picks = [equation for equation in equations if not own.isdisjoint(map(id, equation.invars))]
     if not picks or not own.isdisjoint(map(id, results)) or not all(map(jaxprs.is_pick, picks)):
         return None
-    makers = {id(v): each for each in equations for v in each.outvars}
-    carries, indices = [_picked_carry(cell, each) for each in picks], picks[0].invars[1]
+    makers = {id(v): equation for equation in equations for v in equation.outvars}
+    carries, indices = [_picked_carry(cell, pick) for pick in picks], picks[0].invars[1]
     if (
         None in carries
         or not _takes_each_sequence(makers, indices)
-        or not all(_are_equal(makers, constants, indices, each.invars[1]) for each in picks)
+        or not all(_are_equal(makers, constants, indices, pick.invars[1]) for pick in picks)
         or not (sides := editing.around(equations, [cell.equation, *picks]))
     ):
         return None
     holding = _holding(cell, picks, carries)
-    holder = next(each for each in holding if each.primitive.name == "scan")
+    holder = next(equation for equation in holding if equation.primitive.name == "scan")
     shorter = compiled(holder)
     return ([*sides[0], *holding, *sides[1]], shorter) if isinstance(shorter, FusibleScan) else None
 
 
 def _picked_carry(cell: FusibleScan, pick: JaxprEqn) -> int | None:
-    """Which carry it reads, if that is a state of the loop's one recurrence."""
+    """The carry that a pick reads, if that is a state of the loop's one recurrence."""
     body, (recurrence, *others) = cell.loop.body, cell.loop.recurrences.values()
     stacked = cell.equation.outvars[cell.scan.carry_count :]
-    picked = [v for v, each in zip(body.outputs, stacked, strict=True) if each is pick.invars[0]]
+    picked = [
+        v for v, output in zip(body.outputs, stacked, strict=True) if output is pick.invars[0]
+    ]
     cycle, batches = recurrence.region.cycle, recurrence.region.batches
     starts_with_batch = all(batches[old][:1] == (0,) for old in cycle.old)
     if others or any(body.source.packing.counts) or not starts_with_batch or cell.scan.reverse:
@@ -69,7 +71,7 @@ def _takes_each_sequence(makers: dict[int, JaxprEqn], indices: Any) -> bool:
         return maker.invars if maker and maker.primitive.name in names else ()
 
     columns = operands(indices, "concatenate")
-    if [each.aval.shape[1] for each in columns] != [1, 1]:
+    if [part.aval.shape[1] for part in columns] != [1, 1]:
         return False
     column = columns[1]
     while inner := operands(column, "broadcast_in_dim", "convert_element_type", "select_n"):
@@ -94,7 +96,7 @@ def _are_equal(
 ) -> bool:
     if a is b or a.aval != b.aval:
         return a is b
-    x, y = (each.val if isinstance(each, Literal) else constants.get(id(each)) for each in (a, b))
+    x, y = (atom.val if isinstance(atom, Literal) else constants.get(id(atom)) for atom in (a, b))
     if x is not None and y is not None:
         return signatures.of_constant(x) == signatures.of_constant(y)
     first, second = makers.get(id(a)), makers.get(id(b))
@@ -139,4 +141,4 @@ def _holding(
         return [where(is_inside, final[n], jax.lax.stop_gradient(final[n])) for n in carries]
 
     invars = [picks[0].invars[1], *cell.equation.invars]
-    return editing.equations_like(cell.equation, run, invars, [each.outvars[0] for each in picks])
+    return editing.equations_like(cell.equation, run, invars, [pick.outvars[0] for pick in picks])

@@ -22,7 +22,7 @@ Frames = tuple[tuple[str, str, int], ...]  # the file, function and line of each
 
 
 def is_users_while(equation: JaxprEqn) -> bool:
-    """JAX's own, as in a sampler, are no loops over time."""
+    """Whether it is the user's `while`. JAX's own, as in a sampler, are no loops over time."""
     is_while = equation.primitive.name == "while"
     return is_while and not is_from_jax(jaxprs.file_of(equation.params["body_jaxpr"]))
 
@@ -47,7 +47,7 @@ def is_optax_ctc(equation: JaxprEqn) -> bool:
 
 
 def associative_scans(equations: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:
-    """The first slice of each. JAX unrolls them, so only their tracebacks tell of them."""
+    """Yields each associative scan's first slice. JAX unrolls them, so only tracebacks tell."""
     starts: dict[Frames, Frames] = {}
     slices = (equation for equation in equations if equation.primitive.name == "slice")
     for frames, run in itertools.groupby(slices, _frames):

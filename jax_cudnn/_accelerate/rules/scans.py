@@ -89,7 +89,7 @@ def take_siblings(
 
 
 def fused(group: Sequence[FusibleScan], rewrite: Rewrite) -> JaxprEqn:
-    """One equation for the results of them all. Raises `NotACell` if they wouldn't gain."""
+    """Fuses a group of scans into one equation. Raises `NotACell` if they wouldn't gain."""
     equations = [member.equation for member in group]
     members = Members(equations, group[0].loop, wrap=_for_hoisted_work(group[0].loop, rewrite))
 
@@ -103,7 +103,7 @@ def fused(group: Sequence[FusibleScan], rewrite: Rewrite) -> JaxprEqn:
 
 
 def _for_hoisted_work(loop: Loop, rewrite: Rewrite) -> Callable[[Function], Function]:
-    """What is moved out of a loop may hold loops and convolutions too."""
+    """Makes a wrapper that rewrites hoisted work, which may hold loops and convolutions too."""
 
     def rewritten(function: Function) -> Function:
         return lambda *arrays: jaxpr_as_fun(rewrite(jax.make_jaxpr(function)(*arrays)))(*arrays)

@@ -44,7 +44,7 @@ def refusals(problem: Problem) -> Iterator[str]:
             yield f"for the fused kernels {name} may be at most {most:,}, got {value:,}"
     if reason := precision_refusal(problem.precision, problem.dtype):
         yield reason
-    if any(float(each.compute_capability) < 8 for each in local_gpus()):
+    if any(float(gpu.compute_capability) < 8 for gpu in local_gpus()):
         yield "the fused kernels need compute capability 8.0 or later"
 
 
@@ -63,7 +63,7 @@ def run(
     else:
         w = jnp.moveaxis(w, 1, -1)
         problem, x = _with_fixed_padding(problem, x)
-        terms = [each.astype(problem.dtype) for each in (bias, residual) if each is not None]
+        terms = [addend.astype(problem.dtype) for addend in (bias, residual) if addend is not None]
         (y,) = apply(
             Forward(problem, w.shape, bias is not None, residual is not None), x, w, *terms
         )

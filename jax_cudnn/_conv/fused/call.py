@@ -41,7 +41,7 @@ def attributes(
 def compile_ahead(attributes: dict[str, Any]) -> None:
     """Compiles what the handler will ask for, while a failure can still be got around."""
     extension = _extension.load()
-    for capability in {each.compute_capability for each in local_gpus()}:
+    for capability in {gpu.compute_capability for gpu in local_gpus()}:
         for source in extension.depthwise.sources(attributes):
             with _extension.reporting_compilation():
                 extension.jit.compile(source, f"sm_{capability.replace('.', '')}")
@@ -50,14 +50,14 @@ def compile_ahead(attributes: dict[str, Any]) -> None:
 def forward(
     work: Work, attributes: dict[str, Any], x: jax.Array, w: jax.Array, *terms: jax.Array
 ) -> jax.Array:
-    """`w` is `[taps, channels]`, and the images have two spatial axes."""
+    """Runs the forward pass. `w` is `[taps, channels]`, and the images have two spatial axes."""
     shape = x.shape[0], work.rows.output_size, work.columns.output_size, work.y_channels
     y = jax.ShapeDtypeStruct(shape, work.dtype)
     return _extension.call("depthwise_forward", [y], x, w, *terms, **attributes)[0]
 
 
 def backward(work: Work, tuning: Tuning, dy: jax.Array, *others: jax.Array) -> Sequence[jax.Array]:
-    """dx if the others start with `w`, and dw if they end with `x`."""
+    """Finds dx if the other operands start with `w`, and dw if they end with `x`."""
     x_shape = dy.shape[0], work.rows.size, work.columns.size, work.x_channels
     shapes = [x_shape] * work.finds_dx + [(work.taps, work.channels)] * work.finds_dw
     types = [jax.ShapeDtypeStruct(shape, work.dtype) for shape in shapes]
@@ -76,4 +76,4 @@ def _shares(work: Work, tuning: Tuning, x_size: Size) -> int:
     limits = [] if tuning.workspace_limit is None else [tuning.workspace_limit]
     if not is_symbolic(x_size):
         limits.append(max(x_size * work.dtype.itemsize // 8, _FREE_BYTES))
-    return max(min([count, *(each // (4 * work.taps * work.channels) for each in limits)]), 1)
+    return max(min([count, *(limit // (4 * work.taps * work.channels) for limit in limits)]), 1)

@@ -24,7 +24,7 @@ class Tile(NamedTuple):
         """How far it is over its limits, and then its instructions for each real output."""
         room = REGISTERS[3 if self.work.halves == 1 and self.work.taps <= MOST_WEIGHTS else 2]
         excess = max(self.registers - room, self.instructions - MOST_INSTRUCTIONS, 0)
-        return excess, self.instructions / math.prod(_busy(*each) for each in self._sides)
+        return excess, self.instructions / math.prod(_busy(*side) for side in self._sides)
 
     @property
     def instructions(self) -> int:

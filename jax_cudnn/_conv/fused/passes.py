@@ -43,7 +43,7 @@ class _Depthwise(kernels.Pass):
         return call.attributes(self.work, self.problem.tuning)
 
     def _run(self, other: type[kernels.Pass], *operands: Any) -> jax.Array:
-        own = (each for each in (Forward, BackwardData, BackwardWeights) if issubclass(each, other))
+        own = (kind for kind in (Forward, BackwardData, BackwardWeights) if issubclass(kind, other))
         return super()._run(next(own), *operands)
 
     def _to_image(self, array: jax.Array) -> jax.Array:
@@ -133,7 +133,7 @@ class Backward(_Depthwise):
         )
 
     def transpose(self, operands: Sequence[jax.Array | None], cotangents: Arrays) -> Gradients:
-        return self.backward(tuple(each is None for each in operands), operands, cotangents)
+        return self.backward(tuple(operand is None for operand in operands), operands, cotangents)
 
     def _apart(self, x: jax.Array, w: jax.Array, dy: jax.Array) -> Arrays:
         return self._run(BackwardData, dy, w), self._run(BackwardWeights, x, dy)

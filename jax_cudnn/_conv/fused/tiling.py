@@ -33,14 +33,14 @@ def parse(algorithm: str | None) -> tuple[str | None, dict[str, int]]:
         return None, {}
     name, _, listed = algorithm.partition(":")
     pattern = rf"({'|'.join(Tiling._fields)})=([0-9]{{1,9}})"
-    matches = [re.fullmatch(pattern, each) for each in listed.split(",") if listed]
+    matches = [re.fullmatch(pattern, setting) for setting in listed.split(",") if listed]
     if name not in PASSES or not all(matches):
         raise ValueError(
             f"with implementation='fused', tuning.algorithm must be one of {', '.join(PASSES)}, "
             f"then a colon and any of {', '.join(Tiling._fields)}, as in "
             f"'forward:vector=2,columns=8', got {algorithm!r}"
         )
-    fields = {each[1]: int(each[2]) for each in matches if each}
+    fields = {match[1]: int(match[2]) for match in matches if match}
     for field, value in fields.items():
         most = getattr(_MOST, field)
         if not 1 <= value <= most:
@@ -59,7 +59,7 @@ def shares_a_pass(work: Work, algorithm: str | None) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def choose(work: Work, algorithm: str | None) -> Tiling:
-    """The fields that aren't named are fitted to those that are."""
+    """Picks a tiling. The fields that `algorithm` doesn't name are fitted to those that it does."""
     name, named = parse(algorithm)
     named = named if name == work.name else {}
     vector = named.get("vector") or _vector(work)
@@ -69,7 +69,7 @@ def choose(work: Work, algorithm: str | None) -> Tiling:
     rows = [named["rows"]] if "rows" in named else _sides(work, work.rows)
     columns = [named["columns"]] if "columns" in named else _sides(work, work.columns)
     tile = min(
-        (Tile(work, vector, *each) for each in itertools.product(rows, columns)), key=Tile.cost
+        (Tile(work, vector, *sides) for sides in itertools.product(rows, columns)), key=Tile.cost
     )
     if tile.instructions > 3 * MOST_INSTRUCTIONS:
         raise ValueError("the tile in tuning.algorithm is too large to compile")
@@ -87,7 +87,7 @@ def choose(work: Work, algorithm: str | None) -> Tiling:
 
 
 def _vector(work: Work) -> int:
-    """Wide loads while the weights take few registers, and 16-bit pairs while they fit."""
+    """Picks wide loads while the weights take few registers, and 16-bit pairs while they fit."""
     takes_pairs = work.dtype.itemsize == 2 and 2 * work.taps * work.halves <= MOST_WEIGHTS
     most = max(40 // work.taps, 1 + takes_pairs)
     return max(width for width in work.vectors if width <= most)

@@ -12,7 +12,7 @@ PASSES = ("forward", "backward_data", "backward_weights", "backward")  # the las
 
 @dataclasses.dataclass(frozen=True)
 class Work:
-    """In one dimension, it has a single row."""
+    """A depthwise pass's work. A convolution in one dimension has a single row."""
 
     name: str
     rows: Axis

@@ -81,7 +81,7 @@ class Emitted(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def emit_cell(cell: Cell) -> Emitted:
-    """Raises `UnsupportedError` for a step that holds anything but pointwise work."""
+    """Writes a cell as C++. Raises `UnsupportedError` if its step is not all pointwise work."""
     point, stepped = cell.layouts()
     at, to = _elements("at", point), _elements("to", stepped)
     forward, backward = _Writer(folds=False), _Writer(folds=not cell.is_exact)
@@ -90,8 +90,8 @@ def emit_cell(cell: Cell) -> Emitted:
 
     first = cell.stages[0].operand_count if cell.stages else 0
     arriving = [
-        _Value(f"d{each}", phase=_Phase.FIRST if n < first else _Phase.TRANSPOSE)
-        for n, each in enumerate(to)
+        _Value(f"d{element}", phase=_Phase.FIRST if n < first else _Phase.TRANSPOSE)
+        for n, element in enumerate(to)
     ]
     gradients = backward.inline(_pullback(cell.program), [*map(_Value, at), *arriving])
     for target, value in zip(at, gradients, strict=True):
@@ -105,11 +105,11 @@ def emit_cell(cell: Cell) -> Emitted:
         stage_count=len(cell.stages),
         finishes_late=any(v.phase == _Phase.FIRST and ".old[" not in name for name, v in pairs),
         stages=_table(_stages(cell, stepped.operands) or ["Stage{}"], "s"),
-        sums_of_stages=_table([f"({_table(map(int, each.sums))})" for each in cell.stages], "s"),
+        sums_of_stages=_table([f"({_table(map(int, stage.sums))})" for stage in cell.stages], "s"),
         has_own_gradient=_table(map(int, cell.has_own_gradient)),
         reads_state=_table(map(int, reads_state)),
         keeps_state=_table(map(int, keeps_state)),
-        after_reset=_table(primitives.constant(each, "float") for each in cell.after_reset),
+        after_reset=_table(primitives.constant(initial, "float") for initial in cell.after_reset),
         point=_arrays(point),
         stepped=_arrays(stepped),
         step=_lines([*forward.statements[_Phase.LINEARIZE], *step]),
@@ -123,18 +123,16 @@ def emit_cell(cell: Cell) -> Emitted:
 
 
 def _multiplied_states(cell: Cell) -> list[bool]:
-    """Whether any product's operand depends on each."""
+    """For each old state, whether any matmul's operand depends on it."""
     point = cell.layouts()[0]
     jaxpr = trace_on_scalars(cell.multiplied, point).jaxpr
     live = jaxprs.live_equations(jaxpr.eqns, jaxpr.outvars)
-    read = {*map(id, jaxpr.outvars), *(id(each) for equation in live for each in equation.invars)}
-    return [
-        id(each) in read for each in jax.tree.unflatten(jax.tree.structure(point), jaxpr.invars).old
-    ]
+    read = {*map(id, jaxpr.outvars), *(id(v) for equation in live for v in equation.invars)}
+    return [id(v) in read for v in jax.tree.unflatten(jax.tree.structure(point), jaxpr.invars).old]
 
 
 def _pullback(program: Any) -> Any:
-    """From a program's operands and its results' gradients, to its operands' gradients."""
+    """Traces a program's VJP, which takes its operands and its results' cotangents."""
 
     def pull_back(operands: Sequence[jax.Array], cotangents: Sequence[jax.Array]) -> Any:
         return jax.vjp(jaxpr_as_fun(with_exact_slopes(program)), *operands)[1](list(cotangents))
@@ -216,9 +214,9 @@ class _Writer:
         return [self._fold(form, arguments) or self._write(form, kind, arguments)]
 
     def _write(self, form: str, kind: str, arguments: Sequence[_Value]) -> _Value:
-        phase = max(each.phase for each in arguments)
+        phase = max(argument.phase for argument in arguments)
         code = f"static_cast<{kind}>({form.format(*(self._read(a, phase) for a in arguments))})"
-        if all(each.is_constant for each in arguments) and len(code) < 200:
+        if all(argument.is_constant for argument in arguments) and len(code) < 200:
             return _Value(code, kind, is_constant=True)
         if (phase, code) not in self._names:
             self._names[phase, code] = f"v{len(self._names)}"
@@ -227,21 +225,21 @@ class _Writer:
 
     def _fold(self, form: str, arguments: Sequence[_Value]) -> _Value | None:
         """Gathers all that multiplies one gradient into a single slope, which spares registers."""
-        if any(each.type != "float" for each in arguments):
+        if any(argument.type != "float" for argument in arguments):
             return None
-        last, *others = sorted(arguments, key=lambda each: -each.phase)
+        last, *others = sorted(arguments, key=lambda argument: -argument.phase)
         is_addition = form == primitives.ADDITION
         if is_addition and last.phase == _Phase.FIRST > others[0].phase and not last.addend:
             return last._replace(addend=others[0])
-        late = [each for each in arguments if each.phase > _Phase.LINEARIZE]
+        late = [argument for argument in arguments if argument.phase > _Phase.LINEARIZE]
         is_sum = is_addition or form in (primitives.DIFFERENCE, primitives.NEGATION)
         is_linear = len(late) == len(arguments) if is_sum else len(late) == 1
         if not (self._folds and (is_sum or form == primitives.PRODUCT) and is_linear):
             return None
-        if any(each.addend or each.code != last.code for each in late):
+        if any(value.addend or value.code != last.code for value in late):
             return None
         one = _Value("1.f", is_constant=True)
-        factors = [(each.factor or one) if each in late else each for each in arguments]
+        factors = [(value.factor or one) if value in late else value for value in arguments]
         return last._replace(factor=self._write(form, "float", factors))
 
 
@@ -262,8 +260,8 @@ def _arrays(layout: Any) -> str:
 
 def _stages(cell: Cell, operands: Sequence[Sequence[int]]) -> list[str]:
     def written(s: int, stage: Stage) -> str:
-        peers = cell.reductions if stage.is_reduction else cell.products
-        index = sum(each in peers for each in cell.stages[:s])
+        peers = cell.reductions if stage.is_reduction else cell.matmuls
+        index = sum(earlier in peers for earlier in cell.stages[:s])
         counts = index, operands[s][0], stage.operand_count, len(stage.sums)
         return f"Stage{{Stage::{stage.kind.value}, {', '.join(map(str, counts))}}}"
 
@@ -273,8 +271,8 @@ def _stages(cell: Cell, operands: Sequence[Sequence[int]]) -> list[str]:
 def _table(entries: Iterable[Any], index: str = "n") -> str:
     """An expression for `entries[index]`."""
     *others, last = list(entries) or [0]
-    return "".join(f"{index} == {n} ? {each} : " for n, each in enumerate(others)) + str(last)
+    return "".join(f"{index} == {n} ? {entry} : " for n, entry in enumerate(others)) + str(last)
 
 
 def _lines(statements: Iterable[str]) -> str:
-    return "\n".join(f"    {each}" for each in statements)
+    return "\n".join(f"    {statement}" for statement in statements)

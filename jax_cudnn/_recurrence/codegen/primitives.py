@@ -106,7 +106,7 @@ class Operation(NamedTuple):
 
 
 def operation(name: str) -> Operation:
-    """One on floats that has no parameters."""
+    """The operation of this name on floats. It must have no parameters."""
     return Operation(name, _FORMS["float"][name])
 
 
@@ -126,7 +126,7 @@ def _rounded(dtype: Any, x: jax.Array) -> jax.Array:
 
 
 def operation_of(equation: JaxprEqn, rounds: bool = True) -> Operation:
-    """Raises `UnsupportedError` with a noun phrase for what is in the way."""
+    """Reads a pointwise equation, or raises `UnsupportedError` with a noun phrase for why not."""
     name, parameters = name_of(equation), dict(equation.params)
     kinds = list(map(type_of, operand_types(equation)))
     kind, found = kinds[-1] if kinds else "float", None
@@ -179,7 +179,7 @@ def type_of(aval: Any) -> str:
 
 
 def constant(value: Any, kind: str) -> str:
-    """A float as a bit pattern, which keeps every digit, infinity and NaN."""
+    """Writes a literal. A float is a bit pattern, which keeps every digit, infinity and NaN."""
     if kind == "bool":
         return "true" if value else "false"
     if kind == "int":

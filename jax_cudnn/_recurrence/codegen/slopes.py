@@ -30,7 +30,7 @@ _EXACT = {"logistic": _logistic, "tanh": _tanh, "erf": _erf, "erfc": _erfc}
 
 
 def with_exact_slopes(program: Any) -> Any:
-    """The same closed jaxpr of scalars, with these derivatives. The user's own rules stay."""
+    """Puts these derivatives into a closed jaxpr of scalars. The user's own rules stay."""
     equations = list(map(_rewritten, program.jaxpr.eqns))
     return program.replace(jaxpr=program.jaxpr.replace(eqns=equations))
 

@@ -20,7 +20,7 @@ from jax_cudnn._shapes import exceeds, is_symbolic
 from jax_cudnn._transforms import apply
 
 MAX_STEPS = 65_535  # cuDNN refuses a longer sequence
-_SMALLEST_ALIGNED = 128  # below this hidden size launches, not products, take the time
+_SMALLEST_ALIGNED = 128  # below this hidden size launches, not matmuls, take the time
 
 
 def refusals(problem: Problem) -> Iterator[str]:
@@ -51,7 +51,7 @@ def algorithm_refusals(problem: Problem) -> Iterator[str]:
 
 
 def run(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Outputs:
-    inputs = inputs._replace(state=tuple(each.astype(problem.dtype) for each in inputs.state))
+    inputs = inputs._replace(state=tuple(array.astype(problem.dtype) for array in inputs.state))
     steps, batch, _ = inputs.x.shape
     if not problem.auto_select or not is_symbolic(steps, batch):
         return _run_stack(problem, layers, inputs)

@@ -41,10 +41,12 @@ def largest_batch(problem: Problem, steps: Size) -> Size:
     sizes = problem.architecture
     ways, layers = len(sizes.directions), sizes.num_layers
     if problem.tuning.algorithm in ALGORITHMS[1:]:
-        each = 8 * sizes.hidden_size * layers * steps
+        per_direction = 8 * sizes.hidden_size * layers * steps
     else:
-        each = max_dim(sizes.hidden_size * max(8, layers), layers * steps)
-    return max_dim(min_dim(MAX_SIZE // (ways * each), _MOST_POSITIONS // max_dim(steps, 1)), 1)
+        per_direction = max_dim(sizes.hidden_size * max(8, layers), layers * steps)
+    return max_dim(
+        min_dim(MAX_SIZE // (ways * per_direction), _MOST_POSITIONS // max_dim(steps, 1)), 1
+    )
 
 
 def reserve_words(problem: Problem, steps: int) -> int:
@@ -66,7 +68,7 @@ class _CudnnKernel(Kernel):
 
     @property
     def _data_axes(self) -> BatchAxes:
-        """Those of `(x or y, *state)`."""
+        """The batch axes of `(x or y, *state)`."""
         return (1,) * (1 + len(self.problem.architecture.state_sizes))
 
     def _call(
@@ -240,8 +242,8 @@ class _Backward(_TrainingPass):
 
         def from_a_new_reserve() -> Arrays:
             inputs = operands[3 : 4 + len(self._data_axes)]
-            kept = _Forward(self.problem, self.weight_gradient).launch(*inputs)[:3]
-            return self._from_reserve(*kept, *operands[3:])[0]
+            residuals = _Forward(self.problem, self.weight_gradient).launch(*inputs)[:3]
+            return self._from_reserve(*residuals, *operands[3:])[0]
 
         return jax.lax.cond(is_readable, lambda: gradients, from_a_new_reserve)
 
@@ -273,9 +275,9 @@ class _Backward(_TrainingPass):
             return jax.vmap(functools.partial(self._from_operands, stack), dims, axis_size=size)(
                 *operands
             )
-        data = (mapping.fold(*each, 1, size) for each in zip(operands[1:], dims[1:], strict=True))
+        data = (mapping.fold(*pair, 1, size) for pair in zip(operands[1:], dims[1:], strict=True))
         gradients = self._from_operands(stack, operands[0], *data)
-        return [jnp.moveaxis(mapping.unfold(each, 1, size), 1, 0) for each in gradients]
+        return [jnp.moveaxis(mapping.unfold(gradient, 1, size), 1, 0) for gradient in gradients]
 
     def _from_operands(self, stack: Function, weights: jax.Array, *data: jax.Array) -> Arrays:
         """The results without the reserve, by running `stack` forward again."""
@@ -307,4 +309,4 @@ def _stamp(algorithm: jax.Array) -> jax.Array:
 
 
 def _cast(arrays: Arrays, dtype: np.dtype) -> tuple[jax.Array, ...]:
-    return tuple(each.astype(dtype) for each in arrays)
+    return tuple(array.astype(dtype) for array in arrays)

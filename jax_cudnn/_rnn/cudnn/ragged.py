@@ -39,7 +39,7 @@ def run_layer(
     }
     lengths = valid.sum(axis=0, dtype=jnp.int32)
     started = (lengths > 0)[None, :, None]
-    state = tuple(jnp.where(started, each, 0) for each in inputs.state)
+    state = tuple(jnp.where(started, array, 0) for array in inputs.state)
     y, (_, *c) = run_dense(problem, dense_layer, Inputs(x, state))
 
     outputs, finals = [], []

@@ -107,7 +107,7 @@ class Batched(NamedTuple):
 
     @classmethod
     def of_operand(cls, node: Node, operand: int, batch: Batch) -> "Batched":
-        """`batch` is that of the node's results."""
+        """Finds an operand's batch axes, given those of the node's results."""
         back = {to: axis for axis, to in passed_axes(node, operand).items()}
         return cls(node.invars[operand], tuple(None if a is None else back.get(a) for a in batch))
 
@@ -169,7 +169,7 @@ def move(node: Node, operands: Sequence[np.ndarray], batch: Batch) -> list[np.nd
 
 
 def batch_first(array: jax.Array, batch: Batch) -> jax.Array:
-    """From `[time, ...]` to `[time, *batch, ...]`, with size 1 for an axis that it lacks."""
+    """Transposes `[time, ...]` to `[time, *batch, ...]`, with size 1 for an axis that it lacks."""
     present = [1 + axis for axis in batch if axis is not None]
     array = jax.numpy.moveaxis(array, present, range(1, 1 + len(present)))
     return jax.lax.expand_dims(array, [1 + n for n, axis in enumerate(batch) if axis is None])

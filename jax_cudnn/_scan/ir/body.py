@@ -15,7 +15,7 @@ from jax_cudnn._jax.sources import source_of
 
 
 class NotACell(UnsupportedError):
-    """Its message is the reason, in the user's terms."""
+    """A loop can't be fused. The message is the reason, in the user's terms."""
 
 
 class Packing(NamedTuple):
@@ -70,7 +70,7 @@ class Value:
 
 @dataclasses.dataclass(eq=False)
 class Node:
-    """An equation. One of a function that is called twice makes two nodes."""
+    """An equation of the inlined body. A function that is called twice makes two nodes of each."""
 
     calls: tuple[JaxprEqn, ...]  # those that lead to it, and then itself
     invars: list[Value]

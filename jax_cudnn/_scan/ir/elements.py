@@ -17,7 +17,7 @@ class ElementKind:
 
 @dataclasses.dataclass(frozen=True)
 class OldState(ElementKind):
-    """An element's place is its index in the carry."""
+    """An element of an old carry. Its place is its index in the carry."""
 
     carry: int
 
@@ -27,7 +27,7 @@ class OldState(ElementKind):
 
 @dataclasses.dataclass(frozen=True)
 class NewState(ElementKind):
-    """Its operands are the old state and the new."""
+    """An update of a carry's element. Its operands are the old state and the new."""
 
     def __str__(self) -> str:
         return "update"
@@ -35,7 +35,7 @@ class NewState(ElementKind):
 
 @dataclasses.dataclass(frozen=True)
 class Input(ElementKind):
-    """An element's place is its id among the externals."""
+    """An element from outside the cycle. Its place is its id among the externals."""
 
     dtype: np.dtype
 
@@ -45,7 +45,7 @@ class Input(ElementKind):
 
 @dataclasses.dataclass(frozen=True)
 class Output(ElementKind):
-    """An element's place is its index in that output of the cycle."""
+    """An element of one of the cycle's outputs. Its place is its index in that output."""
 
     number: int
 
@@ -64,7 +64,7 @@ class Pointwise(ElementKind):
 
 @dataclasses.dataclass(frozen=True)
 class RowOperand(ElementKind):
-    """An element's place is its index in the row."""
+    """An element that enters a matmul or a reduction. Its place is its index in the row."""
 
     primitive: str
 
@@ -74,7 +74,7 @@ class RowOperand(ElementKind):
 
 @dataclasses.dataclass(frozen=True)
 class RowResult(ElementKind):
-    """An element's place is its index in the row's result."""
+    """An element that leaves a matmul or a reduction. Its place is its index in the result."""
 
     primitive: str
 
@@ -109,7 +109,7 @@ class ElementGraph(NamedTuple):
     is_shared: np.ndarray
 
     def refusal(self, otherwise: str) -> NotACell:
-        """For elements that don't sort into units. It blames the finest cut, if there is one."""
+        """The error for elements that don't sort into units. It blames the finest cut, if any."""
 
         def finest(node: Node) -> float:
             size = min(self.ids[v].size for v in (*node.invars, *node.outvars) if v in self.ids)

@@ -55,7 +55,7 @@ class Derived(NamedTuple):
     operands: Sequence[tuple[Ids, np.dtype]]
 
 
-class Product(NamedTuple):
+class ExternalMatmul(NamedTuple):
     operand: Ids
     matrix: Matrix
     head: int
@@ -66,14 +66,14 @@ class Product(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Origin:
-    recipe: Given | Derived | Product
+    recipe: Given | Derived | ExternalMatmul
     start: int
     per_step: bool
     per_sequence: bool
 
 
 class Externals:
-    """The table of those elements. Called with some of them, it gives their name."""
+    """The table of external elements. Called with some of them, it gives their name."""
 
     def __init__(self) -> None:
         self._origins: list[_Origin] = []
@@ -89,7 +89,7 @@ class Externals:
         return self.add(recipe, shape, self.per_step(*operands), self.per_sequence(*operands))
 
     def derive(self, function: Any, node: Node, operands: Sequence[Ids]) -> Ids:
-        """The elements that a pointwise node makes of these."""
+        """Adds the elements that a pointwise node makes of these operands."""
         dtypes = (working_dtype(value.aval.dtype) for value in node.invars)
         recipe = Derived(function, list(zip(operands, dtypes, strict=True)))
         return self.add_from(recipe, operands[0].shape, *operands)
@@ -101,7 +101,7 @@ class Externals:
         return any(origin.per_sequence for part in ids for origin in self._origins_of(part))
 
     def addends(self, ids: Ids) -> list[Ids]:
-        """Elements that add up to these."""
+        """Splits a sum into the elements that add up to it."""
         origin, *others = self._origins_of(ids)
         if (
             others
@@ -112,22 +112,22 @@ class Externals:
         parts = (operand[~ids - origin.start] for operand, _ in origin.recipe.operands)
         return [addend for part in parts for addend in self.addends(part)]
 
-    def holds_product(self, ids: Ids) -> bool:
+    def holds_matmul(self, ids: Ids) -> bool:
         origins = (origin for part in self.addends(ids) for origin in self._origins_of(part))
-        return any(isinstance(origin.recipe, Product) for origin in origins)
+        return any(isinstance(origin.recipe, ExternalMatmul) for origin in origins)
 
     def arrays_for(self, ids: Ids) -> Iterator[Hashable]:
         """The keys of the arrays that `gather` may read."""
         for recipe in (origin.recipe for origin in self._origins_of(ids)):
             if isinstance(recipe, Given):
                 yield recipe.key
-            elif isinstance(recipe, Product):
+            elif isinstance(recipe, ExternalMatmul):
                 yield from (recipe.matrix.key, *self.arrays_for(recipe.operand))
             else:
                 yield from (key for part, _ in recipe.operands for key in self.arrays_for(part))
 
     def gather(self, arrays: Mapping[Any, jax.Array], pieces: Sequence[Ids], dtype: Any) -> Any:
-        """The pieces, side by side. Neighbouring products of one operand become one."""
+        """Computes the pieces, side by side. Neighbouring matmuls of one operand become one."""
         runs: list[tuple[_Origin, np.ndarray]] = []
         for piece in pieces:
             numbers = self._numbers(piece)
@@ -149,8 +149,8 @@ class Externals:
         if isinstance(recipe, Derived):
             operands = (self.gather(arrays, [ids[places]], dtype) for ids, dtype in recipe.operands)
             return recipe.operation(*jnp.broadcast_arrays(*operands))
-        products: list[tuple[Any, Any]] = [(origin.recipe, rows) for origin, rows in runs]
-        blocks = [p.matrix.block(arrays, p.head, rows, p.columns) for p, rows in products]
+        matmuls: list[tuple[Any, Any]] = [(origin.recipe, rows) for origin, rows in runs]
+        blocks = [p.matrix.block(arrays, p.head, rows, p.columns) for p, rows in matmuls]
         operand = self.gather(arrays, [recipe.operand], recipe.dtypes[0])
         axes = ((operand.ndim - 1,), (1,)), ((), ())
         matrix = jnp.concatenate(blocks)
@@ -162,8 +162,8 @@ class Externals:
         return "|".join(f"k{n}[{span(found)}]" for n, found in places.items())
 
     def __str__(self) -> str:
-        def described(recipe: Given | Derived | Product) -> str:
-            if isinstance(recipe, Product):
+        def described(recipe: Given | Derived | ExternalMatmul) -> str:
+            if isinstance(recipe, ExternalMatmul):
                 return f"matmul {self(recipe.operand)} {recipe.matrix}"
             if isinstance(recipe, Derived):
                 return names([name_of(recipe.operation), *(self(i) for i, _ in recipe.operands)])
@@ -180,7 +180,7 @@ class Externals:
 
 def _shared_operand(n: int, run: tuple[_Origin, Any]) -> Hashable:
     recipe = run[0].recipe
-    if not isinstance(recipe, Product):
+    if not isinstance(recipe, ExternalMatmul):
         return n
     return (
         recipe.operand.tobytes(),

@@ -10,11 +10,11 @@ from jax_cudnn._precision import precision_refusal, resolve_precision
 from jax_cudnn._scan.ir import axes
 from jax_cudnn._scan.ir.axes import Batched
 from jax_cudnn._scan.ir.body import Node
-from jax_cudnn._scan.ir.external import Externals, Ids, Matrix, Product
+from jax_cudnn._scan.ir.external import ExternalMatmul, Externals, Ids, Matrix
 
 
 class Matmul:
-    """`batch` is that of the node's result. With `joins_heads`, a row spans all heads."""
+    """A matmul whose result has the axes `batch`. With `joins_heads`, a row spans all heads."""
 
     def __init__(self, node: Node, batch: axes.Batch, joins_heads: bool = False) -> None:
         self.side = int(not node.invars[0].per_step)
@@ -50,13 +50,13 @@ class Matmul:
         return by_head.swapaxes(1, 2) if self.side else by_head
 
     def external_share(self, externals: Externals, rows: Ids) -> Ids:
-        """The product with those columns that are external in every row."""
+        """Hoists the matmul of those columns that are external in every row."""
         columns = np.flatnonzero((rows < 0).all(axis=0))
-        products = (
-            Product(row, self.matrix, head, columns, self._dtypes, self._dot.precision)
+        matmuls = (
+            ExternalMatmul(row, self.matrix, head, columns, self._dtypes, self._dot.precision)
             for head, row in zip(self.heads_of(rows), rows[:, columns], strict=True)
         )
-        return np.stack([externals.add_from(p, [self.width], p.operand) for p in products])
+        return np.stack([externals.add_from(p, [self.width], p.operand) for p in matmuls])
 
     def check_precision(self) -> None:
         """Refuses a dot algorithm, which the kernels can't honour."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jax.lax import Precision
 
-from jax_cudnn._recurrence import Cell, Kind, Layer, ProductShape
+from jax_cudnn._recurrence import Cell, Kind, Layer, MatmulShape
 from jax_cudnn._scan.ir.body import names
 from jax_cudnn._scan.ir.elements import Column, ElementGraph, Row
 from jax_cudnn._scan.ir.external import Externals, Ids, span
@@ -110,7 +110,7 @@ class Keep(Op):
 
 @dataclasses.dataclass(frozen=True)
 class Sum(Op):
-    """Its operands are gates."""
+    """A sum of gates, which are its operands, and of inputs and biases."""
 
     inputs: tuple[Plane, ...] = ()
     biases: tuple[Plane, ...] = ()
@@ -166,7 +166,7 @@ class Recurrence:
     precision: Precision
     heads: int
     hidden: int
-    shapes: tuple[ProductShape, ...]
+    shapes: tuple[MatmulShape, ...]
     state: list[Plane]
     sums: list[Sum]
     gates: list[list[Gate]]  # for each matmul

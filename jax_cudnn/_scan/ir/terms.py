@@ -14,7 +14,7 @@ from jax_cudnn._recurrence.codegen.primitives import working_dtype
 
 
 class Op:
-    """What a term does with its operands. `step.py` has those that no program holds."""
+    """What a term does with its operands. `step.py` has the ops that no `Program` holds."""
 
     is_stage: ClassVar[bool] = False  # whether it needs other units too
 
@@ -126,7 +126,7 @@ class Program:
         outputs: Sequence[Term] = (),
         place: Callable[[Term], Op] = lambda term: term.op,
     ) -> "Program":
-        """`place` says where in a point to find a term that is no operation."""
+        """Numbers the terms. `place` says where in a point to find one that is no operation."""
         numbers = {term: n for n, term in enumerate(terms)}
 
         def numbered(terms: Sequence[Term]) -> tuple[int, ...]:
@@ -157,7 +157,7 @@ class Program:
         return tuple(values[n] for n in self.state), tuple(values[n] for n in self.outputs)
 
     def on(self, *operands: jax.Array) -> Arrays:
-        """Runs one with no stage, whose operands stand as its old states."""
+        """Runs a program that has no stage, with these operands as its old states."""
         return self(Point((), operands), lambda: ())[0]
 
     def __str__(self) -> str:

@@ -31,7 +31,7 @@ def batch_axes(region: Region) -> Region:
 
 
 def _linked_axes(cycle: Cycle) -> tuple[dict[Axis, set[Axis]], set[Axis]]:
-    """For each axis, all that are the same one; and those whose elements some node mixes."""
+    """Groups the axes that are the same one, and finds those whose elements some node mixes."""
     group = {(v, axis): {(v, axis)} for v in cycle.values for axis in range(v.aval.ndim)}
     mixed = set()
 

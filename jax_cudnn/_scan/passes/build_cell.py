@@ -10,7 +10,7 @@ import numpy as np
 from jax.lax import Precision
 
 from jax_cudnn._precision import resolve_precision
-from jax_cudnn._recurrence import Cell, Kind, ProductShape, Stage, device
+from jax_cudnn._recurrence import Cell, Kind, MatmulShape, Stage, device
 from jax_cudnn._recurrence.codegen.emit import emit_cell
 from jax_cudnn._recurrence.quick import may_be_quick
 from jax_cudnn._scan.ir import axes
@@ -43,12 +43,12 @@ _MOST = {
 def build_cell(step: UnitStep) -> Recurrence:
     cycle, terms = step.graph.region.cycle, step.needed
     written = list(dict.fromkeys(sink.term for sink in step.outputs))
-    kept = [term for term in terms if term.op == Keep(joins_sum=False)]
+    residuals = [term for term in terms if term.op == Keep(joins_sum=False)]
     added = sorted((term for term in terms if isinstance(term.op, Sum)), key=_place_in_memory)
     spare = not added  # A cell has an input even if it is only zeros, and so a sum to add it to.
     groups = _staged(terms)
     totals = [term for group in groups for term in group if isinstance(term.op, Total)]
-    numbers = {term: n for n, term in enumerate([*added, *kept, *totals], start=spare)}
+    numbers = {term: n for n, term in enumerate([*added, *residuals, *totals], start=spare)}
     numbers |= {gate: numbers[term] for term in added for gate in term.operands}
     for group in groups:
         group.sort(key=numbers.__getitem__)
@@ -63,7 +63,7 @@ def build_cell(step: UnitStep) -> Recurrence:
                 return Read("constants", constants.index(plane))
         return Read("sums", numbers[term]) if term in numbers else term.op
 
-    sums = [Sum()] * spare + [term.op for term in added] + [Sum()] * len(kept)
+    sums = [Sum()] * spare + [term.op for term in added] + [Sum()] * len(residuals)
     gates = [[term.op for term in group] for group in groups if isinstance(group[0].op, Gate)]
     new = [sink.term for sink in step.states]
     cell = Cell(
@@ -83,7 +83,7 @@ def build_cell(step: UnitStep) -> Recurrence:
     return Recurrence(
         region=step.graph.region,
         cell=cell,
-        dtype=np.dtype(np.float32) if kept else _dtype(cycle),
+        dtype=np.dtype(np.float32) if residuals else _dtype(cycle),
         precision=precision,
         heads=len(step.states[0].column.places),
         hidden=step.hidden,
@@ -98,9 +98,9 @@ def build_cell(step: UnitStep) -> Recurrence:
     )
 
 
-def _shape(gates: Sequence[Gate]) -> ProductShape:
+def _shape(gates: Sequence[Gate]) -> MatmulShape:
     widths = max(gate.operand.width for gate in gates), max(gate.result.width for gate in gates)
-    return ProductShape(len(gates), *map(device.aligned, widths))
+    return MatmulShape(len(gates), *map(device.aligned, widths))
 
 
 def _place_in_memory(term: Term) -> tuple[int, int]:
@@ -109,7 +109,7 @@ def _place_in_memory(term: Term) -> tuple[int, int]:
 
 
 def _kind(term: Term) -> Kind:
-    return {Gate: Kind.PRODUCT, Keep: Kind.KEEP}.get(type(term.op)) or term.op.kind
+    return {Gate: Kind.MATMUL, Keep: Kind.KEEP}.get(type(term.op)) or term.op.kind
 
 
 def _staged(terms: Sequence[Term]) -> list[list[Term]]:
@@ -124,7 +124,7 @@ def _staged(terms: Sequence[Term]) -> list[list[Term]]:
 
 
 def _with_exchanges(terms: Sequence[Term], groups: Sequence[list[Term]]) -> list[Term]:
-    """Each level's exchanges, and then its terms."""
+    """Adds the exchanges, each before the terms of its level."""
 
     def exchange(group: list[Term]) -> Term:
         stages = group[:1] if isinstance(group[0].op, Gate) else group
@@ -137,7 +137,7 @@ def _with_exchanges(terms: Sequence[Term], groups: Sequence[list[Term]]) -> list
 
 def _check(cycle: Cycle, cell: Cell, hidden: int) -> None:
     counts = {
-        "products": len(cell.products),
+        "products": len(cell.matmuls),
         "reductions": len(cell.reductions),
         "sums": cell.sum_count + cell.total_count + cell.scalar_count,
         "outputs": cell.output_count,
@@ -156,7 +156,7 @@ def _check(cycle: Cycle, cell: Cell, hidden: int) -> None:
 
 
 def _precision(cycle: Cycle) -> Precision:
-    """That of its most exacting matmul. In 16 bits, all come to the same."""
+    """The precision of the cycle's most exacting matmul. In 16 bits, all come to the same."""
     float32 = np.dtype(np.float32)
     is_highest = any(
         resolve_precision(axes.dot_of(node, 0).precision, float32) == Precision.HIGHEST
@@ -167,7 +167,7 @@ def _precision(cycle: Cycle) -> Precision:
 
 
 def _dtype(cycle: Cycle) -> np.dtype:
-    """16 bits only if all that has a row for each step has them, and all that joins a kept sum."""
+    """Picks 16 bits only if every per-step array has them, and all that joins a residual."""
 
     def is_own(value: Value) -> bool:
         return any(value.carries & old.carries for old in cycle.old)

@@ -63,7 +63,7 @@ def canonicalize(source: Source) -> Body:
 
 
 def _program_for(equation: JaxprEqn, operands: list[Value]) -> Any:
-    """A closed jaxpr with the same values and derivatives, to put in its place; or None."""
+    """A closed jaxpr to inline for an equation, with the same values and derivatives; or None."""
     called = jaxprs.called_program(equation)
     if called and (not jaxprs.has_own_rule(equation) or jaxprs.only_restates_derivative(equation)):
         return called
@@ -121,7 +121,7 @@ def _cut(start: Any, size: Any, whole: Any) -> slice:
 
 
 def _needs_no_matrix(equation: JaxprEqn, per_step: Sequence[bool]) -> bool:
-    """Whether a product contracts nothing, or gives one number for each vector."""
+    """Whether a matmul contracts nothing, or gives one number for each vector."""
     contracted, shared = equation.params["dimension_numbers"]
     types = jaxprs.operand_types(equation)
     if not all(jaxprs.is_float(aval) and not aval.sharding.mesh.explicit_axes for aval in types):

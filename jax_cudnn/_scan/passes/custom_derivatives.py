@@ -100,7 +100,7 @@ class Custom:
 
     @functools.cached_property
     def _forward(self) -> Program:
-        """The value as its rule finds it."""
+        """The function's value, as its rule computes it."""
         program = trace_derivative(
             self._equation, self._moving, lambda f, given, _: jax.vjp(f, *given)[0]
         )
@@ -108,7 +108,7 @@ class Custom:
 
     @functools.cached_property
     def _rule(self) -> Program:
-        """From the operands and a cotangent to gradients; or with tangents, to both results."""
+        """The rule as a program: a VJP gives the gradients, and a JVP the value and its tangent."""
         program = trace_rule(self._equation, self._moving)
         moving = [self._types[n] for n in self._moving]
         return self._read(program, moving if self.is_reverse_only else [self._result] * 2)

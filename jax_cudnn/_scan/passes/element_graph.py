@@ -79,7 +79,7 @@ class _Builder:
         return ids if jaxprs.is_float(value.aval) else self._apply(primitives.TO_FLOAT, ids)
 
     def _own(self, ids: Ids, value: Value) -> Ids:
-        """Gives each external one among them an element of its own."""
+        """Gives each external among these ids an element of its own."""
         if not (is_external := ids < 0).any():
             return ids
         dtype = value.aval.dtype

@@ -50,7 +50,7 @@ class _Finder:
         return self._ids[key]
 
     def literal(self, value: Value, depth: int = 0) -> Term | None:
-        """Its term, if all its elements are one number that the program itself holds."""
+        """A value's term, if all its elements are one number that the program itself holds."""
         if value not in self._literals:
             try:
                 self._literals[value] = self._find_literal(value, depth)

@@ -1,6 +1,6 @@
 """Brings a unit's terms to the kernels' form, which has no `External` and no `Reduce`.
 
-Whatever is added to a matmul joins it in one sum, which is all that training then keeps. A plane
+Whatever is added to a matmul joins it in one sum, which is then its only residual. A plane
 narrower than the cell is masked, so that its idle units neither reach the others nor hold NaN.
 """
 
@@ -59,7 +59,7 @@ class _Folder:
         self._has_stages = any(term.level for term in needed)
         # The backward pass finds a maximum's place by equality, so it must see the same bits.
         maxima = (t for t in needed if isinstance(t.op, Reduce) and t.op.kind == Kind.MAX)
-        self._kept = {operand for term in maxima for operand in term.operands}
+        self._residuals = {operand for term in maxima for operand in term.operands}
         self.with_gradients = _with_gradients(needed, sinks)
         self._addends: dict[Term, _Addends] = {}
         self._values: dict[Term, Term] = {}
@@ -73,7 +73,7 @@ class _Folder:
     def _addends_of(self, term: Term) -> _Addends:
         op = term.op
         if isinstance(op, External):
-            is_rounded = self._externals.holds_product(op.plane.ids.ravel())
+            is_rounded = self._externals.holds_matmul(op.plane.ids.ravel())
             return _Addends(external=(op.plane,), is_rounded=is_rounded)
         if op == _ADD:
             a, b = (self._part(operand, term.width) for operand in term.operands)
@@ -85,7 +85,7 @@ class _Folder:
             return part._replace(others=(*part.others, less))
         operands = list(map(self._value, term.operands))
         if op.is_stage and term not in self.with_gradients:
-            # Else its stage would hand back zeros, which an infinite slope turns into NaN.
+            # Its stage would otherwise hand back zeros, which an infinite slope turns into NaN.
             operands = [self._apply("stop_gradient", operand) for operand in operands]
         if isinstance(op, Gate):
             operand = self._masked(operands[0], op.operand.width)
@@ -99,10 +99,15 @@ class _Folder:
         return _Addends(others=(made,), is_rounded=op == _MUL)
 
     def _part(self, term: Term, width: int) -> _Addends:
-        """What it brings to a larger sum."""
+        """The addends that a term brings to a larger sum."""
         addends = self._addends[term]
         may_regroup = addends.is_rounded or len(addends.external) + len(addends.others) == 1
-        if may_regroup and self._uses[term] == 1 and term not in self._kept and term.width == width:
+        if (
+            may_regroup
+            and self._uses[term] == 1
+            and term not in self._residuals
+            and term.width == width
+        ):
             return addends
         return _Addends(others=(self._for_units(self._value(term), width),))
 
@@ -111,7 +116,7 @@ class _Folder:
         ids, externals = whole.ids.ravel(), self._externals
         parts = externals.addends(ids) if self._has_stages else [ids]
         is_input_and_bias = len(parts) == 2 and sum(map(self._is_bias, parts)) == 1
-        if not (externals.holds_product(ids) or (is_alone and is_input_and_bias)):
+        if not (externals.holds_matmul(ids) or (is_alone and is_input_and_bias)):
             parts = [ids]
         return [Plane(externals, p.reshape(whole.ids.shape), not whole.width) for p in parts]
 
@@ -134,14 +139,14 @@ class _Folder:
             others = (*rest, *others)
             if gates and others and term in self._new_states and not any(t.level for t in others):
                 # With all of a new state in its sum, the backward pass may not need the old one.
-                kept = self._combined("add", others)
-                gates += (self.terms.make(Keep(joins_sum=True), kept, width=term.width),)
+                residual = self._combined("add", others)
+                gates += (self.terms.make(Keep(joins_sum=True), residual, width=term.width),)
                 others = ()
             if gates or inputs:
                 total = self.terms.make(Sum(inputs, biases), *gates, width=term.width)
                 others = (self._with_idle_ones(total), *others)
             value = self._combined("add", others)
-            if term in self._kept:
+            if term in self._residuals:
                 value = self.terms.make(Keep(joins_sum=False), value, width=term.width)
             self._values[term] = value
         return self._values[term]
@@ -151,7 +156,7 @@ class _Folder:
         return self.terms.make(Total(Kind.SUM), part)
 
     def _max(self, operands: Sequence[Term], widths: Sequence[int]) -> Term:
-        """As in JAX, its derivative is the mean over the units that tie for it."""
+        """Takes a maximum. As in JAX, its derivative is the mean over the units that tie."""
         masked = (self._masked(*pair, -np.inf) for pair in zip(operands, widths, strict=True))
         part = self._apply("stop_gradient", self._combined("max", masked))
         top = self.terms.make(Total(Kind.MAX), part)
@@ -162,14 +167,14 @@ class _Folder:
         return self.terms.apply(with_slope_of, top, mean)
 
     def _for_units(self, term: Term, width: int) -> Term:
-        """A value that all units share gets no gradient from the idle ones."""
+        """Spreads a shared value over the units, so that the idle ones give it no gradient."""
         is_shared = width and not term.width and not isinstance(term.op, Literal)
         if not is_shared or width == self._hidden:
             return term
         return self.terms.apply(_gradient_where, self._is_real(width), term)
 
     def _with_idle_ones(self, term: Term) -> Term:
-        """Zeros would give NaN in a quotient or a logarithm, which `checkify` would then report."""
+        """Sets idle units to 1. `checkify` would report a 0's NaN in a quotient or a logarithm."""
         return self._masked(term, term.width, 1.0) if term.width else term
 
     def _masked(self, term: Term, width: int, neutral: float = 0.0) -> Term:

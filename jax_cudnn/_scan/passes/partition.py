@@ -28,7 +28,7 @@ def partition(body: Body) -> Partition:
 
 
 def _cycles(body: Body) -> list[Cycle]:
-    """Each needs only those before it. A carry that never changes is in none."""
+    """Finds the cycles, each after those that it needs. A carry that never changes is in none."""
     moving = [n for n, value in enumerate(body.old) if value.carries]
     needs = {n: body.new[n].carries | 1 << n for n in moving}
     for through in moving:

@@ -14,7 +14,7 @@ _MOST_LAYERS = 16
 
 
 def unpack_carries(source: Source) -> Source:
-    """Raises `NotACell` unless the body builds one of its carries layer by layer."""
+    """Unpacks the carries that the body builds layer by layer. Raises `NotACell` if it has none."""
     body, carry_count = source.program, source.carry_count
     operands = body.in_avals, source.constant_count, carry_count
     constants, carries, inputs = jaxprs.split_operands(*operands)

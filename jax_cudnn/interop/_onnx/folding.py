@@ -14,7 +14,7 @@ RANDOM = ("Bernoulli", "Multinomial", "Random")  # how such operators' names sta
 
 
 class FoldingError(ValueError):
-    """Says which value or node is in the way."""
+    """A value can't be folded. The message says which value or node is in the way."""
 
 
 class Trial:
@@ -46,7 +46,9 @@ class Trial:
             self.known[value] = _decode(value)
         elif node := value.node:
             read = self._measurable if node.is_among(MEASURING) else self._elements
-            self.known |= _run(node, {each.name: read(each) for each in node.inputs.values()})
+            self.known |= _run(
+                node, {operand.name: read(operand) for operand in node.inputs.values()}
+            )
         else:
             raise FoldingError(f"{value.name!r} is not among the model's initializers")
         return self.known[value]
@@ -55,16 +57,16 @@ class Trial:
         """An array of the value's shape."""
         if value in self.known or value.shape is None or not depends_on_input(value):
             return self._elements(value)
-        return np.broadcast_to(np.float32(0), [self.size(each) for each in value.shape])
+        return np.broadcast_to(np.float32(0), [self.size(dimension) for dimension in value.shape])
 
 
 def trials() -> Iterator[Trial]:
-    """What holds in both is taken to hold for all sizes."""
+    """Makes two trials. What holds in both is taken to hold for all sizes."""
     return map(Trial, (3, 11))
 
 
 def fold(label: str, value: Value) -> np.ndarray:
-    """The value, which must be the same for every input."""
+    """Evaluates a value, which must be the same for every input."""
     results = []
     for trial in trials():
         try:
@@ -80,7 +82,7 @@ def fold(label: str, value: Value) -> np.ndarray:
 
 
 def depends_on_input(value: Value) -> bool:
-    return any(each.stored is None and each.node is None for each in ancestors(value))
+    return any(ancestor.stored is None and ancestor.node is None for ancestor in ancestors(value))
 
 
 def _decode(value: Value) -> np.ndarray:
@@ -106,7 +108,7 @@ def _run(node: Node, operands: dict[str, np.ndarray]) -> dict[Value, np.ndarray]
         [node.proto],
         node.name,
         [helper.make_empty_tensor_value_info(name) for name in operands],
-        [helper.make_empty_tensor_value_info(each.name) for each in outputs],
+        [helper.make_empty_tensor_value_info(output.name) for output in outputs],
     )
     try:
         results: Any = ReferenceEvaluator(graph, node.opsets).run(None, operands)

@@ -29,7 +29,7 @@ Dimension = int | str | None  # a size, the name of one, or unknown
 
 @dataclasses.dataclass(eq=False)
 class Value:
-    """Stored in the file, computed by a node, or else an input."""
+    """A value that is stored in the file, computed by a node, or else an input."""
 
     name: str
     stored: Any = None
@@ -54,7 +54,10 @@ class Node:
 
     @property
     def attributes(self) -> dict[str, Any]:
-        return {each.name: helper.get_attribute_value(each) for each in self.proto.attribute}
+        return {
+            attribute.name: helper.get_attribute_value(attribute)
+            for attribute in self.proto.attribute
+        }
 
 
 def read_nodes(source: Any) -> list[Node]:
@@ -62,11 +65,11 @@ def read_nodes(source: Any) -> list[Node]:
     if source is graph:
         opsets = {"": _newest_opset(graph)}
     else:
-        opsets = {each.domain: each.version for each in source.opset_import}
+        opsets = {opset.domain: opset.version for opset in source.opset_import}
     large = [tensor for tensor in graph.initializer if math.prod(tensor.dims) > _MOST_AXES]
     model = helper.make_model(
         _without(graph, large),
-        opset_imports=[helper.make_opsetid(*each) for each in opsets.items()],
+        opset_imports=[helper.make_opsetid(*opset) for opset in opsets.items()],
         functions=getattr(source, "functions", ()),
     )
     if model.functions:
@@ -74,12 +77,12 @@ def read_nodes(source: Any) -> list[Node]:
     # Shapes only help to prove things, and the error comes where one is missed.
     with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         model = onnx.shape_inference.infer_shapes(model, data_prop=True)
-    model_opsets = {each.domain: each.version for each in model.opset_import}
+    model_opsets = {opset.domain: opset.version for opset in model.opset_import}
     return _link(model.graph, large, collections.ChainMap(), model_opsets)[0]
 
 
 def subgraphs(proto: Any) -> list[Any]:
-    return [each.g for each in proto.attribute if each.HasField("g")]
+    return [attribute.g for attribute in proto.attribute if attribute.HasField("g")]
 
 
 def ancestors(value: Value) -> set[Value]:
@@ -109,7 +112,7 @@ def _without(graph: Any, tensors: list[Any]) -> Any:
     return helper.make_graph(
         graph.node,
         graph.name,
-        list(({each.name: each for each in graph.input} | inputs).values()),
+        list(({info.name: info for info in graph.input} | inputs).values()),
         graph.output,
         [tensor for tensor in graph.initializer if tensor.name not in inputs],
         value_info=graph.value_info,
@@ -118,7 +121,9 @@ def _without(graph: Any, tensors: list[Any]) -> Any:
 
 def _newest_opset(graph: Any) -> int:
     """A bare graph states none, but its attributes may give its age away."""
-    used = {(proto.op_type, each.name) for proto in graph.node for each in proto.attribute}
+    used = {
+        (proto.op_type, attribute.name) for proto in graph.node for attribute in proto.attribute
+    }
     return min(
         (last for use, last in _LAST_OPSETS.items() if use in used),
         default=onnx.defs.onnx_opset_version(),
@@ -129,12 +134,12 @@ def _link(
     graph: Any, tensors: list[Any], outer: collections.ChainMap[str, Value], opsets: dict[str, int]
 ) -> tuple[list[Node], list[Value]]:
     """The graph's nodes at every depth, and its results."""
-    own = {each.name: Value(each.name) for each in graph.input}
+    own = {info.name: Value(info.name) for info in graph.input}
     own |= {t.name: Value(t.name, t, shape=tuple(t.dims)) for t in (*graph.initializer, *tensors)}
     own |= {name: Value(name) for proto in graph.node for name in proto.output}
-    for each in (*graph.input, *graph.value_info, *graph.output):
-        if each.name in own and each.type.tensor_type.HasField("shape"):
-            own[each.name].shape = tuple(map(_dimension, each.type.tensor_type.shape.dim))
+    for info in (*graph.input, *graph.value_info, *graph.output):
+        if info.name in own and info.type.tensor_type.HasField("shape"):
+            own[info.name].shape = tuple(map(_dimension, info.type.tensor_type.shape.dim))
     scope = outer.new_child(own)
 
     def values(names: list[str]) -> dict[int, Value]:
@@ -153,7 +158,7 @@ def _link(
             inner, results = _link(subgraph, [], scope, opsets)
             nodes += inner
             node.inner_results += results
-    return nodes, list(values([each.name for each in graph.output]).values())
+    return nodes, list(values([output.name for output in graph.output]).values())
 
 
 def _dimension(dim: Any) -> Dimension:

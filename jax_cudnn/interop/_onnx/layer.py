@@ -55,7 +55,7 @@ def read_layer(node: Node, variant: Variant) -> dict[str, Cell]:
     direction = node.attributes.get("direction", b"forward").decode()
     check_choice(f"direction of {node}", direction, tuple(DIRECTION_NAMES))
     directions = DIRECTION_NAMES[direction]
-    w, r, b = (_input(node, *each) for each in _INPUTS)
+    w, r, b = (_input(node, *spec) for spec in _INPUTS)
     if w is None or r is None:
         raise ValueError(f"{node} lacks its input {'W' if w is None else 'R'}")
     order = GATE_ORDERS[node.proto.op_type]
@@ -104,7 +104,7 @@ def _check_operator(node: Node) -> None:
 def _check_units(node: Node, units: int) -> None:
     """PyTorch exports a projected LSTM as a node whose sizes disagree."""
     states = filter(None, map(node.inputs.get, STATES))
-    sizes = {f"initial state {each.name!r}": each.shape[-1] for each in states if each.shape}
+    sizes = {f"initial state {state.name!r}": state.shape[-1] for state in states if state.shape}
     for source, size in (sizes | {"hidden_size": node.attributes.get("hidden_size")}).items():
         if isinstance(size, int) and size != units:
             raise ValueError(
@@ -114,7 +114,7 @@ def _check_units(node: Node, units: int) -> None:
 
 
 def _check_options(node: Node, variant: Variant) -> None:
-    """Refuses those that make a node compute something other than the caller's cell does."""
+    """Refuses options that make a node compute something other than the caller's cell does."""
     attributes, operator = node.attributes, node.proto.op_type
     peepholes = _input(node, 7, "the peepholes P", 2)
     refused = {

@@ -59,18 +59,20 @@ def _obstacle(trial: Trial, lower: Node, upper: Node, shape: tuple[int, ...]) ->
 
 def _handed_state(node: Node, others: list[Node]) -> str | None:
     for state in filter(None, map(node.inputs.get, STATES)):
-        makers = {each.node for each in ancestors(state)}
-        if source := next((each for each in reversed(others) if each in makers), None):
+        makers = {ancestor.node for ancestor in ancestors(state)}
+        if source := next((other for other in reversed(others) if other in makers), None):
             return f"its initial state {state.name!r} comes from {source}"
     return None
 
 
 def _have_same_lengths(trial: Trial, nodes: tuple[Node, Node], steps: int, batch: int) -> bool:
     given = [node.inputs.get(LENGTHS) for node in nodes]
-    if len({each and trace_back(each, ("Cast", "Identity"))[0] for each in given}) == 1:
+    if len({value and trace_back(value, ("Cast", "Identity"))[0] for value in given}) == 1:
         return True
     try:
-        lower, upper = (trial.evaluate(each) if each else np.full(batch, steps) for each in given)
+        lower, upper = (
+            trial.evaluate(value) if value else np.full(batch, steps) for value in given
+        )
     except FoldingError:
         return False
     return np.array_equal(lower, upper)

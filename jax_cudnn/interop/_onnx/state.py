@@ -17,7 +17,7 @@ Learned = dict[tuple[int, int], tuple[str, np.ndarray]]  # by layer, and then 0 
 
 
 def learned_states(nodes: list[Node]) -> Learned:
-    """The name and the array of each that isn't zeros, as `[directions, batch, hidden]`."""
+    """The name and the `[directions, batch, hidden]` array of each state that isn't zeros."""
     found = {}
     for n, node in enumerate(nodes):
         for part, value in enumerate(map(node.inputs.get, STATES)):
@@ -27,7 +27,7 @@ def learned_states(nodes: list[Node]) -> Learned:
 
 
 def as_state(learned: Learned, sizes: Architecture) -> Any:
-    """In the form of the call's `state`, with zeros for the rest; or None."""
+    """Puts learned states in the form of the call's `state`, with zeros for the rest; or None."""
     if not learned:
         return None
     arrays = [array for _, array in learned.values()]

@@ -17,7 +17,7 @@ _OPSET, _BFLOAT16_OPSET = 14, 22
 
 
 class _Graph:
-    """Takes the names of values, and arrays or lists for constants."""
+    """A graph being written. It takes the names of values, and arrays or lists for constants."""
 
     def __init__(self) -> None:
         self.nodes: list[Any] = []
@@ -31,8 +31,8 @@ class _Graph:
         """Adds a node with one output, and returns its name."""
         name = name or f"{operator}_{len(self.nodes)}"
         names = [
-            each if isinstance(each, str) else self.store(f"{name}_input_{n}", each)
-            for n, each in enumerate(inputs)
+            operand if isinstance(operand, str) else self.store(f"{name}_input_{n}", operand)
+            for n, operand in enumerate(inputs)
         ]
         self.nodes.append(helper.make_node(operator, names, [name], name, **attributes))
         return name
@@ -61,7 +61,7 @@ def make_model(sizes: Architecture, layers: list[Layer], variant: Variant, time_
         stored = {role: graph.store(f"{name}_{role}", a.astype(dtype)) for role, a in arrays}
         inputs = [x, stored["W"], stored["R"], stored.get("B", ""), lengths]
         inputs += [graph.add("Gather", state, rows) for state in initial]
-        outputs = [f"{name}_{each}" for each in f"y{states}"]
+        outputs = [f"{name}_{letter}" for letter in f"y{states}"]
         attributes = _attributes(sizes, variant)
         graph.nodes.append(helper.make_node(operator, inputs, outputs, name, **attributes))
         x = graph.add("Transpose", outputs[0], perm=(0, 2, 1, 3))
@@ -98,7 +98,9 @@ def _arrays(layer: Layer, operator: str) -> dict[str, np.ndarray]:
 
 
 def _attributes(sizes: Architecture, variant: Variant) -> dict[str, Any]:
-    direction = next(name for name, each in DIRECTION_NAMES.items() if each == sizes.directions)
+    direction = next(
+        name for name, directions in DIRECTION_NAMES.items() if directions == sizes.directions
+    )
     own: dict[str, dict[str, Any]] = {
         "lstm": {},
         "gru": {"linear_before_reset": int(variant.reset_after)},
