@@ -32,8 +32,3 @@ def notes_on(equation: JaxprEqn) -> list[Note]:
     """The notes on an equation, outermost first."""
     names = (scope.name for scope in equation.source_info.name_stack.stack)
     return [name for name in names if isinstance(name, Note)]
-
-
-def is_loop_of_ours(equation: JaxprEqn) -> bool:
-    """Whether it is part of a call in which we, or the user, chose what runs a recurrence."""
-    return any(note.operation in ("scan", "lstm", "gru", "rnn") for note in notes_on(equation))

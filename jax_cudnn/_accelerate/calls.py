@@ -9,12 +9,11 @@ import jax
 
 from jax_cudnn._accelerate import differentiated, frameworks
 from jax_cudnn._accelerate.rewrite import rewrite
-from jax_cudnn._accelerate.rules import other_loops
+from jax_cudnn._accelerate.rules import other_loops, scans
 from jax_cudnn._accelerate.state import State
 from jax_cudnn._dispatch import assuming_gpu
 from jax_cudnn._errors import UnsupportedError
 from jax_cudnn._jax import jaxprs
-from jax_cudnn._notes import is_loop_of_ours
 
 # The errors that our trace can cause in the user's function. Others must not run it a second time.
 _OF_TRACERS = jax.errors.JAXTypeError, jax.errors.JAXIndexError, jax.errors.UnexpectedTracerError
@@ -80,7 +79,7 @@ class Call:
             self.warnings.append(advice)
         rewritten = rewrite(program)
         self.slow_loop = self.slow_loop or other_loops.first_of_users(rewritten.jaxpr)
-        self.has_fast_loop |= any(map(is_loop_of_ours, jaxprs.all_equations(rewritten.jaxpr)))
+        self.has_fast_loop |= any(map(scans.gains, jaxprs.all_equations(rewritten.jaxpr)))
         return rewritten
 
     def disappointment(self) -> str | None:

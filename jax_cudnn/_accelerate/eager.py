@@ -30,7 +30,7 @@ from jax_cudnn._accelerate.rules import convolutions
 from jax_cudnn._dispatch import is_debugging
 from jax_cudnn._jax import jaxprs
 from jax_cudnn._jax.forwarding import Forwarding, is_top_level
-from jax_cudnn._notes import is_loop_of_ours, notes_on
+from jax_cudnn._notes import notes_on
 
 # An operation that we only hand on takes some 80 µs more, and a fused step saves some 20 µs.
 _FREE_OPERATIONS = 32
@@ -70,7 +70,7 @@ class _Rewriter:
         self._call.is_repeatable &= not _has_effects(equation, operands)
         is_transformed = any(isinstance(operand, jax.core.Tracer) for operand in operands)
         self.cost += not is_transformed  # Under `grad` or `vmap`, JAX's own cost hides ours.
-        self._call.has_fast_loop |= is_loop_of_ours(equation)
+        self._call.has_fast_loop |= any(note.operation != "conv" for note in notes_on(equation))
         may_gain = jaxprs.holds_programs(equation) or convolutions.is_convolution(equation)
         if may_gain and not notes_on(equation) and not is_debugging():
             with self._call.or_going_on():

@@ -20,11 +20,12 @@ from jax_cudnn._jax import jaxprs
 from jax_cudnn._jax.sources import source_of
 from jax_cudnn._notes import Note, notes_on
 from jax_cudnn._scan.primitive import recorded_decision
-from jax_cudnn._select.decision import TRAINING_IS_FUSED, Decision
+from jax_cudnn._select.decision import Decision
 from jax_cudnn._shapes import Size
 from jax_cudnn._transforms import Use, use_of
 
 Calls = tuple[JaxprEqn, ...]  # those that lead to an equation, and then itself
+_TRAINING = "; training is fused"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +79,7 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
 
 def _unconfirmed(entry: Entry) -> Entry:
     """Adds a doubt to a fused entry, since only the extension knows how much a chip holds."""
-    is_fused = entry.implementation == "fused" or entry.reason.endswith(TRAINING_IS_FUSED)
+    is_fused = entry.implementation == "fused" or entry.reason.endswith(_TRAINING)
     if not is_fused or entry.operation == "conv":
         return entry
     doubt = "whether its weights fit is unknown without the extension"
@@ -138,7 +139,8 @@ def _of_call(path: Calls, copies: Size, note: Note) -> Iterator[Entry]:
 
 def _entry(operation: str, decision: Decision, path: Calls) -> Entry:
     source = source_of(path, or_caller=True)
-    return Entry(operation, decision.implementation, decision.reason, source)
+    reason = decision.reason + _TRAINING * decision.is_fused_in_training
+    return Entry(operation, decision.implementation, reason, source)
 
 
 def _inside(path: Calls, copies: Size, is_used: Sequence[bool] = ()) -> Iterator[Entry]:

@@ -114,7 +114,8 @@ def _contents(holder: Any) -> Contents:
 def _fixed_parts(value: Any) -> Iterator[Any]:
     kind = type(value)
     if kind.__dictoffset__:
-        yield vars(value)
+        with contextlib.suppress(TypeError):  # A `TypeVar` has a dictionary that it doesn't show.
+            yield vars(value)
     is_iterator = kind.__module__ in ("builtins", "itertools") and issubclass(kind, _ITERATORS)
     is_memo = kind is _MEMO and value.cache_info().maxsize is None
     if issubclass(kind, _READ_ONLY) or is_iterator or is_memo:

@@ -67,6 +67,17 @@ def is_differentiating() -> bool:
     return next((name for name in _trace_names() if name in known), None) in known[1:]
 
 
+def is_in_forward_mode() -> bool:
+    """Whether the nearest derivative that is running is a `jvp`. It is only a hint."""
+    nearest = next((name for name in _trace_names() if name in ("JVPTrace", "LinearizeTrace")), "")
+    return nearest == "JVPTrace" and not is_linearizing()
+
+
+def is_linearizing() -> bool:
+    """Whether the tangents of a `jvp` are being set aside, as they are for reverse mode."""
+    return "JaxprTrace" in _trace_names()
+
+
 def enclosing_copies() -> int:
     """The product of the sizes of the `vmap`s that are running, also outside a `jit` or a loop.
 

@@ -242,6 +242,19 @@ def pruned(jaxpr: Any) -> Any:
     return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
 
 
+def when_pruned(primitive: Any, rewrite: Callable[[JaxprEqn, list[bool]], JaxprEqn]) -> None:
+    """Has JAX rewrite the equations of a pure primitive, once it knows which results are used."""
+
+    def rule(is_used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+        equation = next(argument for argument in rest if isinstance(argument, JaxprEqn))
+        is_live = any(is_used)
+        return [is_live] * len(equation.invars), rewrite(equation, is_used) if is_live else None
+
+    # JAX changes how it calls these rules, and a fault in one would stop the user's program.
+    if jax.__version_info__ < (0, 13):
+        partial_eval.dce_rules[primitive] = rule
+
+
 def operands_for(jaxpr: Any, result: int) -> list[bool]:
     """Which of its operands one result needs, at any depth."""
     return partial_eval.dce_jaxpr(jaxpr, [n == result for n in range(len(jaxpr.outvars))])[1]

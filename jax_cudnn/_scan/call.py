@@ -10,6 +10,7 @@ from jax.extend.core import ClosedJaxpr
 
 from jax_cudnn._dispatch import with_fallback
 from jax_cudnn._jax import jaxprs
+from jax_cudnn._jax.forwarding import enclosing_copies, is_in_forward_mode, is_linearizing
 from jax_cudnn._jax.sources import source_of
 from jax_cudnn._notes import Note
 from jax_cudnn._scan.loop import Flags
@@ -30,8 +31,22 @@ class Call:
     has_x64: bool  # A rule may run after the caller has left its context.
     # The `vmap`s that it was traced under and has yet to meet. One outside `grad` comes too late.
     unseen_copies: int
+    was_in_forward_mode: bool
     maps: tuple[Transform, ...] = ()
-    _programs: dict[Schedule | None, ClosedJaxpr] = dataclasses.field(default_factory=dict)
+    dropped: frozenset[int] = frozenset()  # the results that its caller doesn't read
+    _programs: dict[Schedule | None, ClosedJaxpr] = dataclasses.field(
+        default_factory=dict, init=False
+    )
+
+    @classmethod
+    def of(cls, members: Members, operands: Sequence[Any]) -> "Call":
+        types, has_x64 = tuple(map(jax.typeof, operands)), jax.enable_x64.value
+        return cls(members, types, has_x64, enclosing_copies(), is_in_forward_mode())
+
+    @property
+    def is_forward_mode(self) -> bool:
+        """Whether the derivative that meets it now is a `jvp`. JAX may have traced it earlier."""
+        return self.was_in_forward_mode and not is_linearizing()
 
     def __repr__(self) -> str:
         return f"{len(self.members.equations)} loops"
@@ -56,13 +71,24 @@ class Call:
     def mapped(self, size: Size, dims: Sequence[int | None], vmap: Transform, types: Any) -> "Call":
         members = self.members.mapped(size, tuple(dim is not None for dim in dims))
         copies = max(self.unseen_copies // nominal(size), 1)
-        return Call(members, types, self.has_x64, copies, (*self.maps, vmap))
+        maps = *self.maps, vmap
+        return dataclasses.replace(
+            self, members=members, types=types, unseen_copies=copies, maps=maps
+        )
 
     def forward(self, schedule: Schedule | None) -> ClosedJaxpr:
         """Traces the forward pass. With no schedule, the loops run as written."""
         if schedule not in self._programs:
             function = self.fused(self.members.plan(), schedule) if schedule else self.as_written
-            self._programs[schedule] = jax.make_jaxpr(lambda *a: function(*a))(*self.types)
+
+            def without_dropped(*operands: jax.Array) -> Arrays:
+                results = enumerate(function(*operands))
+                return [jax.lax.full_like(a, 0) if n in self.dropped else a for n, a in results]
+
+            program = jax.make_jaxpr(without_dropped)(*self.types)
+            self._programs[schedule] = (
+                jaxprs.with_jaxpr(program, jaxprs.pruned) if self.dropped else program
+            )
         return self._programs[schedule]
 
     def both_passes(self, schedule: Schedule | None, moves: Flags) -> tuple[Any, Backward]:

@@ -94,8 +94,7 @@ class Members:
 
     def run(self, plan: Plan, schedule: Schedule, *operands: jax.Array) -> list[jax.Array]:
         given, results = self._split(operands), dict[int, Any]()
-        if schedule.steps != self.scan.length:
-            # Sharing a launch takes a copy of all steps' inputs and outputs.
+        if not schedule.shares_launch:
             plan = tuple(((n,), variant) for numbers, variant in plan for n in numbers)
         for numbers, variant in plan:
             found = self._launch(numbers, variant, schedule, _joined(given[n] for n in numbers))

@@ -45,24 +45,22 @@ def run_kernel(
         arrays.append(axes.batch_first(array, batch))
         batches.append(batch)
 
-    def one_member(*arrays: jax.Array) -> Arrays:
-        has_batch = [isinstance(key, int) or key.has_sequences(region.members) for key in keys]
-        rank = len(batches[0]) - len(region.members)
-        shape = arrays[keys.index(0)].shape[1 : 1 + rank]
-        whole = [
-            jnp.broadcast_to(a, (a.shape[0], *shape, *a.shape[1 + rank :])) if flag else a
-            for a, flag in zip(arrays, has_batch, strict=True)
-        ]
+    rank = len(batches[0]) - len(region.members)
+    shape = arrays[keys.index(0)].shape[1 : 1 + rank]
+    has_batch = [isinstance(key, int) or key.has_sequences(region.members) for key in keys]
+    arrays = [
+        jnp.broadcast_to(a, (a.shape[0], *shape, *a.shape[1 + rank :])) if flag else a
+        for a, flag in zip(arrays, has_batch, strict=True)
+    ]
 
-        def on_shard(*local: jax.Array) -> tuple[jax.Array, ...]:
-            return _Shard(recurrence, steps, dict(zip(keys, local, strict=True)), rank).run(problem)
-
-        batch_axes = tuple(1 if flag and rank else None for flag in has_batch)
-        return per_shard(on_shard, whole, batch_axes, (1,) * len(recurrence.results), rank)
+    def one_member(*local: jax.Array) -> Arrays:
+        return _Shard(recurrence, steps, dict(zip(keys, local, strict=True)), rank).run(problem)
 
     function: Function = one_member
     for n in region.members:
         function = _over_members(function, 1 + n, [batch[n] is not None for batch in batches])
+    batch_axes = tuple(1 if flag and rank else None for flag in has_batch)
+    results = per_shard(function, arrays, batch_axes, (1,) * len(recurrence.results), rank)
 
     def as_in_body(n: int, value: Value, array: jax.Array) -> jax.Array:
         places = [1 + axis for axis in region.batches[value] if axis is not None]
@@ -70,7 +68,7 @@ def run_kernel(
         return typed_like(value.aval, array[0] if n < len(initial) else array)
 
     values = *region.cycle.old, *region.cycle.outputs
-    return list(map(as_in_body, itertools.count(), values, function(*arrays)))
+    return list(map(as_in_body, itertools.count(), values, results))
 
 
 def _over_members(function: Function, axis: int, has_axis: Sequence[bool]) -> Function:

@@ -10,6 +10,7 @@ class Schedule(NamedTuple):
 
     steps: Size  # of each segment
     recomputes: bool = False  # whether the backward pass runs each segment forward again
+    shares_launch: bool = False  # whether loops that are alike run as one
 
 
 class Decision(NamedTuple):
@@ -17,7 +18,11 @@ class Decision(NamedTuple):
     reason: str = ""  # why it is not a faster one
     schedule: Schedule | None = None  # for a fused scan
     is_rescheduled: bool = False  # whether "xla" takes the matrices' gradients after its loop
+    is_fused_in_training: bool = False  # if the reason holds only for inference
+
+    @property
+    def may_be_fused(self) -> bool:
+        return self.implementation == "fused" or self.is_fused_in_training
 
 
 ASKED_FOR_XLA = Decision("xla", "implementation='xla' was passed")
-TRAINING_IS_FUSED = "training is fused"  # This ends a reason that holds only for inference.

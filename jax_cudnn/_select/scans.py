@@ -1,5 +1,6 @@
 """Whether a scan runs on the kernels, and in what segments of time."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -56,8 +57,20 @@ def _loop_or_reason(equation: JaxprEqn, is_named: bool, tiling: str | None) -> L
 
 def decide(call: Call, moves: Flags | None = None) -> Decision:
     """Decides for inference or, given `moves`, for training with those operands' gradients."""
+    if moves is not None and call.is_forward_mode and not call.members.is_named:
+        return Decision("xla", "forward mode takes its tangents from XLA's loop anyway")
+    if len(call.members.equations) > 1:
+        # Sharing a launch takes a copy of all steps' inputs and outputs, which no segment bounds.
+        together = _decide(call, moves, shares_launch=True)
+        if together.schedule:
+            return together
+    return _decide(call, moves, shares_launch=False)
+
+
+def _decide(call: Call, moves: Flags | None, shares_launch: bool) -> Decision:
     loop, length = call.members.loop, call.members.scan.length
-    is_training, program = moves is not None, call.forward(Schedule(length))
+    is_training, schedule = moves is not None, Schedule(length, shares_launch=shares_launch)
+    program = call.forward(schedule)
     estimated = functools.partial(estimate, copies=call.unseen_copies if is_training else 1)
     whole = estimated(program)
     # A derivative takes long to trace, and a small loop's costs only more launches on both sides.
@@ -69,16 +82,16 @@ def decide(call: Call, moves: Flags | None = None) -> Decision:
         is_whole = schedule is not None and schedule.steps == length
         return whole if is_whole else estimated(call.forward(schedule))
 
-    schedule = Schedule(length, recomputes=is_training and bool(loop.policies))
+    schedule = schedule._replace(recomputes=is_training and bool(loop.policies))
     xla, ours = cost(None), cost(schedule)
     most = Scan.MOST_GROWTH * xla.scratch + Scan.SPARE_BYTES
     if ours.residuals > Scan.MOST_GROWTH * xla.residuals + Scan.SPARE_RESIDUAL_BYTES:
-        ours = cost(schedule := Schedule(length, recomputes=True))
-    for attempt in range(0 if is_symbolic(length) else Scan.ATTEMPTS):
+        ours = cost(schedule := schedule._replace(recomputes=True))
+    for attempt in range(0 if shares_launch or is_symbolic(length) else Scan.ATTEMPTS):
         if ours.scratch <= most or schedule.steps == 1:
             break
         # The first guess takes all scratch to grow with the steps.
-        steps = _even_segment(length, schedule.steps * most / ours.scratch / 2**attempt)
+        steps = _even_part(length, schedule.steps * most / ours.scratch / 2**attempt)
         ours = cost(schedule := Schedule(steps, recomputes=is_training))
 
     fits = ours.scratch <= most
@@ -95,15 +108,27 @@ def decide(call: Call, moves: Flags | None = None) -> Decision:
         )
     is_fused = call.members.is_named or not reasons
     decision = Decision("fused", "", schedule) if is_fused else Decision("xla", "; ".join(reasons))
-    loop.dump(f"{'training' if is_training else 'inference'}.txt", f"{decision}\n{ours=}\n{xla=}")
+    mode = "training" if is_training else "inference"
+    loop.dump(f"{mode}-{length}-steps.txt", f"{decision}\n{ours=}\n{xla=}")
     return decision
 
 
-def _even_segment(length: int, most: float) -> int:
-    """Picks a segment of up to `most` steps that divides the length, if it can.
+@dataclasses.dataclass(frozen=True)
+class Chunking:
+    """Bounds the memory of a backward pass under a `vmap` that no decision saw, as in `jacrev`."""
 
-    Steps that were left over would cost more code, and copies in training.
-    """
+    seen_copies: int
+
+    def __call__(self, program: Any, size: Size) -> "tuple[Size, Chunking]":
+        """Returns how many items may run at once, and the rule for a further `vmap`."""
+        if is_symbolic(size) or size <= self.seen_copies:
+            return size, Chunking(self.seen_copies // nominal(size) or 1)
+        most = Scan.SPARE_BYTES / max(estimate(program).scratch, 1)
+        return size if size <= most else _even_part(size, most), Chunking(1)
+
+
+def _even_part(length: int, most: float) -> int:
+    """Picks a part of up to `most` that divides the length if it can, since a rest costs copies."""
     longest = max(int(most), 1)
     return next((n for n in range(longest, longest // 4, -1) if length % n == 0), longest)
 

@@ -69,7 +69,8 @@ class Scan:
     # scratch memory plus 256 MiB.
     MOST_TIME, MOST_GROWTH, SPARE_BYTES = 0.65, 1.35, 176 << 20
     # All of a program's loops hold their residuals at once, so each has only a little to spare.
-    SPARE_RESIDUAL_BYTES, MOST_SMALL_BYTES = 8 << 20, 1 << 20
+    SPARE_RESIDUAL_BYTES, MOST_SMALL_BYTES = 256 << 10, 64 << 10
+    MOST_UNREAD_BYTES = 16 << 20  # of results, before a loop is decided again without them
     ATTEMPTS = 3  # to find a segment that is short enough
 
 

@@ -19,6 +19,7 @@ from jax_cudnn._dispatch import with_fallback
 from jax_cudnn._transforms.checking import check_as
 from jax_cudnn._transforms.derivatives import push_forward, transpose_linear
 from jax_cudnn._transforms.kernel import Arrays, Function, define_as
+from jax_cudnn._transforms.mapping import size_of
 
 
 class Use(NamedTuple):
@@ -88,7 +89,7 @@ def _evaluate(*operands: jax.Array, pending: _Pending, program: ClosedJaxpr) -> 
 def _vmap(
     operands: Arrays, dims: Sequence[int | None], *, pending: _Pending, **_: Any
 ) -> tuple[Arrays, list[int]]:
-    size = next(a.shape[dim] for a, dim in zip(operands, dims, strict=True) if dim is not None)
+    size = size_of(operands, dims)
     maps_weights = any(dim is not None for dim in dims[: pending.weight_count])
     mapped = _Pending(
         lambda use: jax.vmap(pending.best(use), in_axes=tuple(dims)),

@@ -8,11 +8,12 @@ transpose of that pullback. Either way it needs nothing but the pullback's resid
 import abc
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, Primitive
 from jax.interpreters import ad, batching
 
@@ -49,15 +50,23 @@ def push_forward(
     function: Function, primals: Arrays, tangents: Sequence[Any]
 ) -> tuple[Arrays, list[Any]]:
     """`jax.jvp` as a primitive's rule, where tangents may be symbolic zeros."""
-    wanted = tuple(map(moves, tangents))
-    results, tangents = jax.jvp(
-        hold_others(function, wanted, primals), only(wanted, primals), only(wanted, tangents)
-    )
+    wanted, has_tangent = tuple(map(moves, tangents)), list[bool]()
+    probe = jax.custom_jvp(lambda _: ())
+
+    # `jax.jvp` makes a symbolic zero real, and an infinite slope would then turn it into NaN.
+    @functools.partial(probe.defjvp, symbolic_zeros=True)
+    def note(_: Any, given: Any) -> Any:
+        has_tangent.extend(not isinstance(t, SymbolicZero) and moves(t) for t in given[0])
+        return (), ()
+
+    def probed(*moving: jax.Array) -> Arrays:
+        probe(list(results := hold_others(function, wanted, primals)(*moving)))
+        return results
+
+    results, found = jax.jvp(probed, only(wanted, primals), only(wanted, tangents))
     return results, [
-        tangent
-        if jnp.issubdtype(result.dtype, jnp.floating)
-        else ad.Zero(jax.typeof(result).to_tangent_aval())
-        for result, tangent in zip(results, tangents, strict=True)
+        tangent if flag else ad.Zero(jax.typeof(result).to_tangent_aval())
+        for result, tangent, flag in itertools.zip_longest(results, found, has_tangent)
     ]
 
 

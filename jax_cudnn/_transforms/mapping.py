@@ -27,14 +27,21 @@ def unfold(array: jax.Array, axis: Any, size: Size) -> jax.Array:
     return array.reshape(*before, size, folded // size, *after)
 
 
-def loop(function: Function, operands: Arrays, dims: Sequence[int | None]) -> Arrays:
-    """Does what `vmap` does, as one call after another."""
+def size_of(operands: Arrays, dims: Sequence[int | None]) -> Size:
+    """The size of a `vmap`."""
+    return next(a.shape[dim] for a, dim in zip(operands, dims, strict=True) if dim is not None)
+
+
+def loop(
+    function: Function, operands: Arrays, dims: Sequence[int | None], at_once: int | None = None
+) -> Arrays:
+    """Does what `vmap` does, on one item after another or on a few at once."""
 
     def step(slices: dict[int, jax.Array]) -> Arrays:
         return function(*(slices.get(i, whole) for i, whole in enumerate(operands)))
 
     mapped = {i: jnp.moveaxis(operands[i], dim, 0) for i, dim in enumerate(dims) if dim is not None}
-    return jax.lax.map(step, mapped)
+    return jax.lax.map(step, mapped, batch_size=at_once)
 
 
 def vmap_only(

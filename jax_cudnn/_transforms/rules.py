@@ -21,7 +21,7 @@ from jax_cudnn._errors import CompilationError, UnsupportedError
 from jax_cudnn._transforms.checking import check_results
 from jax_cudnn._transforms.derivatives import differentiate, transpose_kernel
 from jax_cudnn._transforms.kernel import Arrays, BatchAxes, Function, Kernel
-from jax_cudnn._transforms.mapping import fold, launch_in_parts, loop, unfold
+from jax_cudnn._transforms.mapping import fold, launch_in_parts, loop, size_of, unfold
 from jax_cudnn._transforms.sharding import ExplicitLayout, partitioned, vary_alike
 from jax_cudnn._transforms.x64 import keeping_float64
 
@@ -95,9 +95,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, kernel: Kernel, **_: A
 def _vmap(
     operands: Arrays, dims: BatchAxes, *, kernel: Kernel, **unused: Any
 ) -> tuple[Arrays, Sequence[int | None]]:
-    size = next(
-        operand.shape[dim] for operand, dim in zip(operands, dims, strict=True) if dim is not None
-    )
+    size = size_of(operands, dims)
     is_opaque = kernel.opaque_operand is not None or kernel.opaque_result is not None
     if size != 0 and not (maps_weights(kernel, dims) or is_opaque or None in kernel.result_axes):
         axes = kernel.result_axes

@@ -11,6 +11,7 @@ from jax import lax
 import jax_cudnn as jc
 from benchmarks.loops.program import floats
 from benchmarks.loops.programs import LOOPS
+from jax_cudnn._jax import jaxprs
 from jax_cudnn._select.costs import estimate
 from jax_cudnn._select.decision import Decision
 from jax_cudnn._select.scans import decide
@@ -86,6 +87,67 @@ def test_it_sees_a_vmap_outside_grad():
     assert max(steps(64)) < max(steps(1)) == 64
 
 
+def elman(r, xs, scan=lax.scan, reverse=False):
+    return scan(lambda h, x: both(jnp.tanh(h @ r + x)), xs[0], xs, reverse=reverse)
+
+
+def test_forward_mode_is_left_to_xla_and_reverse_mode_is_not():
+    f = jax.jit(jc.accelerate(lambda r: layer(r, XS).sum()))
+    assert not kernels_of(jax.jacfwd(f), R)
+    assert kernels_of(jax.grad(f), R)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda r, xs: elman(r, xs, jc.lax.scan)[0],
+        lambda r, xs: jc.accelerate(elman)(r, xs)[0],
+    ],
+)
+def test_outputs_that_the_caller_drops_count_as_scratch(f):
+    types = floats(64, 64), floats(20000, 256, 64)
+    assert steps_of_kernels(f, *types) == {20000}
+    pruned = jaxprs.pruned(jax.make_jaxpr(f)(*types).jaxpr)
+    kernels = (e for e in jaxprs.all_equations(pruned) if e.primitive.name == "jax_cudnn")
+    assert max(kernel.invars[0].aval.shape[1] for kernel in kernels) < 4000
+
+
+def test_a_linear_loop_keeps_no_more_residuals_than_jax_s():
+    def loss(w, xs):
+        return lax.scan(lambda h, x: (0.9 * h + x @ w, None), jnp.zeros((64, 128)), xs)[0].sum()
+
+    types = floats(4, 128), floats(128, 64, 4)
+    residuals = jax.eval_shape(lambda *args: jax.vjp(jc.accelerate(loss), *args)[1], *types)
+    assert kernels_of(jax.grad(jc.accelerate(loss)), *types)
+    assert max(leaf.size for leaf in jax.tree.leaves(residuals)) == 128 * 64 * 4
+
+
+def test_loops_that_would_lose_together_run_apart():
+    def f(r, xs):
+        return elman(r, xs)[1] + elman(r.T, xs, reverse=True)[1]
+
+    types = floats(64, 64), floats(4000, 256, 64)
+    assert [k.invars[0].aval.shape[0] for k in kernels_of(jc.accelerate(f), *types)] == [1, 1]
+
+
+def test_explain_sees_that_an_inner_loop_is_hoisted():
+    def f(r, xs):
+        def step(h, x):
+            return jnp.tanh(h @ r + elman(r, x)[0]), None
+
+        return lax.scan(step, xs[0, 0], xs)[0]
+
+    types = floats(4, 4), floats(64, 16, 512, 4)
+    assert [entry.implementation for entry in jc.explain(f, *types)] == ["fused", "xla"]
+    assert steps_of_kernels(jc.accelerate(f), *types) == {64}
+
+
+def test_it_warns_of_a_loop_that_loses_under_a_vmap():
+    f = jax.vmap(functools.partial(elman, scan=jc.lax.scan), (None, 0))
+    with pytest.warns(UserWarning, match="speeds up none"):
+        assert not kernels_of(jc.accelerate(f), floats(4, 4), floats(100000, 64, 4))
+
+
 def test_it_decides_again_for_training_and_explain_tells():
     def loss(r, xs):
         return lax.scan(lambda h, x: both(jnp.tanh(h @ r + x)), xs[0], xs)[1].sum()
@@ -111,6 +173,19 @@ def test_a_loop_inside_one_that_would_lose_still_gains(is_declined, monkeypatch)
     assert [entry.implementation for entry in jc.explain(f, R, xs)] == ["xla", "fused"]
     assert steps_of_kernels(jc.accelerate(f), R, xs) == {9}
     assert_close(jax.jit(jc.accelerate(f))(R, xs), f(R, xs), 2e-4)
+
+
+def test_a_loop_that_is_declined_under_a_derivative_keeps_jax_s_tangents():
+    def f(r):
+        def step(state, x):
+            state = jnp.tanh(state[0] @ r + x), jnp.tanh(state[1] * x)
+            return state, (jnp.fft.fft(state[0]), state[1])
+
+        spectra, still = lax.scan(step, (XS[0], 0 * XS[0]), XS)[1]
+        return spectra.imag + jnp.sqrt(still)
+
+    assert kernels_of(jc.accelerate(f), R)
+    assert_close(*(jax.jit(jax.jacfwd(side))(R) for side in (jc.accelerate(f), f)), 1e-5)
 
 
 def associative(r, xs):

@@ -3,11 +3,12 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from jax import lax
+from jax import lax, vmap
+from jax.sharding import AxisType
 
 import jax_cudnn as jc
 from tests.accelerate.support import check, equations_of, kernels_of
-from tests.checks import normal
+from tests.checks import assert_close, normal
 from tests.scan.bodies import both
 
 SHAPES = {"w": (4, 16), "r": (8, 16), "b": (16,), "h": (3, 8), "xs": (9, 3, 4)}
@@ -57,3 +58,21 @@ def test_members_cost_no_code(as_on_a_gpu):
     assert [kernel.invars[0].aval.shape[0] for kernel in kernels_of(jc.accelerate(f), *args)] == [
         500
     ]
+
+
+def test_a_function_may_name_vmap_as_a_global(as_on_a_gpu):
+    _, *args = population((2, ALL))
+    assert kernels_of(jc.accelerate(lambda *args: vmap(member)(*args)), *args)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_members_and_sequences_on_a_mesh(kind, as_on_a_gpu):
+    mesh = jax.make_mesh((2, 2), ("m", "b"), (kind,) * 2, devices=jax.devices("cpu")[:4])
+    specs = jax.P("m"), jax.P("m"), jax.P("m"), jax.P("m", "b"), jax.P("m", None, "b")
+    f, *args = population((2, ALL))
+    args[3:] = args[3][:, :2], args[4][:, :, :2]
+    with jax.set_mesh(mesh):
+        placed = list(map(jax.device_put, args, specs))
+        assert kernels_of(jc.accelerate(f), *placed)
+        found = jax.jit(jax.value_and_grad(jc.accelerate(lambda *a: f(*a)[1].sum()), 1))(*placed)
+    assert_close(found, jax.value_and_grad(lambda *a: f(*a)[1].sum(), 1)(*args), 2e-4)

@@ -13,6 +13,7 @@ import jax_cudnn as jc
 from benchmarks.loops.programs import LOOPS
 from jax_cudnn._dispatch import defaults_to_cpu
 from jax_cudnn._select.decision import Decision, Schedule
+from jax_cudnn._select.thresholds import Scan
 from tests.accelerate.support import is_upgraded, kernels_of
 from tests.checks import assert_close, normal, with_gradients
 from tests.scan.bodies import both, clip_gradient
@@ -89,6 +90,30 @@ def test_an_eager_loop_compiles_once(in_threes, as_on_a_gpu, caplog):
     with jax.log_compiles():
         assert_close(jc.lax.scan(step, H, XS), first)
     assert not [message for message in caplog.messages if "Compiling" in message]
+
+
+def test_eager_calls_under_different_vmaps_keep_apart(in_threes, as_on_a_gpu):
+    def step(h, x):
+        return both(jnp.tanh(h @ R + x))
+
+    xs = normal(4, (11, 3, 3, 8))
+    for axis in (1, 2):
+        ours, plain = (
+            jax.vmap(functools.partial(s, step, H), axis) for s in (jc.lax.scan, lax.scan)
+        )
+        assert_close(ours(xs), plain(xs), 2e-4)
+
+
+@pytest.mark.parametrize("units", [7, 8])
+def test_a_jacobian_s_rows_run_in_chunks(units, tolerance, monkeypatch):
+    def f(r):
+        return lax.scan(lambda h, x: (jnp.tanh(h @ r + x), None), H, XS)[0][0, :units]
+
+    ours = jax.jacrev(jc.accelerate(f))
+    monkeypatch.setattr(Scan, "SPARE_BYTES", 6000)
+    assert max(kernel.invars[0].aval.shape[2] for kernel in kernels_of(ours, R)) < 3 * units
+    assert len(kernels_of(ours, R)) >= 2
+    assert_close(jax.jit(ours)(R), jax.jacrev(f)(R), tolerance)
 
 
 def residual_widths(policy):

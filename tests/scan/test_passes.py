@@ -233,9 +233,9 @@ def test_the_dump_has_each_form_the_source_and_the_decision(tmp_path, monkeypatc
     files = {path.name[3:]: path.read_text() for path in sorted(folder.iterdir())}
     of_cell = (f"{apply.__name__}.txt" for apply in pipeline.CELL_PASSES)
     of_loop = "jaxpr.txt", "canonicalize.txt", "partition.txt"
-    assert list(files) == [*of_loop, *of_cell, "cell.cu", "inference.txt"]
+    assert list(files) == [*of_loop, *of_cell, "cell.cu", "inference-9-steps.txt"]
     assert folder.name.startswith("test_passes.py-")
-    assert "Tanh" in files["cell.cu"] and "fused" in files["inference.txt"]
+    assert "Tanh" in files["cell.cu"] and "fused" in files["inference-9-steps.txt"]
 
 
 def test_the_dump_of_a_declined_loop_ends_with_the_reason(tmp_path, monkeypatch):

@@ -10,14 +10,18 @@ from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from jax_cudnn._accelerate import signatures
 from jax_cudnn._accelerate.rules.convolutions import is_convolution
+from jax_cudnn._dispatch import warn_of_fault
 from jax_cudnn._jax import editing, jaxprs
+from jax_cudnn._notes import notes_on
+from jax_cudnn._recurrence import Problem
 from jax_cudnn._scan.api import fused_note
 from jax_cudnn._scan.ir.body import NotACell
 from jax_cudnn._scan.loop import Loop
 from jax_cudnn._scan.members import Members
-from jax_cudnn._scan.primitive import recorded_decision, run_fused
+from jax_cudnn._scan.primitive import loop_p, recorded_decision, run_fused
 from jax_cudnn._select.decision import Decision
 from jax_cudnn._select.scans import loop_or_reason
+from jax_cudnn._shapes import Size
 from jax_cudnn._transforms import Use
 from jax_cudnn._transforms.kernel import Function
 
@@ -53,15 +57,41 @@ def compiled(equation: JaxprEqn) -> FusibleScan | JaxprEqn:
     return equation if isinstance(loop, str) else FusibleScan(equation, loop)
 
 
-def decide(rewrite: Rewrite, equation: JaxprEqn, _: Use) -> Decision:
+def decide(rewrite: Rewrite, equation: JaxprEqn, use: Use) -> Decision:
     """Rewrites the scan alone, and reads what that decided."""
     if isinstance(loop := loop_or_reason(equation, is_named=False), str):
         return Decision("xla", loop)
     try:
+        if use.batches != 1:  # A fused loop around it hoists it under `vmap`.
+            return decide(rewrite, _mapped(equation, use.batches), Use())
         decision = recorded_decision(fused([FusibleScan(equation, loop)], rewrite))
     except NotACell as reason:
-        return Decision("xla", str(reason))
+        decision = Decision("xla", str(reason))
+    except Exception as error:
+        warn_of_fault(equation, error)
+        decision = None
     return decision or Decision("xla", "jax_cudnn failed to rewrite it")
+
+
+def _mapped(equation: JaxprEqn, size: Size) -> JaxprEqn:
+    """The same scan, with that many copies of its carries and inputs."""
+    count = jaxprs.scan_of(equation).constant_count
+
+    def copies(*operands: jax.Array) -> Any:
+        function = functools.partial(jaxprs.evaluate, equation, *operands[:count])
+        return jax.vmap(function)(*(jax.lax.broadcast(a, (size,)) for a in operands[count:]))
+
+    with equation.ctx.manager:
+        program = jax.make_jaxpr(copies)(*jaxprs.operand_types(equation))
+    return next(filter(is_scan, program.eqns))
+
+
+def gains(equation: JaxprEqn) -> bool:
+    """Whether it runs a recurrence on our kernels, may yet in training, or is one of our layers."""
+    problem = getattr(equation.params.get("kernel"), "problem", None)
+    decision = recorded_decision(equation) if equation.primitive is loop_p else None
+    is_layer = any(note.operation in ("lstm", "gru", "rnn") for note in notes_on(equation))
+    return is_layer or isinstance(problem, Problem) or bool(decision and decision.may_be_fused)
 
 
 def take_siblings(

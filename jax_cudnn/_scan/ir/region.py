@@ -34,6 +34,7 @@ class Region(NamedTuple):
     joins_heads: bool = False  # whether a matrix's heads run as one block-diagonal matrix
     batches: Mapping[Value, Batch] = {}
     # The places in a `Batch` of the axes along which the matrices differ too, as in an ensemble.
+    # They come last, so that a device's part of the sequences has all members.
     members: tuple[int, ...] = ()
     inputs: Inputs = Inputs(Externals(), {}, Terms(), {})
     customs: Mapping[Node, list[Any]] = {}  # for a call with a rule, an operation for each result

@@ -21,13 +21,14 @@ def batch_axes(region: Region) -> Region:
     if free and len(free) == len(groups) and not is_symbolic(first.aval.shape[free[-1][first]]):
         free.pop()
     matmuls = [node for node in cycle.nodes if node.name == "dot_general"]
-    members = (
-        n
-        for n, axis in enumerate(free)
-        if any(axis[node.outvars[0]] < len(axes.dot_of(node, 0).heads) for node in matmuls)
-    )
+
+    def is_member(axis: dict[Value, int]) -> bool:
+        return any(axis[node.outvars[0]] < len(axes.dot_of(node, 0).heads) for node in matmuls)
+
+    free.sort(key=is_member)
+    members = tuple(n for n, axis in enumerate(free) if is_member(axis))
     batches = {value: tuple(axis[value] for axis in free) for value in values}
-    return region._replace(batches=batches, members=tuple(members))
+    return region._replace(batches=batches, members=members)
 
 
 def _linked_axes(cycle: Cycle) -> tuple[dict[Axis, set[Axis]], set[Axis]]:
