@@ -11,7 +11,16 @@ import numpy as np
 from benchmarks import report
 from benchmarks.timing import Entry, JaxStep, is_wanted, measure
 from jax_cudnn import _recurrence
-from jax_cudnn._recurrence import RESET, SKIP, Cell, MatmulShape, Operands, Runner, device
+from jax_cudnn._recurrence import (
+    RESET,
+    SKIP,
+    Cell,
+    Fixed,
+    MatmulShape,
+    Operands,
+    Runner,
+    device,
+)
 from jax_cudnn._rnn import cells
 from jax_cudnn._rnn.as_recurrence import matmul_shapes
 from jax_cudnn._rnn.weights import Architecture
@@ -90,8 +99,8 @@ def bare_recurrence(
 
     def function(matrices: Any, from_input: jax.Array, initial: float = 0.0) -> jax.Array:
         state = (np.full((*networks, batch, hidden), initial, np.float32),) * cell.state_count
-        operands = jax.tree.map(jnp.asarray, Operands(from_input, matrices, flags, biases, state))
-        return _recurrence.run(problem, operands)[0][0]
+        operands = Operands(None, (from_input,), Fixed(matrices, flags), biases, state)
+        return _recurrence.run(problem, jax.tree.map(jnp.asarray, operands))[0][0]
 
     from_input = draw(0.3, *rows, cell.input_gates * hidden).astype(problem.input_dtype)
     return jax.tree_util.Partial(function, matrices), from_input  # so that they can be operands

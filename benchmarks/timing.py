@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import serialize_executable
 
 ROUNDS = 5
 ROUND_SECONDS = 0.04
@@ -57,6 +58,9 @@ class JaxStep:
 
     def wait(self, results: Any) -> None:
         jax.block_until_ready(results)
+
+    def serialized(self) -> Any:
+        return serialize_executable.serialize(self._compiled)
 
     def scratch_bytes(self) -> int:
         return self._compiled.memory_analysis().temp_size_in_bytes

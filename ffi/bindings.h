@@ -2,6 +2,7 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/vector.h>
 
 namespace jax_cudnn {
 
@@ -12,6 +13,10 @@ struct Attributes {
   template <typename T>
   T Attribute(const char* name) const {
     return nanobind::cast<T>(values[name]);
+  }
+
+  std::vector<int64_t> Integers(const char* name) const {
+    return Attribute<std::vector<int64_t>>(name);
   }
 };
 

@@ -33,7 +33,7 @@ TARGETS = tuple(
 
 # Handlers refuse a call in another format, as an exported program may hold. Raise this, and its
 # twin in call.cc, when the meaning of any handler's operands, results or attributes changes.
-_CALL_FORMAT = 7
+_CALL_FORMAT = 8
 _MODULE = "jax_cudnn._native"
 _LIBRARIES = ("cudart", "nvrtc", "cublasLt", "cudnn")
 _INSTALL_LIBRARIES = "install NVIDIA's libraries with: pip install 'jax_cudnn[cuda]'"

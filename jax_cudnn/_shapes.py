@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 Size = Any  # an int, or a symbolic dimension
+IN_PLACE = "jax_cudnn_in_place"  # the scope of transposes that only cancel others
 
 
 def is_symbolic(*sizes: Size) -> bool:
@@ -30,6 +31,12 @@ def typed_like(aval: Any, array: jax.Array) -> jax.Array:
         parameters = {"new_dtype": array.dtype, "weak_type": aval.weak_type, "sharding": None}
         array = jax.lax.convert_element_type_p.bind(array, **parameters)
     return array
+
+
+def move_in_place(array: jax.Array, source: int, destination: int) -> jax.Array:
+    """Moves an axis to or from where it lies in memory."""
+    with jax.named_scope(IN_PLACE):
+        return jnp.moveaxis(array, source, destination)
 
 
 def resize_units(array: jax.Array, old: int, new: int, axis: int = -1) -> jax.Array:

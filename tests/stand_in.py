@@ -7,7 +7,6 @@ the RNN's backward pass depends on a reserve that is not laid out by sequence.
 import collections
 import contextlib
 import functools
-import itertools
 from unittest import mock
 
 import jax
@@ -16,11 +15,10 @@ import numpy as np
 from jax.interpreters import mlir
 
 import jax_cudnn as jc
-from jax_cudnn import _extension, _recurrence
+from jax_cudnn import _extension
 from jax_cudnn._ctc import xla as ctc_xla
 from jax_cudnn._lrn import xla as lrn_xla
-from jax_cudnn._recurrence import MatmulShape, passes
-from jax_cudnn._recurrence.codegen.emit import emit_cell
+from jax_cudnn._recurrence import passes
 from jax_cudnn._rnn import xla
 from jax_cudnn._rnn.problem import Inputs, Problem
 from jax_cudnn._rnn.weights import DIRECTIONS, Architecture, unflatten
@@ -32,7 +30,7 @@ from jax_cudnn._transforms.sharding import partitioned, vary_alike
 calls = []
 # The kernels that were compiled for each size of batch.
 batches = collections.defaultdict(set)
-_cells = {}  # by their source, which `tests/recurrence` checks against them
+_passes, _real_attributes = [], passes.Pass.attributes
 _launching = []  # as opposed to finding the types of the results
 
 
@@ -53,7 +51,7 @@ def installed():
     try:
         with (
             mock.patch.object(_extension, "call", _call),
-            mock.patch.object(passes, "emit_cell", _emit_cell),
+            mock.patch.object(passes.Pass, "attributes", _attributes),
             jax.default_device(jax.devices("cpu")[0]),
         ):
             yield
@@ -115,33 +113,39 @@ def _rnn_backward(types, weights, x, h, c, y, reserve, *cotangents, **attributes
     return [dweights[: types[0].size], *rest, reserve, jnp.zeros(types[5].shape)]
 
 
-def _emit_cell(cell):
-    _cells[emit_cell(cell).source] = cell
-    return emit_cell(cell)
+def _attributes(kernel, batch):
+    _passes.append(kernel)
+    return _real_attributes(kernel, batch)
 
 
-def _fused(types, *operands, cell_source, dtype, hidden, **attributes):
-    """Finds the pass again from its attributes."""
-    cell, fields = _cells[cell_source], MatmulShape._fields
-    shapes = [[int(attributes[f"{n}_{k}"]) for n in fields] for k in range(attributes["products"])]
-    problem = _recurrence.Problem(
-        cell=cell,
-        dtype=jnp.dtype(dtype),
-        precision=jax.lax.Precision.HIGHEST,
-        hidden=int(hidden),
-        shapes=tuple(itertools.starmap(MatmulShape, shapes)),
-        is_reversed=(attributes["starts_reversed"], True)[: attributes["directions"]],
-        has_skips=attributes["has_skips"],
-        has_resets=attributes["has_resets"],
-        runner=_recurrence.Runner.SCANS,
-        tiling=None,
-        implementation_is_named=False,
-    )
-    kind = passes._Forward if attributes["is_training"] else passes._Recurrence
-    kernel = (passes._Backward if attributes["is_backward"] else kind)(
-        problem, attributes["finds_dscalars"]
-    )
-    return [*_fused_pass(kernel, types[:-1], operands, cell_source), jnp.zeros(types[-1].shape)]
+def _fused(types, *operands, inner_batch, cell_source, **_):
+    """Runs the pass that has just given its attributes, on rows in the order that they state."""
+    kernel, (members, _, batch, _) = _passes.pop(), operands[-1].shape
+    steps = operands[0].shape[2 if operands[0].ndim == 6 else 1]
+
+    def time_first(shape):
+        return members, steps, batch, *shape[4:]
+
+    kinds = jax.tree.leaves(kernel._kinds())
+    moves = [inner_batch and passes._has_own_rows(kind) for kind in kinds]
+    given = [
+        each.swapaxes(1, 2).reshape(time_first(each.shape)) if flag else each
+        for each, flag in zip(operands, moves, strict=False)
+    ]
+    moves = moves[len(operands) :]
+    logical = [
+        jax.ShapeDtypeStruct(time_first(each.shape), each.dtype) if flag else each
+        for each, flag in zip(types, moves, strict=False)
+    ]
+    results = [
+        each.reshape(members, steps, batch // inner_batch, *like.shape[3:]).swapaxes(1, 2)
+        if flag
+        else each
+        for each, like, flag in zip(
+            _fused_pass(kernel, logical, given, cell_source), types, moves, strict=False
+        )
+    ]
+    return [*results, jnp.zeros(types[-1].shape)]
 
 
 _fused_forward = _fused_backward = _fused

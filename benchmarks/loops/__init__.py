@@ -22,13 +22,10 @@ VERDICTS = ("time", "memory", "compiling", "level")
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
-    results: dict[str, Any] = {}
+    loops = [loop for loop in LOOPS.values() if _is_wanted(loop, options)]
+    compiled, results = costs.compile_all(loops, options.jobs, options.as_gpu), {}
     for half in HALVES:
-        rows = {
-            name: _row(loop, options.as_gpu)
-            for name, loop in LOOPS.items()
-            if loop.half == half and _is_wanted(loop, options)
-        }
+        rows = {loop.name: _row(loop, compiled[loop.name]) for loop in loops if loop.half == half}
         if rows:
             print_half(half, rows)
         results |= rows
@@ -40,10 +37,10 @@ def _is_wanted(loop: Loop, options: argparse.Namespace) -> bool:
     return is_named and loop.program().mode in options.modes
 
 
-def _row(loop: Loop, as_gpu: str | None) -> dict[str, Any]:
+def _row(loop: Loop, compiled: costs.Sides) -> dict[str, Any]:
     row: dict[str, Any] = {"kind": loop.kind, "half": loop.half, "steps": loop.steps}
     try:
-        sides = costs.measure(loop, as_gpu)
+        sides = costs.measure(loop, compiled)
     except Exception as error:  # To run out of memory is a result, and the other loops still count.
         row["error"] = f"{type(error).__name__}: {error}"
     else:

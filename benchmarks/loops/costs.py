@@ -1,25 +1,29 @@
-"""Measures a loop's two sides, each in a new process.
+"""Measures a loop's two sides. Each compiles in a new process, and this one times them.
 
 XLA remembers what it has tuned and we remember our kernels, so within one process only the first
-program would show what compiling costs. A loop that exhausts the GPU also spoils no other.
+program would show what compiling costs.
 """
 
 import concurrent.futures
-import contextlib
 import hashlib
 import multiprocessing
 import os
+import shutil
 import statistics
-from typing import Any
+import tempfile
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import serialize_executable
 
 import jax_cudnn as jc
 from benchmarks import data, timing
 from benchmarks.loops.program import LONGER, Loop, Program, Transform, unchanged
 from benchmarks.loops.programs import LOOPS
+from jax_cudnn import _extension
 from jax_cudnn._recurrence import device
 
 SIDES: dict[str, Transform] = {"stock": unchanged, "accelerated": jc.accelerate}
@@ -27,32 +31,39 @@ SCALE = 0.05  # Small operands keep the recurrences finite.
 FLAGGED_SHARE, TOKEN_COUNT = 1 / 16, 256
 
 
-def measure(loop: Loop, as_gpu: str | None = None) -> dict[str, dict[str, float]]:
-    """`[side]`: `ms`, `scratch_bytes`, `compile_s`, and for some loops `longer_scratch_bytes`."""
-    context = multiprocessing.get_context("spawn")
-    with contextlib.ExitStack() as stack:
-        pools = {
-            side: stack.enter_context(concurrent.futures.ProcessPoolExecutor(1, context))
-            for side in SIDES
+class Compiled(NamedTuple):
+    costs: dict[str, float]  # `scratch_bytes`, `compile_s`, and for some `longer_scratch_bytes`
+    fingerprint: str
+    executable: Any
+
+
+Sides = dict[str, concurrent.futures.Future[Compiled]]
+
+
+def compile_all(loops: Iterable[Loop], jobs: int, as_gpu: str | None) -> dict[str, Sides]:
+    """Returns only when all have finished, so that nothing runs while a loop is timed."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    with concurrent.futures.ProcessPoolExecutor(jobs, context, max_tasks_per_child=1) as pool:
+        return {
+            loop.name: {side: pool.submit(_compile, loop.name, side, as_gpu) for side in SIDES}
+            for loop in loops
         }
 
-        def in_turn(method: str) -> dict[str, Any]:
-            return {side: pool.submit(_call, method).result() for side, pool in pools.items()}
 
-        starts = [p.submit(_start, loop.name, loop.steps, s, as_gpu) for s, p in pools.items()]
-        for start in starts:
-            start.result()
-        costs = in_turn("compile")
-        # The sides take turns, since the host's speed drifts.
-        rounds = [in_turn("time_round") for _ in range(timing.ROUNDS)]
-        is_same_program = len(set(in_turn("fingerprint").values())) == 1
-        for side in SIDES:
-            timed = "stock" if is_same_program else side
-            costs[side]["ms"] = 1e3 * statistics.median(each[timed] for each in rounds)
-        if loop.needs_no_more_memory_when_longer():
-            for side, scratch in in_turn("longer_scratch_bytes").items():
-                costs[side]["longer_scratch_bytes"] = scratch
-    return costs
+def measure(loop: Loop, sides: Sides) -> dict[str, dict[str, float]]:
+    """Each side's costs, with its `ms`."""
+    compiled, arguments = {side: sides[side].result() for side in SIDES}, operands(loop.program())
+    steps = {each.fingerprint: _Step(each.executable, arguments) for each in compiled.values()}
+    for step in steps.values():
+        timing.seconds_per_step(step, 1)
+    counts = [timing.steps_per_round(timing.seconds_per_step(s, 2)) for s in steps.values()]
+    # The sides take turns, since the host's speed drifts.
+    rounds = [
+        list(map(timing.seconds_per_step, steps.values(), counts)) for _ in range(timing.ROUNDS)
+    ]
+    seconds = dict(zip(steps, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+    return {side: c.costs | {"ms": 1e3 * seconds[c.fingerprint]} for side, c in compiled.items()}
 
 
 def operands(program: Program) -> tuple[Any, ...]:
@@ -68,48 +79,42 @@ def operands(program: Program) -> tuple[Any, ...]:
     return jax.tree.map(draw, program.arguments)
 
 
-class _Side:
-    """One side of one loop, in its own process."""
+class _Step:
+    def __init__(self, executable: Any, arguments: tuple[Any, ...]) -> None:
+        self._function = serialize_executable.deserialize_and_load(
+            *executable, execution_devices=jax.devices()[:1]
+        )
+        self._arguments = arguments
 
-    def __init__(self, loop: Loop, steps: int, side: str) -> None:
-        self._accelerate = SIDES[side]
-        self._program, self._longer = loop.program(steps), loop.program(LONGER * steps)
-        self._operands = jax.block_until_ready(operands(self._program))
+    def fresh_inputs(self) -> None:
+        return None
 
-    def compile(self) -> dict[str, float]:
-        """What the first step takes more than the next counts too, as kernels load in it."""
-        step = timing.JaxStep(self._program.step(self._accelerate), self._operands, tuple)
+    def run(self, inputs: None) -> Any:
+        return self._function(*self._arguments)
+
+    def wait(self, results: Any) -> None:
+        jax.block_until_ready(results)
+
+
+def _compile(name: str, side: str, as_gpu: str | None) -> Compiled:
+    loop, usual_cache = LOOPS[name], _extension.cache_folder()
+
+    def compiled(program: Program) -> timing.JaxStep:
+        step = timing.JaxStep(program.step(SIDES[side]), program.arguments, tuple)
         step.compile()
-        first, later = timing.seconds_per_step(step, 1), timing.seconds_per_step(step, 2)
-        self._step, self._count = step, timing.steps_per_round(later)
-        seconds = step.compile_seconds + max(first - later, 0)
-        return {"scratch_bytes": step.scratch_bytes(), "compile_s": seconds}
+        return step
 
-    def time_round(self) -> float:
-        timing.seconds_per_step(self._step, 1)  # The GPU was last in the other process's context.
-        return timing.seconds_per_step(self._step, self._count)
-
-    def fingerprint(self) -> str:
-        return hashlib.sha256(self._step.program.encode()).hexdigest()
-
-    def longer_scratch_bytes(self) -> int:
-        step = timing.JaxStep(self._longer.step(self._accelerate), self._longer.arguments, tuple)
-        step.compile()
-        return step.scratch_bytes()
-
-
-_side: _Side
-
-
-def _start(name: str, steps: int, side: str, as_gpu: str | None) -> None:
-    global _side
-    os.environ["JAX_CUDNN_CACHE_DIR"] = ""
-    jax.config.update("jax_enable_compilation_cache", False)
-    if as_gpu:
-        device.pretend(as_gpu)
-    jax.block_until_ready(jnp.ones(8) + 1)  # Starting XLA's compiler is no cost of the loop's.
-    _side = _Side(LOOPS[name], steps, side)
-
-
-def _call(method: str) -> Any:
-    return getattr(_side, method)()
+    with tempfile.TemporaryDirectory() as empty_cache:
+        os.environ["JAX_CUDNN_CACHE_DIR"] = empty_cache
+        jax.config.update("jax_enable_compilation_cache", False)
+        if as_gpu:
+            device.pretend(as_gpu)
+        jax.block_until_ready(jnp.ones(8) + 1)  # Starting XLA's compiler is no cost of the loop's.
+        step = compiled(loop.program())
+        if usual_cache:  # The process that times it then needn't compile the kernels again.
+            shutil.copytree(empty_cache, usual_cache, dirs_exist_ok=True)
+        costs = {"scratch_bytes": step.scratch_bytes(), "compile_s": step.compile_seconds}
+        if loop.needs_no_more_memory_when_longer():
+            longer = compiled(loop.program(LONGER * loop.steps))
+            costs["longer_scratch_bytes"] = longer.scratch_bytes()
+    return Compiled(costs, hashlib.sha256(step.program.encode()).hexdigest(), step.serialized())

@@ -6,6 +6,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "common/error.h"
 #include "common/stage.h"
@@ -31,6 +32,8 @@ class Call {
   Buffer Operand(size_t i) const { return Unwrap(operands_.get<Buffer>(i), "an operand"); }
   Buffer Result(size_t i) const { return *Unwrap(results_.get<Buffer>(i), "a result"); }
 
+  size_t OperandCount() const { return operands_.size(); }
+
   void RequireOperands(size_t count) const {
     Require(operands_.size() == count, "expected ", count, " operands, got ", operands_.size());
   }
@@ -53,6 +56,11 @@ class Call {
   template <typename T>
   T Attribute(std::string_view name) const {
     return Unwrap(attributes_.get<T>(name), name);
+  }
+
+  std::vector<int64_t> Integers(std::string_view name) const {
+    const auto values = Attribute<xla::ffi::Span<const int64_t>>(name);
+    return {values.begin(), values.end()};
   }
 
   const bool is_initializing;

@@ -45,10 +45,13 @@ float ExactlyInCluster(const Layer& layer, const Tiling& tiling, int k) {
   const int peers = tiling.blocks > 1 ? tiling.blocks : 0;
   const int sums = tiling.ThreadUnits() * layer.matmuls[k].gates;
   const int turns = CeilDiv(tiles.BusyWarps(), 4) * tiles.WarpRows();  // of a scheduler
-  const int runs = tiles.lane_rows * tiles.WarpColumns() * tiling.GroupSequences();  // of 8 each
-  const float work = turns * (0.082f + 0.006125f * runs);
-  const float trip = 0.27f + 0.009f * sums + 0.016f * peers;
-  return std::max(trip + work, tiling.Groups() * (work + 0.04f + 0.03f * sums));
+  const auto work = [&](int sequences) {
+    const int runs = tiles.lane_rows * tiles.WarpColumns() * sequences;  // of 8 each
+    return turns * (0.082f + 0.006125f * runs);
+  };
+  const float full = work(tiling.GroupSequences()), trip = 0.27f + 0.009f * sums + 0.016f * peers;
+  const float all = (tiling.Groups() - 1) * full + work(tiling.LastGroupSequences());
+  return std::max(trip + full, all + tiling.Groups() * (0.04f + 0.03f * sums));
 }
 
 float ExactlyInGrid(const Layer& layer, const Tiling& tiling, int k) {

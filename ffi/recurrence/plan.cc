@@ -32,15 +32,21 @@ jit::Source SourceOf(const Problem& problem, const Tiling& tiling) {
   std::ostringstream text;
   text << std::boolalpha << "#include \"recurrence/tiling.h\"\n#include \"common/types.cuh\"\n"
        << "using namespace jax_cudnn::recurrence;\n"
-       << "using Element = " << ElementOf(problem.dtype) << ";\n"
-       << "using Input = " << ElementOf(problem.input_dtype) << ";\n";
+       << "using Element = " << ElementOf(problem.dtype) << ";\n";
   text << "constexpr Layer kLayer = {" << layer.hidden << ", " << layer.directions << ", "
        << layer.starts_reversed << ", " << layer.has_skips << ", " << layer.has_resets << ", "
-       << layer.is_training << ", " << layer.is_backward << ", " << layer.finds_dscalars << ", "
-       << layer.is_exact << ", " << layer.reductions << ", " << layer.reduction_size << ", "
-       << layer.matmul_count << ", {";
+       << layer.is_training << ", " << layer.is_backward << ", " << layer.is_exact << ", "
+       << layer.reductions << ", " << layer.reduction_size << ", " << layer.matmul_count << ", {";
   for (const auto& [gates, operand_units, result_units] : problem.matmuls)
     text << "{" << gates << ", " << operand_units << ", " << result_units << "}, ";
+  text << "}, " << layer.inner_batch << ", {\n";
+  for (const Arrays& list : layer.lists) {
+    text << "  {" << list.count << ", {";
+    for (const auto& [type, planes, is_shared, is_present] : std::span(list.arrays, list.count))
+      text << "{Type{" << int(type) << "}, " << planes << ", " << is_shared << ", " << is_present
+           << "}, ";
+    text << "}},\n";
+  }
   // A forward matmul's operand has one plane, so it is never split.
   text << "}};\nconstexpr Tiling kTiling = {Exchange::" << exchange << ", " << tiling.blocks << ", "
        << tiling.block_units << ", " << tiling.sequences << ", "

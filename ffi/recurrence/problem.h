@@ -24,11 +24,13 @@ struct Problem {
   int64_t members, batch, directions, hidden;
   Matmuls matmuls;
   int64_t reductions, reduction_size;
-  int64_t unit_registers;  // roughly, what a cell thread needs for each of its units
-  bool is_affine;          // in its one state, with no stage
+  int64_t inner_batch;
+  std::vector<int64_t> arrays;  // for each: its `Role`, and then the fields of an `Array`
+  int64_t unit_registers;       // roughly, what a cell thread needs for each of its units
+  bool is_affine;               // in its one state, with no stage
   bool has_exact_matmuls;
-  bool is_backward, is_training, finds_dscalars, starts_reversed, has_skips, has_resets;
-  std::string dtype, input_dtype;
+  bool is_backward, is_training, starts_reversed, has_skips, has_resets;
+  std::string dtype;
   std::string tiling;       // empty for the best
   std::string cell_name;    // for reports alone
   std::string cell_source;  // defines `Cell`
@@ -50,7 +52,7 @@ Problem ReadProblem(const Source& source, int64_t members, int64_t batch) {
     return std::string(source.template Attribute<std::string_view>(name));
   };
   Matmuls matmuls;
-  for (int k = 0; k < count("products"); ++k) {
+  for (int k = 0; k < count("matmuls"); ++k) {
     const std::string n = std::to_string(k);
     matmuls.push_back(
         {count("gates_" + n), count("operand_units_" + n), count("result_units_" + n)});
@@ -63,18 +65,18 @@ Problem ReadProblem(const Source& source, int64_t members, int64_t batch) {
       .matmuls = matmuls,
       .reductions = count("reductions"),
       .reduction_size = count("reduction_size"),
+      .inner_batch = count("inner_batch"),
+      .arrays = source.Integers("arrays"),
       .unit_registers = 3 * (count("sums") + count("states") + count("constants")) +
                         2 * (count("totals") + count("scalars")) + count("outputs"),
       .is_affine = flag("is_affine"),
-      .has_exact_matmuls = flag("has_exact_products"),
+      .has_exact_matmuls = flag("has_exact_matmuls"),
       .is_backward = flag("is_backward"),
       .is_training = flag("is_training"),
-      .finds_dscalars = flag("finds_dscalars"),
       .starts_reversed = flag("starts_reversed"),
       .has_skips = flag("has_skips"),
       .has_resets = flag("has_resets"),
       .dtype = text("dtype"),
-      .input_dtype = text("input_dtype"),
       .tiling = text("tiling"),
       .cell_name = text("cell_name"),
       .cell_source = text("cell_source")};

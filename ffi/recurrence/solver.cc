@@ -47,7 +47,11 @@ bool Fits(const Limits& limits, Layer layer, const Tiling& tiling) {
 
 // Each of these spreads the same work over more blocks than the one before.
 std::vector<Tiling> PointwiseTilings(const Layer& layer) {
-  std::vector<Tiling> tilings = {{Exchange::kNone, CeilDiv(layer.hidden, 32), 32, 4, 1}};
+  // A block takes the longest run of a row that leaves few threads idle.
+  int run = kCellThreads;
+  while (CeilDiv(layer.hidden, run) * run > layer.hidden * 9 / 8) run /= 2;
+  std::vector<Tiling> tilings = {
+      {Exchange::kNone, CeilDiv(layer.hidden, run), run, kCellThreads / run, 1}};
   for (const int units : {32, 16, 8})
     tilings.push_back({Exchange::kChunks, CeilDiv(layer.hidden, units), units, 1, 1});
   return tilings;
@@ -94,7 +98,7 @@ std::vector<Tiling> Tilings(const Limits& limits, const Layer& layer) {
   std::vector<Tiling> tilings;
   for (int blocks = 1; blocks <= std::ssize(limits.resident_clusters); ++blocks) {
     for (const int units : {32, 64, 128}) {
-      for (const int sequences : counts({4, 8, 16}, {1, 2, 12, 20}))
+      for (const int sequences : counts({4, 8, 16}, {1, 2, 6, 10, 12, 14, 18, 20}))
         tilings.push_back({Exchange::kCluster, blocks, units, sequences, 1, layer.is_exact});
     }
   }

@@ -128,7 +128,7 @@ class _Rewriter:
             with _or_leaving(cells[0].equation):
                 before, group, after = scans.take_siblings(equations, cells)
                 try:
-                    equations = [*before, scans.fused(group, rewrite), *after]
+                    equations = [*before, scans.fused(group, rewrite, equations), *after]
                 except NotACell:
                     if not stood_for.keys().isdisjoint(group):
                         # A loop that doesn't gain must stay as it was written.

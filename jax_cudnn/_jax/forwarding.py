@@ -88,6 +88,16 @@ def enclosing_copies() -> int:
     return math.prod(size for size in sizes if isinstance(size, int) and size)
 
 
+def maker_of(array: Any) -> Any:
+    """The equation that made an array, if that is being staged. It is only a hint."""
+    while hasattr(array, "primal"):
+        array = array.primal
+    equation = getattr(array, "parent", None)
+    return (
+        equation if all(hasattr(equation, n) for n in ("primitive", "params", "invars")) else None
+    )
+
+
 def _trace_names() -> Iterator[str]:
     return (type(trace).__name__ for trace in _traces())
 

@@ -382,5 +382,10 @@ def live_equations(equations: Sequence[Any], results: Sequence[Any]) -> list[Any
     return live[::-1]
 
 
+def scopes_of(equation: JaxprEqn) -> list[str]:
+    """The names of the scopes and transformations around it, outermost first."""
+    return [scope.name for scope in equation.source_info.name_stack.stack]
+
+
 def is_float(aval: Any) -> bool:
     return jax.dtypes.issubdtype(aval.dtype, jax.numpy.inexact)

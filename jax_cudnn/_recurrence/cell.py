@@ -108,6 +108,11 @@ class Cell:
         return max([self.input_gates, *ends])
 
     @property
+    def bias_count(self) -> int:
+        """Each sum has a bias, unless there is no stage and the sums are just the inputs."""
+        return self.sum_count if self.stages else 0
+
+    @property
     def total_count(self) -> int:
         return sum(len(stage.sums) for stage in self.reductions)
 
@@ -204,6 +209,7 @@ def spread(stage: Stage, operands: Sequence[jax.Array]) -> list[jax.Array]:
 def added(sums: Sequence[Any], targets: Sequence[int], gates: jax.Array) -> tuple[Any, ...]:
     """Adds each gate to its sum, which may be None so far."""
     sums = list(sums)
-    for n, gate in zip(targets, jnp.split(gates, len(targets), axis=-1), strict=True):
+    parts = jnp.split(gates, len(targets), axis=-1) if targets else ()
+    for n, gate in zip(targets, parts, strict=True):
         sums[n] = gate if sums[n] is None else sums[n] + gate
     return tuple(sums)

@@ -1,143 +1,177 @@
-"""A recurrence's two passes, each a compiled kernel or a scan, and the gradient that they make.
+"""A recurrence's two passes, each a compiled kernel or a scan.
 
 Every array starts with an axis of members, each with weights of its own. The axes are m members,
 t steps, b sequences, d directions, h units, and g the units of several gates or sums.
 """
 
+import abc
 import dataclasses
+import enum
 import functools
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_cudnn import _extension
-from jax_cudnn._precision import is_narrow
-from jax_cudnn._recurrence import device, scans
+from jax_cudnn._recurrence import arrays, device, scans
 from jax_cudnn._recurrence.affine import is_affine
+from jax_cudnn._recurrence.arrays import Array, Sizes
 from jax_cudnn._recurrence.codegen.emit import emit_cell
 from jax_cudnn._recurrence.problem import Problem, Residuals, Runner, StepGradients
 from jax_cudnn._select.recurrence import reasons_xla_is_faster
-from jax_cudnn._shapes import resize_units
-from jax_cudnn._transforms import DifferentiableKernel, Kernel, apply
-from jax_cudnn._transforms.kernel import Arrays, BatchAxes, Gradients
+from jax_cudnn._shapes import Size
+from jax_cudnn._transforms import Kernel, apply
+from jax_cudnn._transforms.kernel import Arrays, BatchAxes
 
-_BATCH, _SHARED = 2, -1  # the axis of b in an array, and the mark of one that has none
+BATCH_AXIS = 2
 
 
 # The handlers take the leaves of these trees, in order. What a cell has none of is None.
-class Operands(NamedTuple):
-    from_input: Any  # [m, t, b, d, g]
+class Fixed(NamedTuple):
+    """What both passes read."""
+
     matrices: tuple[Any, ...]  # [m, d, g, h], each as narrow as its matmul
-    flags: Any  # [m, t, b, d]
-    biases: Any  # [m, d, g], one for each sum, if the cell has a stage
-    state: tuple[Any, ...]  # [m, d, b, h]
+    flags: Any = None  # [m, t, b, d]
     scalars: Any = None  # [m, t, b, d, scalars]
     constants: Any = None  # [m, d, b, g]
 
 
-class _Results(NamedTuple):
+class Operands(NamedTuple):
+    clock: Any  # [m, t], if there is no input
+    inputs: tuple[Any, ...]  # [m, t, b, d, g], or with 1 for b; together they have all input gates
+    fixed: Fixed
+    biases: Any  # [m, d, g]
+    state: tuple[Any, ...]  # [m, d, b, h]
+
+
+class Results(NamedTuple):
     outputs: tuple[Any, ...]  # [m, t, b, d, h]
-    state: tuple[Any, ...]
     residuals: Residuals | None
+    state: tuple[Any, ...]
 
 
-class _BackwardOperands(NamedTuple):
+class BackwardOperands(NamedTuple):
+    clock: Any  # if there is no output
     doutputs: tuple[Any, ...]
-    matrices: tuple[Any, ...]
-    flags: Any
-    dstate: tuple[Any, ...]
-    scalars: Any
-    constants: Any
+    fixed: Fixed
     residuals: Residuals
+    dstate: tuple[Any, ...]
 
 
-class _BackwardResults(NamedTuple):
+class BackwardResults(NamedTuple):
     """Nothing is summed over the batch, so per-example gradients are one launch too."""
 
-    dbiases: Any  # [m, d, b, g]
-    dstate: tuple[Any, ...]
-    dconstants: Any
     steps: StepGradients
+    dbiases: Any  # [m, d, b, g]
+    dconstants: Any
+    dstate: tuple[Any, ...]
 
 
-def run(problem: Problem, operands: Operands) -> tuple[tuple[jax.Array, ...], ...]:
-    """The outputs and the final state. All but the input and matrices has float32 or more."""
-    return _Recurrence(problem).on_trees(operands)[:2]
+class _Kind(enum.Enum):
+    """What an operand or a result is, if it is no `Array`."""
+
+    SHARED = enum.auto()  # by all sequences
+    PER_SEQUENCE = enum.auto()
+    PER_STEP = enum.auto()  # of each sequence
+
+    def if_any(self, count: object) -> "_Kind | None":
+        return self if count else None
 
 
-def _if_any(count: Any, axis: int = _BATCH) -> int | None:
-    return axis if count else None
+def _present(listed: Sequence[Array]) -> tuple[Array | None, ...]:
+    return tuple(array if array.is_present else None for array in listed)
 
 
-def _only(wanted: tuple[bool, ...], values: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(
-        value if is_wanted else None for value, is_wanted in zip(values, wanted, strict=True)
-    )
+def _batch_axis(kind: Array | _Kind) -> int | None:
+    is_shared = kind.is_shared if isinstance(kind, Array) else kind == _Kind.SHARED
+    return None if is_shared else BATCH_AXIS
 
 
-def _as_bits(flags: tuple[bool | None, ...]) -> int:
-    return sum(bool(flag) << n for n, flag in enumerate(flags))
+def _has_own_rows(kind: Array | _Kind) -> bool:
+    return not kind.is_shared if isinstance(kind, Array) else kind == _Kind.PER_STEP
+
+
+class _Lists(NamedTuple):
+    """A pass's arrays, in the order of the kernels' `Role`."""
+
+    inputs: Sequence[Array]  # backward, their gradients
+    outputs: Sequence[Array]
+    sums: Sequence[Array] = ()
+    old_states: Sequence[Array] = ()
+    matmul_gradients: Sequence[Array] = ()
+    scalar_gradients: Sequence[Array] = ()
 
 
 @dataclasses.dataclass(frozen=True)
-class _Pass(Kernel):
+class Pass(Kernel):
     problem: Problem
-    finds_dscalars: bool = False
+    inputs: tuple[Array, ...]
 
     has_members = True
     is_backward: ClassVar[bool] = False
     is_training: ClassVar[bool] = True
 
-    def _axes(self) -> tuple[Any, Any]:
-        """The trees of the operands and of the results, with each array's batch axis."""
-        problem, cell = self.problem, self.problem.cell
-        matrices, flags = (_SHARED,) * len(cell.matmuls), _if_any(problem.has_flags)
-        state, outputs = (_BATCH,) * cell.state_count, (_BATCH,) * cell.output_count
-        scalars, constants, totals = map(
-            _if_any, (cell.scalar_count, cell.constant_count, cell.total_count)
+    @property
+    @abc.abstractmethod
+    def lists(self) -> _Lists: ...
+
+    @abc.abstractmethod
+    def _kinds(self) -> tuple[Any, Any]:
+        """The trees of the operands and of the results, with an `Array` or a `_Kind` for each."""
+
+    @abc.abstractmethod
+    def _inputs_among(self, operands: Any) -> Sequence[Any]:
+        """Finds the inputs in a tree of operands, with None for any that the pass doesn't read."""
+
+    def _common_kinds(self) -> tuple[Fixed, Residuals, tuple[_Kind, ...]]:
+        cell, lists = self.problem.cell, self.lists
+        fixed = Fixed(
+            (_Kind.SHARED,) * len(cell.matmuls),
+            _Kind.PER_STEP.if_any(self.problem.has_flags),
+            _Kind.PER_STEP.if_any(cell.scalar_count),
+            _Kind.PER_SEQUENCE.if_any(cell.constant_count),
         )
-        if not self.is_backward:
-            residuals = (
-                Residuals(_if_any(cell.stages), totals, self._residual_states(state))
-                if self.is_training
-                else None
-            )
-            biases = _if_any(cell.stages, _SHARED)
-            operands = Operands(_BATCH, matrices, flags, biases, state, scalars, constants)
-            return operands, _Results(outputs, state, residuals)
-        own = tuple(map(_if_any, cell.has_own_gradient))
-        steps = StepGradients(_BATCH, own, _if_any(self.finds_dscalars))
-        residuals = Residuals(_BATCH, totals, self._residual_states(state))
-        return (
-            _BackwardOperands(outputs, matrices, flags, state, scalars, constants, residuals),
-            _BackwardResults(_if_any(cell.stages), state, constants, steps),
-        )
+        totals = _Kind.PER_STEP.if_any(cell.total_count)
+        residuals = Residuals(_present(lists.sums), totals, _present(lists.old_states))
+        return fixed, residuals, (_Kind.PER_SEQUENCE,) * cell.state_count
 
     @property
     def operand_axes(self) -> BatchAxes:
-        return tuple(None if axis == _SHARED else axis for axis in jax.tree.leaves(self._axes()[0]))
+        return tuple(map(_batch_axis, jax.tree.leaves(self._kinds()[0])))
 
     @property
     def result_axes(self) -> BatchAxes:
-        return tuple(jax.tree.leaves(self._axes()[1]))
+        return tuple(map(_batch_axis, jax.tree.leaves(self._kinds()[1])))
 
-    def _residual_states(self, states: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Puts None for each old state that this pass doesn't write or read as a residual."""
-        emitted = emit_cell(self.problem.cell)
-        return _only(emitted.reads_state if self.is_backward else emitted.keeps_state, states)
-
-    def _named(self, operands: Any) -> Any:
-        return jax.tree.unflatten(jax.tree.structure(self._axes()[0]), operands)
+    def named(self, operands: Any) -> Any:
+        return jax.tree.unflatten(jax.tree.structure(self._kinds()[0]), operands)
 
     def on_trees(self, operands: Any) -> Any:
         results = apply(self, *jax.tree.leaves(operands))
-        return jax.tree.unflatten(jax.tree.structure(self._axes()[1]), results)
+        return jax.tree.unflatten(jax.tree.structure(self._kinds()[1]), results)
+
+    def for_vmap(self, operands: Arrays, dims: BatchAxes) -> tuple[Self, Arrays]:
+        """An input that is mapped stops being shared, and a lone sequence's that isn't starts."""
+        operands, inputs = list(operands), list(self.inputs)
+
+        def batch_axis(dim: int | None) -> int:
+            return BATCH_AXIS + (dim is not None and dim <= BATCH_AXIS)
+
+        batch = operands[-1].shape[batch_axis(dims[-1])]
+        for k, n in enumerate(self._inputs_among(self.named(range(len(operands))))):
+            if n is None:
+                continue
+            if dims[n] is not None and inputs[k].is_shared:
+                operands[n] = jnp.repeat(operands[n], batch, batch_axis(dims[n]))
+            is_shared = dims[n] is None and (inputs[k].is_shared or batch == 1)
+            inputs[k] = dataclasses.replace(inputs[k], is_shared=is_shared)
+        return dataclasses.replace(self, inputs=tuple(inputs)), operands
 
     def runs_as_reference(self, *types: Any) -> bool:
-        problem, (members, steps, batch, directions, _) = self.problem, types[0].shape
+        problem, (members, steps, batch, directions) = self.problem, Sizes.of(types)
         if problem.runner != Runner.FASTER or not problem.cell.matmuls:
             return problem.runner == Runner.SCANS
         sizes = steps, members * directions, batch
@@ -145,56 +179,81 @@ class _Pass(Kernel):
         return any(reasons_xla_is_faster(*kind, *sizes, self.is_training))
 
     def prepare(self, *types: Any) -> None:
-        members, _, batch, *_ = types[0].shape
-        device.compile_ahead(self.attributes(), members, batch)
+        members, _, batch, _ = Sizes.of(types)
+        device.compile_ahead(self.attributes(batch), members, batch)
 
-    def attributes(self) -> dict[str, Any]:
+    def attributes(self, batch: Size) -> dict[str, Any]:
         problem, cell = self.problem, self.problem.cell
-        emitted, (reductions, reduction_size) = emit_cell(cell), cell.reduction_shape
         counts = {
             "directions": len(problem.is_reversed),
             "hidden": problem.hidden,
-            "input_gates": cell.input_gates,
+            "inner_batch": arrays.fitting_inner_batch(problem.inner_batch, batch),
             "sums": cell.sum_count,
+            "biases": cell.bias_count,
             "states": cell.state_count,
-            "kept_states": _as_bits(self._residual_states((True,) * cell.state_count)),
             "outputs": cell.output_count,
             "scalars": cell.scalar_count,
             "constants": cell.constant_count,
             "totals": cell.total_count,
-            "reductions": reductions,
-            "reduction_size": reduction_size,
-            "products": len(cell.matmuls),
-            "own_gradients": _as_bits(cell.has_own_gradient),
+            "reductions": cell.reduction_shape.stages,
+            "reduction_size": cell.reduction_shape.size,
+            "matmuls": len(cell.matmuls),
         }
         for k, shape in enumerate(problem.shapes):
             counts |= {f"{name}_{k}": size for name, size in shape._asdict().items()}
+        fields = [
+            (role, arrays.DTYPES.index(a.dtype), a.planes, a.is_shared, a.is_present)
+            for role, listed in enumerate(self.lists)
+            for a in listed
+        ]
         return {name: np.int64(count) for name, count in counts.items()} | {
+            "arrays": np.array(fields, np.int64).ravel(),
             "cell_name": cell.name,
-            "cell_source": emitted.source,
+            "cell_source": emit_cell(cell).source,
             "dtype": problem.dtype.name,
-            "input_dtype": problem.input_dtype.name,
             "is_affine": is_affine(cell),
-            "has_exact_products": problem.layer.has_exact_matmuls,
+            "has_exact_matmuls": problem.layer.has_exact_matmuls,
             "is_backward": self.is_backward,
             "is_training": self.is_training,
-            "finds_dscalars": self.finds_dscalars,
             "starts_reversed": problem.is_reversed[0],
             "has_skips": problem.has_skips,
             "has_resets": problem.has_resets,
             "tiling": problem.tiling or "",
         }
 
-    def _sequence_type(self, like: jax.Array, planes: int, dtype: Any = None) -> Any:
-        shape = (*like.shape[:-1], planes * self.problem.hidden)
-        return jax.ShapeDtypeStruct(shape, dtype or self.problem.dtype) if planes else None
+    def _launch(self, handler: str, operands: Arrays, others: Sequence[Any]) -> Arrays:
+        """Calls a handler. `others` has the type of each result that has no steps."""
+        members, steps, batch, directions = Sizes.of(operands)
+        inner = arrays.fitting_inner_batch(self.problem.inner_batch, batch)
+        rows = (batch // inner, steps, inner) if inner else (steps, batch)
+        operand_kinds, result_kinds = map(jax.tree.leaves, self._kinds())
+        rest = iter(jax.tree.leaves(others))
 
-    def _call(self, results: Any, operands: Arrays) -> Arrays:
-        handler = "fused_backward" if self.is_backward else "fused_forward"
-        members, _, batch, directions, _ = operands[0].shape
+        def stored_type(kind: Array | _Kind) -> Any:
+            if kind == _Kind.PER_SEQUENCE:
+                return next(rest)
+            if isinstance(kind, Array):
+                shape = members, *rows, directions, kind.planes * self.problem.hidden
+                return jax.ShapeDtypeStruct(shape, kind.dtype)
+            totals = members, *rows, directions, self.problem.cell.total_count
+            return jax.ShapeDtypeStruct(totals, jnp.float32)
+
+        def moved(move: Any, values: Arrays, kinds: Sequence[Array | _Kind]) -> Arrays:
+            pairs = zip(values, kinds, strict=True)
+            return [move(value, inner) if _has_own_rows(kind) else value for value, kind in pairs]
+
         mail = device.mail_type(self.problem, self.is_backward, members * directions, batch)
-        types = [*jax.tree.leaves(results), mail]
-        return _extension.call(handler, types, *operands, **self.attributes())[:-1]
+        *results, _ = _extension.call(
+            handler,
+            [*map(stored_type, result_kinds), mail],
+            *moved(arrays.to_storage, operands, operand_kinds),
+            **self.attributes(batch),
+        )
+        return moved(arrays.from_storage, results, result_kinds)
+
+    def _joined(self, values: Sequence[Any], listed: Sequence[Array], operands: Arrays) -> Any:
+        plane = jax.ShapeDtypeStruct((*Sizes.of(operands), self.problem.hidden), self.problem.dtype)
+        return arrays.side_by_side(values, listed, plane)
 
     def _scan(self, scan: Callable[..., Any], fixed: Any, sequences: Any) -> Any:
         """Runs one of `scans` for each member and direction. `fixed` holds `[m, d, ...]` arrays."""
@@ -212,127 +271,119 @@ class _Pass(Kernel):
         states, steps = zip(*runs, strict=True)
         return stack(states, 1), stack(steps, 3)
 
+    @property
+    def _own_sums(self) -> list[Array]:
+        """The sums as a residual. Without a stage they are just the inputs, which need no copy."""
+        count = self.problem.cell.bias_count
+        return [Array(self.problem.dtype, count)] if count else []
+
 
 @dataclasses.dataclass(frozen=True)
-class _Forward(_Pass):
+class Forward(Pass):
+    @property
+    def lists(self) -> _Lists:
+        keeps = emit_cell(self.problem.cell).keeps_state
+        states = [Array(self.problem.dtype).only_if(flag and self.is_training) for flag in keeps]
+        sums = self._own_sums if self.is_training else ()
+        return _Lists(self.inputs, self.problem.outputs, sums, states)
+
+    def _kinds(self) -> tuple[Any, Any]:
+        fixed, residuals, state = self._common_kinds()
+        biases = _Kind.SHARED.if_any(self.problem.cell.bias_count)
+        return (
+            Operands(_Kind.SHARED.if_any(not self.inputs), self.inputs, fixed, biases, state),
+            Results(self.problem.outputs, residuals if self.is_training else None, state),
+        )
+
+    def _inputs_among(self, operands: Any) -> Sequence[Any]:
+        return operands.inputs
+
     def launch(self, *operands: jax.Array) -> Arrays:
-        given, cell = self._named(operands), self.problem.cell
-        y = self._sequence_type(given.from_input, 1)
-        sums = self._sequence_type(y, cell.sum_count if cell.stages else 0)
-        totals = jax.ShapeDtypeStruct((*y.shape[:-1], cell.total_count), jnp.float32)
-        residuals = Residuals(
-            sums,
-            totals if cell.total_count else None,
-            self._residual_states((y,) * cell.state_count),
-        )
-        results = _Results(
-            (y,) * cell.output_count, given.state, residuals if self.is_training else None
-        )
-        return self._call(results, operands)
+        return self._launch("fused_forward", operands, self.named(operands).state)
 
     def reference(self, *operands: jax.Array) -> Arrays:
-        from_input, matrices, flags, biases, state, scalars, constants = self._named(operands)
-        fixed, sequences = (matrices, biases, constants, state), (flags, scalars, from_input)
+        _, inputs, (matrices, flags, scalars, constants), biases, state = self.named(operands)
+        sequences = flags, scalars, self._joined(inputs, self.inputs, operands)
         scan = functools.partial(scans.forward, is_training=self.is_training)
-        state, (outputs, residuals) = self._scan(scan, fixed, sequences)
-        residuals = residuals._replace(states=self._residual_states(residuals.states))
-        return jax.tree.leaves(_Results(outputs, state, residuals if self.is_training else None))
+        state, (outputs, found) = self._scan(scan, (matrices, biases, constants, state), sequences)
+        states = arrays.as_arrays(found.states, self.lists.old_states)
+        residuals = found._replace(states=states) if self.is_training else None
+        outputs = arrays.as_arrays(outputs, self.problem.outputs)
+        return jax.tree.leaves(Results(outputs, residuals, state))
 
 
 @dataclasses.dataclass(frozen=True)
-class _Backward(_Pass):
+class Backward(Pass):
+    dinputs: tuple[Array, ...]
+    finds_dscalars: bool
+
     is_backward = True
 
+    @property
+    def has_own_gradient(self) -> tuple[bool, ...]:
+        """For each matmul, whether it needs another array than the first input's gradient."""
+        is_whole = self.dinputs == (Array(self.problem.dtype, self.problem.cell.input_gates),)
+        return tuple(flag or not is_whole for flag in self.problem.cell.has_own_gradient)
+
+    @property
+    def lists(self) -> _Lists:
+        cell, dtype = self.problem.cell, self.problem.dtype
+        emitted, first, inputs = emit_cell(cell), 0, []
+        for array in self.inputs:
+            inputs.append(array.only_if(any(emitted.reads_sum[first : first + array.planes])))
+            first += array.planes
+        pairs = zip(cell.matmuls, self.has_own_gradient, strict=True)
+        return _Lists(
+            self.dinputs,
+            self.problem.outputs,
+            self._own_sums if cell.stages else inputs,
+            list(map(Array(dtype).only_if, emitted.reads_state)),
+            [Array(dtype, len(stage.sums)).only_if(is_own) for stage, is_own in pairs],
+            [Array(dtype, cell.scalar_count)] if self.finds_dscalars else [],
+        )
+
+    def _kinds(self) -> tuple[Any, Any]:
+        cell, lists, (fixed, residuals, state) = self.problem.cell, self.lists, self._common_kinds()
+        dscalars = lists.scalar_gradients[0] if self.finds_dscalars else None
+        steps = StepGradients(_present(lists.inputs), _present(lists.matmul_gradients), dscalars)
+        dbiases = _Kind.PER_SEQUENCE.if_any(cell.bias_count)
+        clock = _Kind.SHARED.if_any(not cell.output_count)
+        return (
+            BackwardOperands(clock, self.problem.outputs, fixed, residuals, state),
+            BackwardResults(steps, dbiases, fixed.constants, state),
+        )
+
+    def _inputs_among(self, operands: Any) -> Sequence[Any]:
+        return () if self.problem.cell.stages else operands.residuals.sums
+
     def launch(self, *operands: jax.Array) -> Arrays:
-        given, cell = self._named(operands), self.problem.cell
-        planes = functools.partial(self._sequence_type, given.doutputs[0])
-        own = _only(cell.has_own_gradient, tuple(planes(len(stage.sums)) for stage in cell.matmuls))
-        dscalars = planes(cell.scalar_count * self.finds_dscalars)
-        steps = StepGradients(planes(cell.input_gates), own, dscalars)
-        biases = cell.sum_count if cell.stages else 0
-        dbiases = self._sequence_type(given.dstate[0], biases, jnp.float32)
-        return self._call(_BackwardResults(dbiases, given.dstate, given.constants, steps), operands)
+        given, width = self.named(operands), self.problem.cell.bias_count * self.problem.hidden
+        dbiases = jax.ShapeDtypeStruct((*given.dstate[0].shape[:-1], width), jnp.float32)
+        others = dbiases if width else None, given.fixed.constants, given.dstate
+        return self._launch("fused_backward", operands, others)
 
     def reference(self, *operands: jax.Array) -> Arrays:
-        doutputs, matrices, flags, dstate, scalars, constants, residuals = self._named(operands)
+        _, doutputs, (matrices, flags, scalars, constants), residuals, dstate = self.named(operands)
+        lists = self.lists
+        residuals = residuals._replace(sums=self._joined(residuals.sums, lists.sums, operands))
         fixed, sequences = (matrices, constants, dstate), (flags, scalars, residuals, doutputs)
-        (dstate, dconstants), steps = self._scan(scans.backward, fixed, sequences)
-        steps = steps._replace(scalars=steps.scalars if self.finds_dscalars else None)
-        dbiases = self._dbiases(steps, dstate[0].dtype) if self.problem.cell.stages else None
-        return jax.tree.leaves(_BackwardResults(dbiases, dstate, dconstants, steps))
+        scan = functools.partial(scans.backward, has_own_gradient=self.has_own_gradient)
+        (dstate, dconstants), steps = self._scan(scan, fixed, sequences)
+        dbiases = self._dbiases(steps, dstate[0]) if self.problem.cell.bias_count else None
+        dinputs = arrays.apart(steps.inputs, self.dinputs, self.problem.hidden)
+        steps = StepGradients(
+            dinputs, steps.matmuls, steps.scalars if self.finds_dscalars else None
+        )
+        return jax.tree.leaves(BackwardResults(steps, dbiases, dconstants, dstate))
 
-    def _dbiases(self, steps: StepGradients, dtype: Any) -> jax.Array:
+    def _dbiases(self, steps: StepGradients, like: jax.Array) -> jax.Array:
         """Sums the biases' gradients. A sum that is only a residual has no bias, and gets 0."""
         cell, dsums = self.problem.cell, dict[int, jax.Array]()
         targets = range(cell.input_gates), *(stage.sums for stage in cell.matmuls)
-        for sums, gradients in zip(targets, (steps.from_input, *steps.from_matmuls), strict=True):
+        for sums, gradients in zip(targets, (steps.inputs, *steps.matmuls), strict=True):
             if gradients is not None:
-                gates = jnp.split(gradients.sum(axis=1, dtype=dtype), len(sums), axis=-1)
+                gates = jnp.split(gradients.sum(axis=1, dtype=like.dtype), len(sums), axis=-1)
                 dsums = dict(zip(sums, gates, strict=True)) | dsums
-        planes = [dsums.get(n, jnp.zeros_like(dsums[0])) for n in range(cell.sum_count)]
+        zeros = jnp.zeros_like(like.swapaxes(1, 2))
+        planes = [dsums.get(n, zeros) for n in range(cell.sum_count)]
         return jnp.concatenate(planes, axis=-1).swapaxes(1, 2)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Recurrence(_Forward, DifferentiableKernel):
-    """A forward pass that saves no residuals unless it is differentiated."""
-
-    is_training = False
-
-    def forward(self, wanted: tuple[bool, ...], *operands: jax.Array) -> tuple[Arrays, Any]:
-        given, cell = self._named(operands), self.problem.cell
-        outputs, state, residuals = _Forward(self.problem).on_trees(given)
-        if not cell.stages:
-            residuals = residuals._replace(sums=given.from_input)
-        if not any(self._named(wanted).matrices):
-            residuals = residuals._replace(
-                states=_only(emit_cell(cell).reads_state, residuals.states)
-            )
-        fixed = given.matrices, given.flags, given.scalars, given.constants
-        return (*outputs, *state), (*fixed, residuals)
-
-    def backward(self, wanted: tuple[bool, ...], residuals: Any, cotangents: Arrays) -> Gradients:
-        matrices, flags, scalars, constants, of_steps = residuals
-        problem, cell, moves = self.problem, self.problem.cell, self._named(wanted)
-        count = cell.output_count
-        doutputs, dfinal = tuple(cotangents[:count]), tuple(cotangents[count:])
-        read = of_steps._replace(states=_only(emit_cell(cell).reads_state, of_steps.states))
-        dbiases, dstate, dconstants, steps = _Backward(problem, bool(moves.scalars)).on_trees(
-            _BackwardOperands(doutputs, matrices, flags, dfinal, scalars, constants, read)
-        )
-
-        def of_matrix(k: int, operand: jax.Array) -> jax.Array:
-            dgates = steps.from_input if steps.from_matmuls[k] is None else steps.from_matmuls[k]
-            gates, operand_units, result_units = problem.shapes[k]
-            # Explicit sharding won't guess that a sum over the batch is to be replicated.
-            sharding = jax.typeof(matrices[k]).sharding
-            sizes = operand.shape[_BATCH], gates * result_units, operand_units
-            needs_digits = problem.layer.has_exact_matmuls and is_narrow(*sizes)
-            return jnp.einsum(
-                "mtbdg,mtbdh->mdgh",
-                resize_units(dgates, problem.hidden, result_units),
-                operand[..., :operand_units].astype(problem.dtype),
-                precision=jax.lax.Precision.HIGHEST if needs_digits else problem.precision,
-                out_sharding=sharding if sharding.mesh.explicit_axes else None,
-            )
-
-        dmatrices: list[Any] = [None] * len(matrices)
-        if any(moves.matrices):
-            at_each_step = None if constants is None else constants.swapaxes(1, 2)[:, None]
-            operands = cell.multiplied(scans.point_of(problem, of_steps, scalars, at_each_step))
-            dmatrices = [of_matrix(*pair) for pair in enumerate(operands)]
-        dscalars = None
-        if moves.scalars:
-            shares = jnp.split(steps.scalars, cell.scalar_count, axis=-1)
-            dscalars = jnp.stack([share.sum(-1, dtype=scalars.dtype) for share in shares], axis=-1)
-        gradients = Operands(
-            steps.from_input.astype(problem.input_dtype),
-            _only(moves.matrices, tuple(dmatrices)),
-            None,
-            None if dbiases is None else dbiases.sum(axis=_BATCH),
-            dstate,
-            dscalars,
-            dconstants,
-        )
-        layout: Any = jax.tree.structure(moves)
-        return tuple(layout.flatten_up_to(gradients))

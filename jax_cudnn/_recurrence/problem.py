@@ -8,6 +8,7 @@ import numpy as np
 
 from jax_cudnn._arguments import accumulator_dtype
 from jax_cudnn._precision import ResolvedPrecision
+from jax_cudnn._recurrence.arrays import Array
 from jax_cudnn._recurrence.cell import Cell, ReductionShape
 
 SKIP, RESET = 1, 2  # a step's flag, if it isn't 0
@@ -46,7 +47,7 @@ class Problem:
     """The static part of a recurrence."""
 
     cell: Cell
-    dtype: np.dtype  # of the matmuls' operands, and of all that has a row for each step
+    dtype: np.dtype  # of the matmuls' operands, and of the residuals
     precision: ResolvedPrecision
     hidden: int
     shapes: tuple[MatmulShape, ...]
@@ -56,6 +57,14 @@ class Problem:
     runner: Runner
     tiling: str | None
     implementation_is_named: bool
+    output_dtypes: tuple[np.dtype, ...] = ()  # if any is narrower than `dtype`
+    # How many sequences lie after time in memory: 1 is batch first. With 0 all do, whatever `vmap`
+    # adds to them. It only spares copies, and never changes a result.
+    inner_batch: int = 0
+
+    @property
+    def outputs(self) -> tuple[Array, ...]:
+        return tuple(map(Array, self.output_dtypes or (self.dtype,) * self.cell.output_count))
 
     @property
     def layer(self) -> Layer:
@@ -81,12 +90,12 @@ class Residuals(NamedTuple):
     These are sums, not their activations: one near 1 would lose its derivative in 16 bits.
     """
 
-    sums: Any  # None if the cell has no stage, which leaves them as they were given
+    sums: Any  # the inputs that its slopes read, if the cell has no stage
     totals: Any  # in float32 at least, or None
     states: tuple[Any, ...]
 
 
 class StepGradients(NamedTuple):
-    from_input: Any
-    from_matmuls: tuple[Any, ...]  # None for one that has the same as the input's
+    inputs: Any
+    matmuls: tuple[Any, ...]  # None for one that has the same as the input
     scalars: Any  # each unit's share, or None

@@ -6,7 +6,7 @@ matmul after it. Each function takes one direction of one member: sequences are
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -48,7 +48,7 @@ def forward(problem: Problem, reverse: bool, fixed: Any, sequences: Any, is_trai
         old = _if_skipped(problem, flags, (0.0,) * len(state), state)
         point = Point((), old, _per_unit(scalars, old[0]), _planes(problem, constants))
         sums, new, outputs = run(from_input.astype(wide), point)
-        of_units = jnp.concatenate(sums[: cell.sum_count], -1) if cell.stages else None
+        of_units = _joined(sums[: cell.bias_count])
         totals = _joined(total[:, :1] for total in sums[cell.sum_count :])
         outputs, of_units, old = _recorded(problem, flags, (outputs, of_units, old))
         return _if_skipped(problem, flags, state, new), (outputs, Residuals(of_units, totals, old))
@@ -56,7 +56,9 @@ def forward(problem: Problem, reverse: bool, fixed: Any, sequences: Any, is_trai
     return _scan(problem, step, state, sequences, reverse)
 
 
-def backward(problem: Problem, reverse: bool, fixed: Any, sequences: Any) -> Any:
+def backward(
+    problem: Problem, reverse: bool, fixed: Any, sequences: Any, has_own_gradient: Sequence[bool]
+) -> Any:
     """Scans `(flags, scalars, residuals, doutputs)`, given `(matrices, constants, dstate)`.
 
     Returns `(dstate, dconstants)`, and the `StepGradients`.
@@ -90,7 +92,7 @@ def backward(problem: Problem, reverse: bool, fixed: Any, sequences: Any) -> Any
             dold = _select(flags == RESET, (0.0,) * len(dold), dold)
         own = tuple(
             _joined(dsums[n] for n in stage.sums) if is_own else None
-            for stage, is_own in zip(cell.matmuls, cell.has_own_gradient, strict=True)
+            for stage, is_own in zip(cell.matmuls, has_own_gradient, strict=True)
         )
         steps = StepGradients(_joined(dsums[: cell.input_gates]), own, _joined(dscalars))
         dconstants = jax.tree.map(jnp.add, dconstants, _joined(more))
@@ -107,17 +109,19 @@ def point_of(problem: Problem, residuals: Residuals, scalars: Any, constants: An
     residuals = jax.tree.map(
         lambda array: array.astype(accumulator_dtype(problem.dtype)), residuals
     )
-    sums = _planes(problem, residuals.sums)
+    sums, shape = _planes(problem, residuals.sums), (*residuals.sums.shape[:-1], problem.hidden)
+    zeros = jnp.zeros_like(sums[0]) if sums else jnp.zeros_like(residuals.sums, shape=shape)
     return Point(
-        sums + _per_unit(residuals.totals, sums[0]),
-        tuple(jnp.zeros_like(sums[0]) if state is None else state for state in residuals.states),
-        _per_unit(scalars, sums[0]),
-        tuple(_like(constant, sums[0]) for constant in _planes(problem, constants)),
+        sums + _per_unit(residuals.totals, zeros),
+        tuple(zeros if state is None else state for state in residuals.states),
+        _per_unit(scalars, zeros),
+        tuple(_like(constant, zeros) for constant in _planes(problem, constants)),
     )
 
 
 def _planes(problem: Problem, array: jax.Array | None) -> Arrays:
-    return () if array is None else tuple(jnp.split(array, array.shape[-1] // problem.hidden, -1))
+    count = 0 if array is None else array.shape[-1] // problem.hidden
+    return tuple(jnp.split(array, count, -1)) if array is not None and count else ()
 
 
 def _per_unit(values: jax.Array | None, plane: jax.Array) -> Arrays:

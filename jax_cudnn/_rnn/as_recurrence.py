@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jax_cudnn import _recurrence
 from jax_cudnn._arguments import accumulator_dtype
-from jax_cudnn._recurrence import RESET, SKIP, Cell, MatmulShape, Operands, Runner
+from jax_cudnn._recurrence import RESET, SKIP, Cell, Fixed, MatmulShape, Operands, Runner
 from jax_cudnn._recurrence.cell import added
 from jax_cudnn._rnn import xla
 from jax_cudnn._rnn.cells import by_matmul
@@ -72,15 +72,10 @@ def run_layer(runner: Runner, problem: Problem, layer: Layer, inputs: Inputs) ->
         from_input, biases = _matmul_after_biases(recurrence, inputs.x, stacked("w_ih"), biases)
     flags = [_flags(inputs, direction) for direction in layer] if recurrence.has_flags else None
     projection = stacked("w_hr") if "w_hr" in shapes else None
-    operands = Operands(
-        from_input=from_input,
-        matrices=tuple(by_matmul(cell, stacked("w_hh"), projection, axis=1)),
-        flags=flags and jnp.stack(flags, axis=-1),
-        biases=biases,
-        state=tuple(
-            resize_units(array.astype(wide), array.shape[-1], hidden) for array in inputs.state
-        ),
-    )
+    matrices = tuple(by_matmul(cell, stacked("w_hh"), projection, axis=1))
+    fixed = Fixed(matrices, flags and jnp.stack(flags, axis=-1))
+    state = tuple(resize_units(a.astype(wide), a.shape[-1], hidden) for a in inputs.state)
+    operands = Operands(None, (from_input,), fixed, biases, state)
     results = _recurrence.run(recurrence, jax.tree.map(lambda array: array[None], operands))
     (y,), state = jax.tree.map(lambda array: array[0], results)
     state = tuple(a[..., :units] for a, units in zip(state, sizes.state_sizes, strict=True))

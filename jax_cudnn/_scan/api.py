@@ -16,6 +16,7 @@ from jax_cudnn._notes import Note
 from jax_cudnn._scan.ir.body import NotACell
 from jax_cudnn._scan.members import Members
 from jax_cudnn._scan.primitive import run_fused
+from jax_cudnn._scan.storage import outer_shape_of
 from jax_cudnn._select.decision import ASKED_FOR_XLA, Decision
 from jax_cudnn._select.scans import EMPTY, loop_or_reason
 from jax_cudnn._tuning import Tuning, resolve_tuning
@@ -83,7 +84,8 @@ def _run(
     loop = loop_or_reason(equation, is_named, tiling)
     if not isinstance(loop, str):
         with contextlib.suppress(NotACell), jax.named_scope(fused_note([equation])):
-            return run_fused(Members([equation], loop, is_named, tiling), operands)
+            outer = outer_shape_of(jaxprs.scan_of(equation).split_operands(operands)[2])
+            return run_fused(Members([equation], loop, is_named, tiling, outer=outer), operands)
     if is_named and loop != EMPTY:
         raise UnsupportedError(
             f"implementation='fused' can't run this loop: {loop}. Pass implementation=None to "

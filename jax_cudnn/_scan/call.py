@@ -70,6 +70,9 @@ class Call:
 
     def mapped(self, size: Size, dims: Sequence[int | None], vmap: Transform, types: Any) -> "Call":
         members = self.members.mapped(size, tuple(dim is not None for dim in dims))
+        input_dims = members.scan.split_operands(dims[: len(members.equations[0].invars)])[2]
+        if members.outer is None and not self.maps and not any(input_dims):
+            members = dataclasses.replace(members, outer=())
         copies = max(self.unseen_copies // nominal(size), 1)
         maps = *self.maps, vmap
         return dataclasses.replace(

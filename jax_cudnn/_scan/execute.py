@@ -13,6 +13,7 @@ from jax_cudnn._scan.ir.body import Cycle, Node, Partition, Value
 from jax_cudnn._scan.ir.step import Recurrence
 from jax_cudnn._scan.loop import Loop, Variant
 from jax_cudnn._scan.operands import run_kernel
+from jax_cudnn._scan.storage import OuterShape, over_time
 from jax_cudnn._shapes import typed_like
 from jax_cudnn._transforms import mapping
 
@@ -22,6 +23,7 @@ def run(
     variant: Variant | None,
     scan: jaxprs.Scan,
     problem_of: Callable[[Recurrence], Problem],
+    outer: OuterShape,
     *operands: jax.Array,
 ) -> list[jax.Array]:
     """Runs the loop, and returns the results of the scan's equation."""
@@ -31,12 +33,16 @@ def run(
         (*body.constants, *body.old, *body.inputs), (*constants, *final, *inputs), strict=True
     )
     at_hand = {value: array for value, array in given if not value.carries}
-    values, recurrences = _Values(at_hand, scan, loop.partition), loop.recurrences_for(variant)
+    values, recurrences = (
+        _Values(at_hand, scan, loop.partition, outer),
+        loop.recurrences_for(variant),
+    )
     for cycle in loop.partition.cycles:
         initial = [final[n] for n in cycle.carries]
         if recurrence := recurrences.get(cycle.carries):
-            problem, found = problem_of(recurrence), cycle.outputs
-            results = run_kernel(recurrence, problem, scan.length, initial, values.get)
+            found = [recurrence.narrow.get(value, value) for value in cycle.outputs]
+            problem = problem_of(recurrence)
+            results = run_kernel(recurrence, problem, scan.length, outer, initial, values.get)
             if variant:  # A kernel gives all its results a tangent, if it has any.
                 results = [
                     array if value in variant.moving else jax.lax.stop_gradient(array)
@@ -53,8 +59,10 @@ def run(
 class _Values:
     """Finds the body's values when they are asked for. One that changes has an axis of steps."""
 
-    def __init__(self, arrays: dict[Value, Any], scan: jaxprs.Scan, partition: Partition) -> None:
-        self.arrays, self.scan, self._partition = arrays, scan, partition
+    def __init__(
+        self, arrays: dict[Value, Any], scan: jaxprs.Scan, partition: Partition, outer: OuterShape
+    ) -> None:
+        self.arrays, self.scan, self._partition, self._outer = arrays, scan, partition, outer
 
     def get(self, wanted: Value) -> Any:
         waiting = [wanted]
@@ -91,7 +99,9 @@ class _Values:
         dims = tuple(0 if is_mapped(v) else None for v in node.invars)
         if is_stepwise:
             return list(mapping.loop(function, operands, dims))
-        return jax.vmap(function, dims)(*operands)
+        outer, mapped = self._outer or (), (*filter(is_mapped, node.invars), *node.outvars)
+        has_outer_axes = all(value.aval.shape[: len(outer)] == outer for value in mapped)
+        return list(over_time(function, dims, len(outer) * has_outer_axes)(*operands))
 
 
 def _run_without_kernels(cycle: Cycle, values: _Values, initial: list[Any]) -> list[jax.Array]:

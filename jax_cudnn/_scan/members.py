@@ -18,6 +18,7 @@ from jax_cudnn._scan.ir.step import Recurrence
 from jax_cudnn._scan.loop import Flags, Loop, Variant
 from jax_cudnn._scan.pipeline import compile_loop
 from jax_cudnn._scan.segments import in_segments
+from jax_cudnn._scan.storage import OuterShape
 from jax_cudnn._select.decision import Schedule
 from jax_cudnn._shapes import Size, typed_like
 from jax_cudnn._transforms.kernel import Function
@@ -33,6 +34,7 @@ class Members:
     Attributes:
         loop: The first scan's compiled body.
         wrap: Goes around the work that leaves the loops, which may hold loops of its own.
+        outer: Where time lies in the memory of the first scan's arrays.
     """
 
     equations: Sequence[JaxprEqn]
@@ -40,6 +42,7 @@ class Members:
     is_named: bool = False
     tiling: str | None = None
     wrap: Callable[[Function], Function] = lambda function: function
+    outer: OuterShape = None
 
     @property
     def scan(self) -> jaxprs.Scan:
@@ -113,13 +116,10 @@ class Members:
         scan = jaxprs.scan_of(equations[0])
 
         def function_for(steps: Size) -> Function:
-            problem_of, shorter = (
-                functools.partial(self._problem, scan),
-                scan._replace(length=steps),
-            )
-            return self.wrap(
-                functools.partial(execute.run, self.loop, variant, shorter, problem_of)
-            )
+            # Stacked members and segments are copies, which put time first.
+            outer = self.outer if len(equations) == 1 and steps == scan.length else None
+            settings = scan._replace(length=steps), functools.partial(self._problem, scan), outer
+            return self.wrap(functools.partial(execute.run, self.loop, variant, *settings))
 
         def run(operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
             arrays = list(map(jnp.asarray, operands))
@@ -161,6 +161,7 @@ class Members:
             runner=Runner.KERNELS if self.is_named else Runner.FASTER,
             tiling=self.tiling,
             implementation_is_named=self.is_named,
+            output_dtypes=recurrence.outputs,
         )
 
     def _split(self, items: Sequence[Any]) -> list[tuple[Any, ...]]:

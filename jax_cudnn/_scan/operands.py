@@ -1,5 +1,6 @@
 """Lays out the body's arrays as a cell's operands, runs it, and puts its results back."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -11,13 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_cudnn import _recurrence
-from jax_cudnn._recurrence import MatmulShape, Operands, Problem
+from jax_cudnn._recurrence import Fixed, MatmulShape, Operands, Problem
 from jax_cudnn._scan.ir import axes
 from jax_cudnn._scan.ir.axes import Batched
 from jax_cudnn._scan.ir.body import Value
 from jax_cudnn._scan.ir.external import Ids
 from jax_cudnn._scan.ir.step import Gate, Plane, Recurrence, Result
-from jax_cudnn._shapes import Size, resize_units, typed_like
+from jax_cudnn._scan.storage import OuterShape
+from jax_cudnn._shapes import Size, is_symbolic, move_in_place, resize_units, typed_like
 from jax_cudnn._transforms import per_shard
 from jax_cudnn._transforms.kernel import Arrays, Function
 
@@ -28,6 +30,7 @@ def run_kernel(
     recurrence: Recurrence,
     problem: Problem,
     steps: Size,
+    outer: OuterShape,
     initial: Sequence[jax.Array],
     at_hand: Callable[[Value], jax.Array],
 ) -> list[jax.Array]:
@@ -38,7 +41,7 @@ def run_kernel(
         if isinstance(key, int):
             array, batch = initial[key][None], region.batches[region.cycle.old[key]]
         else:
-            array, batch = at_hand(key.value), key.batch
+            array, batch = at_hand(recurrence.narrow.get(key.value, key.value)), key.batch
             array = array if key.value.per_step else array[None]
         # The kernel's zeros would meet the slopes of what made an array that no gradient reaches.
         array = array if key in reached else jax.lax.stop_gradient(array)
@@ -54,7 +57,8 @@ def run_kernel(
     ]
 
     def one_member(*local: jax.Array) -> Arrays:
-        return _Shard(recurrence, steps, dict(zip(keys, local, strict=True)), rank).run(problem)
+        arrays = dict(zip(keys, local, strict=True))
+        return _Shard(recurrence, steps, arrays, rank, _outer_rank(recurrence, outer)).run(problem)
 
     function: Function = one_member
     for n in region.members:
@@ -62,13 +66,26 @@ def run_kernel(
     batch_axes = tuple(1 if flag and rank else None for flag in has_batch)
     results = per_shard(function, arrays, batch_axes, (1,) * len(recurrence.results), rank)
 
-    def as_in_body(n: int, value: Value, array: jax.Array) -> jax.Array:
+    def as_in_body(value: Value, aval: Any, array: jax.Array) -> jax.Array:
         places = [1 + axis for axis in region.batches[value] if axis is not None]
-        array = jnp.moveaxis(array, range(1, 1 + len(places)), places)
-        return typed_like(value.aval, array[0] if n < len(initial) else array)
+        return typed_like(aval, jnp.moveaxis(array, range(1, 1 + len(places)), places))
 
     values = *region.cycle.old, *region.cycle.outputs
-    return list(map(as_in_body, itertools.count(), values, results))
+    arrays = list(map(as_in_body, values, recurrence.result_types, results))
+    return [*(array[0] for array in arrays[: len(initial)]), *arrays[len(initial) :]]
+
+
+def _outer_rank(recurrence: Recurrence, outer: OuterShape) -> int | None:
+    """How many of a member's batch axes lie before time in memory."""
+    if outer is None:
+        return None
+    region, sizes = recurrence.region, [size for size in outer if size != 1]
+    first = region.cycle.old[0]
+    batch: Any = region.batches[first]
+    leading = sorted(range(len(batch)), key=batch.__getitem__)[: len(sizes)]
+    if [first.aval.shape[batch[n]] for n in leading] != sizes:
+        return None
+    return sum(n not in region.members for n in leading)
 
 
 def _over_members(function: Function, axis: int, has_axis: Sequence[bool]) -> Function:
@@ -83,9 +100,7 @@ def _over_members(function: Function, axis: int, has_axis: Sequence[bool]) -> Fu
 
 def _keys_read(recurrence: Recurrence) -> list[Any]:
     """The keys of the arrays that it reads: a carry's number, or a value with its batch axes."""
-    of_sums = (plane for total in recurrence.sums for plane in (*total.inputs, *total.biases))
-    planes = *recurrence.state, *of_sums, *recurrence.scalars, *recurrence.constants
-    return _keys(recurrence, [*planes, *itertools.chain.from_iterable(recurrence.gates)])
+    return _keys(recurrence, [*recurrence.planes, *itertools.chain.from_iterable(recurrence.gates)])
 
 
 def _keys_reached(recurrence: Recurrence) -> set[int | Batched]:
@@ -93,69 +108,95 @@ def _keys_reached(recurrence: Recurrence) -> set[int | Batched]:
     return set(_keys(recurrence, [*recurrence.state, *recurrence.reached]))
 
 
-def _keys(recurrence: Recurrence, parts: Sequence[Plane | Gate | None]) -> list[Any]:
+def _keys(recurrence: Recurrence, parts: Sequence[Plane | Gate]) -> list[Any]:
     keys: list[Any] = []
     for part in parts:
         if isinstance(part, Gate):
             keys += (row.matrix.key for row in part.rows if row.matrix)
-        elif part:
+        else:
             keys += recurrence.region.inputs.externals.arrays_for(part.ids)
     return list(dict.fromkeys(keys))
 
 
 class _Shard:
-    """One device's part of one member's batch, which has `rank` axes."""
+    """One device's part of one member's batch, which has `rank` axes.
+
+    Its arrays are `[time, *batch, features]`, but with time moved after the `outer` batch axes.
+    """
 
     def __init__(
-        self, recurrence: Recurrence, steps: Size, arrays: dict[Any, jax.Array], rank: int
+        self,
+        recurrence: Recurrence,
+        steps: Size,
+        arrays: dict[Any, jax.Array],
+        rank: int,
+        outer: int | None,
     ) -> None:
-        self._recurrence, self._steps = recurrence, steps
-        self._externals, self._batch = (
-            recurrence.region.inputs.externals,
-            arrays[0].shape[1 : 1 + rank],
-        )
-        self._arrays = {
-            key: array.reshape(*array.shape[: 1 + rank], math.prod(array.shape[1 + rank :]))
-            for key, array in arrays.items()
-        }
+        self._recurrence, self._steps, self._time = recurrence, steps, outer or 0
+        self._externals = recurrence.region.inputs.externals
+        self._batch = arrays[0].shape[1 : 1 + rank]
+        inner_batch = math.prod(self._batch[self._time :])
+        self._inner_batch = 0 if outer is None or is_symbolic(inner_batch) else inner_batch
+
+        def flattened(array: jax.Array) -> jax.Array:
+            array = move_in_place(array, 0, self._time)
+            return array.reshape(*array.shape[: 1 + rank], math.prod(array.shape[1 + rank :]))
+
+        self._arrays = {key: flattened(array) for key, array in arrays.items()}
 
     def run(self, problem: Problem) -> tuple[jax.Array, ...]:
-        recurrence, cell, steps = self._recurrence, problem.cell, self._steps
-        inputs = [total.inputs for total in recurrence.sums[: cell.input_gates]]
-        biases = self._added([total.biases for total in recurrence.sums], jnp.float32)
-        operands = Operands(
-            from_input=self._by_head(self._added(inputs, problem.input_dtype), steps),
-            matrices=tuple(map(self._matrix, recurrence.gates, problem.shapes)),
-            flags=None,
-            biases=biases.reshape(recurrence.heads, 1, -1) if cell.stages else None,
-            state=tuple(self._per_sequence([plane]) for plane in recurrence.state),
-            scalars=self._by_head(self._planes(recurrence.scalars, jnp.float32, 1), steps)
-            if recurrence.scalars
-            else None,
-            constants=self._constants() if recurrence.constants else None,
+        recurrence, cell = self._recurrence, problem.cell
+        sums = iter(recurrence.sums)
+        inputs = tuple(
+            self._input([next(sums).inputs for _ in range(planes)], dtype or problem.input_dtype)
+            for planes, dtype in recurrence.inputs
         )
-        outputs, state = _run(problem, operands)
-        found: dict[Any, jax.Array] = {}
-        for is_output, arrays in enumerate(
-            ([final.swapaxes(1, 2)[:, None] for final in state], outputs)
-        ):
+        biases = [total.biases for total in recurrence.sums[: cell.bias_count]]
+        operands = Operands(
+            None if inputs else _recurrence.clock(recurrence.heads, self._steps),
+            inputs,
+            Fixed(
+                matrices=tuple(map(self._matrix, recurrence.gates, problem.shapes)),
+                scalars=self._scalars() if recurrence.scalars else None,
+                constants=self._constants() if recurrence.constants else None,
+            ),
+            self._added(biases, jnp.float32).reshape(recurrence.heads, 1, -1) if biases else None,
+            tuple(self._per_sequence([plane]) for plane in recurrence.state),
+        )
+        problem = dataclasses.replace(problem, inner_batch=self._inner_batch)
+        return self._results(*_run(problem, operands))
+
+    def _results(self, outputs: Arrays, state: Arrays) -> tuple[jax.Array, ...]:
+        recurrence, found = self._recurrence, dict[Any, jax.Array]()
+        for is_output, arrays in enumerate(([a.swapaxes(1, 2)[:, None] for a in state], outputs)):
             for n, array in enumerate(arrays):
                 shape = array.shape[1], *self._batch, recurrence.heads * recurrence.hidden
                 found[Result(bool(is_output), n)] = jnp.moveaxis(array, 0, -2).reshape(shape)
 
-        def result(value: Value, ids: Ids) -> jax.Array:
+        def result(value: Value, aval: Any, ids: Ids) -> jax.Array:
             # Each head's part of a plane is one run.
             pieces = np.split(ids, np.flatnonzero(np.diff(ids) != -1) + 1)
-            pieces = pieces if len(pieces) <= 64 else [ids]
-            array = self._externals.gather(found, pieces, value.aval.dtype)
-            shape = (n for axis, n in enumerate(value.aval.shape) if axis not in batches[value])
+            array = self._externals.gather(
+                found, pieces if len(pieces) <= 64 else [ids], aval.dtype
+            )
+            shape = (n for axis, n in enumerate(aval.shape) if axis not in batches[value])
             return array.reshape(*array.shape[:-1], *shape)
 
         cycle, batches = recurrence.region.cycle, recurrence.region.batches
-        return tuple(map(result, (*cycle.old, *cycle.outputs), recurrence.results))
+        values = *cycle.old, *cycle.outputs
+        return tuple(map(result, values, recurrence.result_types, recurrence.results))
+
+    def _input(self, addends: Sequence[Sequence[Plane]], dtype: Any) -> jax.Array:
+        is_shared = not self._externals.per_sequence(*(p.ids for part in addends for p in part))
+        batch = (1,) * len(self._batch) if is_shared else self._batch
+        return self._by_head(self._added(addends, dtype), self._steps, batch)
+
+    def _scalars(self) -> jax.Array:
+        array = self._planes(self._recurrence.scalars, jnp.float32, 1)
+        return self._by_head(array, self._steps, self._batch)
 
     def _planes(self, planes: Sequence[Plane | None], dtype: Any, width: int) -> jax.Array:
-        """Gathers `[time, *batch, heads, planes * width]`, with zeros for a missing plane."""
+        """Gathers `[..., heads, planes * width]`, with zeros for a missing plane."""
         heads, present = self._recurrence.heads, [plane for plane in planes if plane]
         if not present:
             return jnp.zeros((1,) * (1 + len(self._batch)) + (heads, len(planes) * width), dtype)
@@ -183,15 +224,15 @@ class _Shard:
         arrays = (self._planes(layer, wide, self._recurrence.hidden) for layer in layers)
         return functools.reduce(jnp.add, arrays).astype(dtype)
 
-    def _by_head(self, array: jax.Array, steps: Size) -> jax.Array:
-        """Turns `[time, *batch, heads, features]` into `[heads, time, batch, 1, features]`."""
-        heads, features = array.shape[-2:]
-        array = jnp.moveaxis(jnp.broadcast_to(array, (steps, *self._batch, heads, features)), -2, 0)
-        return array.reshape(heads, steps, math.prod(self._batch), 1, features)
+    def _by_head(self, array: jax.Array, steps: Size, batch: Sequence[Size]) -> jax.Array:
+        """Turns `[..., heads, features]` into `[heads, time, batch, 1, features]`."""
+        (heads, features), array = array.shape[-2:], move_in_place(array, self._time, 0)
+        array = jnp.moveaxis(jnp.broadcast_to(array, (steps, *batch, heads, features)), -2, 0)
+        return array.reshape(heads, steps, math.prod(batch), 1, features)
 
     def _per_sequence(self, planes: Sequence[Plane | None]) -> jax.Array:
         array = self._planes(planes, jnp.float32, self._recurrence.hidden)
-        return self._by_head(array, 1)[:, :, :, 0]
+        return self._by_head(array, 1, self._batch)[:, :, :, 0]
 
     def _constants(self) -> jax.Array:
         planes, hidden = self._recurrence.constants, self._recurrence.hidden

@@ -28,6 +28,7 @@ from jax_cudnn._scan.passes.external_inputs import external_inputs
 from jax_cudnn._scan.passes.find_units import find_units
 from jax_cudnn._scan.passes.fold_sums import fold_sums
 from jax_cudnn._scan.passes.fuse_producers import fuse_producers
+from jax_cudnn._scan.passes.index_maps import index_maps
 from jax_cudnn._scan.passes.partition import partition
 from jax_cudnn._scan.passes.scalarize import scalarize
 from jax_cudnn._scan.passes.unpack_carries import unpack_carries
@@ -46,6 +47,7 @@ CELL_PASSES: tuple[Pass, ...] = (
     scalarize,  # UnitStep
     fold_sums,
     build_cell,  # Recurrence
+    index_maps,
 )
 
 

@@ -19,7 +19,7 @@ from jax_cudnn._precision import resolve_precision
 from jax_cudnn._recurrence.codegen.primitives import IDENTITIES
 from jax_cudnn._select import recurrence
 from jax_cudnn._select.thresholds import Gpu
-from jax_cudnn._shapes import Size, is_symbolic
+from jax_cudnn._shapes import IN_PLACE, Size, is_symbolic
 
 _VIEWS = IDENTITIES | {"reshape", "squeeze", "broadcast_in_dim", "stop_gradient", "slice"}
 _VIEWS |= {"convert_element_type", "concatenate", "stack", "split", "unstack", "transpose"}
@@ -233,6 +233,8 @@ def _is_view(equation: JaxprEqn) -> bool:
     operands, results = jaxprs.operand_types(equation), jaxprs.result_types(equation)
     if jaxprs.name_of(equation) not in _VIEWS or not len(operands) == len(results) == 1:
         return False
+    if IN_PLACE in jaxprs.scopes_of(equation):
+        return True
     order = [n for n in equation.params.get("permutation", ()) if operands[0].shape[n] != 1]
     return bytes_of(operands[0]) == bytes_of(results[0]) and order == sorted(order)
 
@@ -258,7 +260,7 @@ def _what_matmul_becomes(equation: JaxprEqn) -> str:
 def _arithmetic_microseconds(equation: JaxprEqn, copies: int) -> float:
     types = jaxprs.operand_types(equation)
     if kernel := equation.params.get("kernel"):
-        return recurrence.least_microseconds(kernel.problem, types[0].shape, copies)
+        return recurrence.least_microseconds(kernel.problem, types, copies)
     if equation.primitive.name not in ("dot_general", "conv_general_dilated"):
         return 0
     dtype = types[0].dtype

@@ -11,6 +11,7 @@ from jax.lax import Precision
 from jax_cudnn import _extension
 from jax_cudnn._precision import ResolvedPrecision
 from jax_cudnn._recurrence import device
+from jax_cudnn._recurrence.arrays import Sizes
 from jax_cudnn._recurrence.problem import Layer, Problem
 from jax_cudnn._select.thresholds import Exact, Fused, Gpu
 from jax_cudnn._shapes import Size, is_symbolic
@@ -45,11 +46,11 @@ def reasons_xla_is_faster(
         yield f"the kernels' exact matmuls are no faster on {sequences:,} sequences"
 
 
-def least_microseconds(problem: Any, shape: Sequence[Size], copies: int) -> float:
-    """The least time that a kernel's steps take. `shape` is that of its first operand."""
-    if not isinstance(problem, Problem) or is_symbolic(*shape):
+def least_microseconds(problem: Any, operands: Sequence[Any], copies: int) -> float:
+    """The least time that a kernel's steps take, given the types of its operands."""
+    if not isinstance(problem, Problem) or is_symbolic(*Sizes.of(operands)):
         return 0
-    members, steps, batch, directions, _ = shape
+    members, steps, batch, directions = Sizes.of(operands)
     waves = math.ceil(copies * members * batch * directions / Gpu.SEQUENCES_AT_ONCE)
     stages = len(problem.cell.matmuls) + len(problem.cell.reductions)
     return steps * stages * waves * Gpu.STAGE_MICROSECONDS

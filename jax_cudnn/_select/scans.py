@@ -10,6 +10,7 @@ from jax_cudnn._dispatch import warn_of_fallback, warn_of_fault
 from jax_cudnn._errors import CompilationError
 from jax_cudnn._jax import jaxprs
 from jax_cudnn._recurrence import device
+from jax_cudnn._recurrence.arrays import Sizes
 from jax_cudnn._scan.call import Call
 from jax_cudnn._scan.loop import Flags, Loop
 from jax_cudnn._scan.pipeline import compile_loop
@@ -85,13 +86,14 @@ def _decide(call: Call, moves: Flags | None, shares_launch: bool) -> Decision:
     schedule = schedule._replace(recomputes=is_training and bool(loop.policies))
     xla, ours = cost(None), cost(schedule)
     most = Scan.MOST_GROWTH * xla.scratch + Scan.SPARE_BYTES
+    aim = most if is_training else Scan.MOST_GROWTH * xla.scratch + Scan.SEGMENT_BYTES
     if ours.residuals > Scan.MOST_GROWTH * xla.residuals + Scan.SPARE_RESIDUAL_BYTES:
         ours = cost(schedule := schedule._replace(recomputes=True))
     for attempt in range(0 if shares_launch or is_symbolic(length) else Scan.ATTEMPTS):
         if ours.scratch <= most or schedule.steps == 1:
             break
         # The first guess takes all scratch to grow with the steps.
-        steps = _even_part(length, schedule.steps * most / ours.scratch / 2**attempt)
+        steps = _even_part(length, schedule.steps * aim / ours.scratch / 2**attempt)
         ours = cost(schedule := Schedule(steps, recomputes=is_training))
 
     fits = ours.scratch <= most
@@ -140,7 +142,7 @@ def _reasons_of_cells(program: Any, loop: Loop, steps: Size, is_training: bool) 
     for equation in jaxprs.all_equations(program.jaxpr):
         problem = getattr(equation.params.get("kernel"), "problem", None)
         if getattr(problem, "cell", None) in cells and problem and problem.shapes:
-            members, _, batch, *_ = jaxprs.operand_types(equation)[0].shape
+            members, _, batch, _ = Sizes.of(jaxprs.operand_types(equation))
             kind = problem.layer, problem.dtype, problem.precision
             reasons += reasons_xla_is_faster(*kind, steps, members, batch, is_training)
     return list(dict.fromkeys(reasons))

@@ -80,6 +80,10 @@ class Kernel(abc.ABC):
         """The most items that one launch can take, if there is a limit."""
         return None
 
+    def for_vmap(self, operands: Arrays, dims: BatchAxes) -> tuple["Kernel", Arrays]:
+        """The form of the call that is best mapped along `dims`, and its operands."""
+        return self, operands
+
     def mapped(self, operands: Arrays, dims: BatchAxes, size: int) -> Arrays | None:
         """The results of a `vmap` that can't join the batch, mapped along their first axis.
 

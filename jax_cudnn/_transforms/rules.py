@@ -95,7 +95,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, kernel: Kernel, **_: A
 def _vmap(
     operands: Arrays, dims: BatchAxes, *, kernel: Kernel, **unused: Any
 ) -> tuple[Arrays, Sequence[int | None]]:
-    size = size_of(operands, dims)
+    size, (kernel, operands) = size_of(operands, dims), kernel.for_vmap(operands, dims)
     is_opaque = kernel.opaque_operand is not None or kernel.opaque_result is not None
     if size != 0 and not (maps_weights(kernel, dims) or is_opaque or None in kernel.result_axes):
         axes = kernel.result_axes

@@ -12,7 +12,7 @@ import pytest
 
 import jax_cudnn as jc
 from jax_cudnn import _dispatch, _extension
-from jax_cudnn._recurrence import MatmulShape, Problem, Runner, device, passes
+from jax_cudnn._recurrence import Array, MatmulShape, Problem, Runner, device, gradient, passes
 from jax_cudnn._rnn import cells
 from jax_cudnn._rnn import fused as fused_rnn
 from jax_cudnn._rnn.problem import Problem as RnnProblem
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 CELLS = cells.lstm(), *WITH_ONE_MATMUL, cells.lstm((-1.0, 2.0), True)
-PASSES = passes._Forward, passes._Backward, passes._Recurrence
+PASSES = passes.Forward, passes.Backward, gradient.Recurrence
 SMALL_GPU = {"shared_bytes": 48 << 10, "resident_clusters": [20, 10, 6, 4], "resident_blocks": 0}
 
 
@@ -33,7 +33,7 @@ def limits(gpu="H100", **changes):
     return _extension.load().fused.Limits(**device.GPUS[gpu] | changes)
 
 
-def solved(hidden, batch=8, *, on=None, cell=CELLS[0], kind=passes._Forward, out=None, **changes):
+def solved(hidden, batch=8, *, on=None, cell=CELLS[0], kind=passes.Forward, out=None, **changes):
     """The tiling, and the source. `out` is the width of a projection."""
     fused, float32 = _extension.load().fused, jnp.dtype("float32")
     shapes = (MatmulShape(len(cell.matmuls[0].sums), out or hidden, hidden),)
@@ -42,7 +42,10 @@ def solved(hidden, batch=8, *, on=None, cell=CELLS[0], kind=passes._Forward, out
     problem = Problem(
         cell, float32, None, hidden, shapes, (False,), False, False, Runner.KERNELS, None, True
     )
-    problem = fused.Problem(kind(dataclasses.replace(problem, **changes)).attributes(), 1, batch)
+    problem = dataclasses.replace(problem, **changes)
+    inputs, dinputs = ((Array(t, cell.input_gates),) for t in (problem.input_dtype, problem.dtype))
+    kernel = kind(problem, inputs, *(dinputs, False) * kind.is_backward)
+    problem = fused.Problem(kernel.attributes(batch), 1, batch)
     tiling = fused.solve(on or limits(), problem)
     return tiling, fused.source(problem, tiling)
 
@@ -125,7 +128,7 @@ def test_a_larger_batch_takes_fewer_blocks_for_each_sequence():
 
 
 def test_a_small_gpu_gets_only_what_it_holds():
-    tiling, _ = solved(256, 4000, on=limits(**SMALL_GPU), kind=passes._Backward)
+    tiling, _ = solved(256, 4000, on=limits(**SMALL_GPU), kind=passes.Backward)
     assert (tiling.blocks, tiling.units) == (4, 256) and tiling.sequences < 16
     for hidden, on in ((260, limits(**SMALL_GPU)), (256, limits(registers=32768))):
         with pytest.raises(ValueError, match="fits this cell, hidden size and device"):

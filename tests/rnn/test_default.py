@@ -66,7 +66,7 @@ def test_no_nan_crosses_a_reset_or_padding_in_the_loop(implementation, prefer):
 @pytest.mark.parametrize("scans_forward", [False, True])
 def test_a_kernel_and_a_scan_read_what_the_other_kept(monkeypatch, prefer, mode, scans_forward):
     prefer("fused")
-    which = "_Forward" if scans_forward else "_Backward"
+    which = "Forward" if scans_forward else "Backward"
     monkeypatch.setattr(f"jax_cudnn._recurrence.passes.{which}.runs_as_reference", lambda *_: True)
     case = Case(mode, inputs=9 + scans_forward, hidden=12 + 4 * scans_forward, directions=BOTH)
     with_resets(case).but(precision=None, lengths=np.array([6, 0, 4])).check(None)

@@ -9,6 +9,7 @@ from unittest import mock
 import jax
 import numpy as np
 
+from jax_cudnn._recurrence.arrays import Sizes
 from tests import stand_in
 from tests.recurrence.on_host import compiled
 
@@ -34,8 +35,8 @@ def _call(kernel, types, operands, source):
 
     def run(*operands):
         one = functools.partial(_backward if kernel.is_backward else _forward, kernel, library)
-        given = kernel._named([np.asarray(each, np.float32) for each in operands])
-        members, _, batch, *_ = operands[0].shape
+        given = kernel.named([np.asarray(each, np.float32) for each in operands])
+        members, _, batch, _ = Sizes.of(operands)
         runs = [[jax.tree.leaves(one(given, m, b)) for b in range(batch)] for m in range(members)]
         return [
             np.moveaxis(np.array([[run[n] for run in row] for row in runs]), 1, 2)
@@ -57,62 +58,82 @@ def _launch(kernel, function, given, m, b, steps, **arrays):
         return np.pad(matrix, [(0, 0), *((0, problem.hidden - n) for n in matrix.shape[1:])])
 
     if cell.scalar_count:
-        arrays["scalars"] = given.scalars[m, :, b, 0]
+        arrays["scalars"] = given.fixed.scalars[m, :, b, 0]
     if cell.constant_count:
-        arrays["constants"] = given.constants[m, :, b]
+        arrays["constants"] = given.fixed.constants[m, :, b]
     arrays = {name: np.array(each[order], np.float32, order="C") for name, each in arrays.items()}
-    weights = list(map(square, given.matrices, problem.shapes))
+    weights = list(map(square, given.fixed.matrices, problem.shapes))
     pointers = {name: each.ctypes.data for name, each in arrays.items()}
     of_weights = (ctypes.c_void_p * 4)(*(each.ctypes.data for each in weights))
     function(ctypes.byref(_Sequence(steps, problem.hidden, of_weights, **pointers)))
     return {name: each[order] for name, each in arrays.items()}
 
 
-def _planes(arrays, m, b):
-    """Of `[m, t, b, d, h]` arrays."""
-    return np.stack([each[m, :, b, 0] for each in arrays], axis=1)
+def _steps(given):
+    return Sizes.of(jax.tree.leaves(given)).steps
+
+
+def _planes(kernel, given, arrays, listed, m, b):
+    """Joins `[m, t, b, d, g]` arrays to `[t, planes, hidden]`, with NaN for one that isn't read."""
+    steps, hidden = _steps(given), kernel.problem.hidden
+    parts = [
+        np.full((steps, kind.planes, hidden), np.nan)
+        if each is None
+        else each[m, :, 0 if kind.is_shared else b].reshape(steps, kind.planes, hidden)
+        for each, kind in zip(arrays, listed, strict=True)
+    ]
+    return np.concatenate([np.zeros((steps, 0, hidden)), *parts], axis=1)
+
+
+def _apart(planes, listed):
+    parts = np.split(planes, np.cumsum([kind.planes for kind in listed], dtype=int), axis=1)
+    return [part for part, kind in zip(parts, listed, strict=False) if kind.is_present]
 
 
 def _forward(kernel, library, given, m, b):
-    cell, steps, hidden = kernel.problem.cell, given.from_input.shape[1], kernel.problem.hidden
+    cell, steps, hidden = kernel.problem.cell, _steps(given), kernel.problem.hidden
     sizes = {"outputs": cell.output_count, "sums": cell.sum_count + cell.total_count}
     arrays = {
         n: np.zeros((steps, k, hidden)) for n, k in (sizes | {"old": cell.state_count}).items()
     }
-    arrays |= {"biases": given.biases[m]} if cell.stages else {}
+    arrays |= {"biases": given.biases[m]} if cell.bias_count else {}
     arrays["state"] = np.stack([each[m, :, b] for each in given.state], axis=1)
-    arrays["from_input"] = given.from_input[m, :, b, 0]
-    after = _launch(kernel, library.forward, given, m, b, steps, **arrays)
-    results = [[*after[name].swapaxes(0, 1)] for name in ("outputs", "state", "old")]
+    arrays["from_input"] = _planes(kernel, given, given.inputs, kernel.inputs, m, b)
+    after, lists = _launch(kernel, library.forward, given, m, b, steps, **arrays), kernel.lists
     sums, totals = np.split(after["sums"], [cell.sum_count], axis=1)
-    residuals = [sums] * bool(cell.stages), [totals[..., 0]] * bool(cell.total_count)
-    return results[:2], (*residuals, kernel._residual_states(results[2])) * kernel.is_training
+    return (
+        _apart(after["outputs"], lists.outputs),
+        _apart(sums, lists.sums),
+        [totals[..., 0]] * bool(cell.total_count and kernel.is_training),
+        _apart(after["old"], lists.old_states),
+        [*after["state"].swapaxes(0, 1)],
+    )
 
 
 def _backward(kernel, library, given, m, b):
     cell, residuals, hidden = kernel.problem.cell, given.residuals, kernel.problem.hidden
-    steps, unread = residuals.sums.shape[1], np.full_like(given.doutputs[0], np.nan)
-    sums = residuals.sums[m, :, b].reshape(steps, -1, hidden)
+    steps, lists = _steps(given), kernel.lists
+    sums = _planes(kernel, given, residuals.sums, lists.sums, m, b)
     if cell.total_count:
         sums = np.concatenate(
             [sums, residuals.totals[m, :, b, 0, :, None].repeat(hidden, -1)], axis=1
         )
     arrays = {
         "sums": sums,
-        "old": _planes([unread if each is None else each for each in residuals.states], m, b),
-        "outputs": _planes(given.doutputs, m, b),
+        "old": _planes(kernel, given, residuals.states, lists.old_states, m, b),
+        "outputs": _planes(kernel, given, given.doutputs, lists.outputs, m, b),
         "state": np.stack([each[m, :, b] for each in given.dstate], axis=1),
         "dsums": np.zeros((steps, cell.sum_count, hidden)),
         "dscalars": np.zeros((steps, cell.scalar_count, hidden)),
         "dconstants": np.zeros((1, cell.constant_count, hidden)),
     }
     after = _launch(kernel, library.backward, given, m, b, steps, **arrays)
-    pairs = zip(cell.matmuls, cell.has_own_gradient, strict=True)
+    pairs = zip(cell.matmuls, kernel.has_own_gradient, strict=True)
     return (
-        [after["dsums"].sum(axis=0, keepdims=True)] * bool(cell.stages),
-        [*after["state"].swapaxes(0, 1)],
-        [after["dconstants"]] * bool(cell.constant_count),
-        after["dsums"][:, : cell.input_gates],
+        _apart(after["dsums"], lists.inputs),
         [after["dsums"][:, list(each.sums)] for each, is_own in pairs if is_own],
         [after["dscalars"]] * kernel.finds_dscalars,
+        [after["dsums"].sum(axis=0, keepdims=True)] * bool(cell.bias_count),
+        [after["dconstants"]] * bool(cell.constant_count),
+        [*after["state"].swapaxes(0, 1)],
     )

@@ -19,6 +19,7 @@ from jax_cudnn._scan.ir.body import NotACell
 from jax_cudnn._scan.loop import Loop
 from jax_cudnn._scan.members import Members
 from jax_cudnn._scan.primitive import loop_p, recorded_decision, run_fused
+from jax_cudnn._scan.storage import outer_shape_in
 from jax_cudnn._select.decision import Decision
 from jax_cudnn._select.scans import loop_or_reason
 from jax_cudnn._shapes import Size
@@ -118,10 +119,13 @@ def take_siblings(
     return sides[0], group, sides[1]
 
 
-def fused(group: Sequence[FusibleScan], rewrite: Rewrite) -> JaxprEqn:
+def fused(
+    group: Sequence[FusibleScan], rewrite: Rewrite, around: Sequence[JaxprEqn] = ()
+) -> JaxprEqn:
     """Fuses a group of scans into one equation. Raises `NotACell` if they wouldn't gain."""
     equations = [member.equation for member in group]
-    members = Members(equations, group[0].loop, wrap=_for_hoisted_work(group[0].loop, rewrite))
+    wrap, outer = _for_hoisted_work(group[0].loop, rewrite), outer_shape_in(around, equations[0])
+    members = Members(equations, group[0].loop, wrap=wrap, outer=outer)
 
     def fused_scan(*operands: jax.Array) -> Sequence[jax.Array]:
         return run_fused(members, operands)

@@ -29,9 +29,6 @@ struct Cell {{
   static constexpr bool kFinishesLate = {finishes_late:d};
   static constexpr Stage StageAt(int s) {{ return {stages}; }}
   static int SumOf(int s, int n) {{ return {sums_of_stages}; }}
-  static bool HasOwnGradient(int n) {{ return {has_own_gradient}; }}
-  static bool ReadsState(int n) {{ return {reads_state}; }}
-  static bool KeepsState(int n) {{ return {keeps_state}; }}
   static float AfterReset(int n) {{ return {after_reset}; }}
 
   struct Point {{
@@ -75,7 +72,8 @@ struct Cell {{
 
 class Emitted(NamedTuple):
     source: str
-    reads_state: tuple[bool, ...]  # which old states the backward pass needs
+    reads_sum: tuple[bool, ...]  # which sums the backward pass needs
+    reads_state: tuple[bool, ...]  # and which old states
     keeps_state: tuple[bool, ...]  # those, and the ones that a matrix's gradient needs
 
 
@@ -97,6 +95,7 @@ def emit_cell(cell: Cell) -> Emitted:
     for target, value in zip(at, gradients, strict=True):
         backward.assign(f"d{target}", value)
     linearize, transpose, transpose_first = map(backward.body, _Phase)
+    reads_sum = tuple(f"at.sums[{n}]" in linearize for n in point.sums)
     reads_state = tuple(f"at.old[{n}]" in linearize for n in point.old)
     keeps_state = tuple(map(operator.or_, reads_state, _multiplied_states(cell)))
     pairs = zip(at, gradients, strict=True)
@@ -106,9 +105,6 @@ def emit_cell(cell: Cell) -> Emitted:
         finishes_late=any(v.phase == _Phase.FIRST and ".old[" not in name for name, v in pairs),
         stages=_table(_stages(cell, stepped.operands) or ["Stage{}"], "s"),
         sums_of_stages=_table([f"({_table(map(int, stage.sums))})" for stage in cell.stages], "s"),
-        has_own_gradient=_table(map(int, cell.has_own_gradient)),
-        reads_state=_table(map(int, reads_state)),
-        keeps_state=_table(map(int, keeps_state)),
         after_reset=_table(primitives.constant(initial, "float") for initial in cell.after_reset),
         point=_arrays(point),
         stepped=_arrays(stepped),
@@ -119,7 +115,7 @@ def emit_cell(cell: Cell) -> Emitted:
         transpose=transpose,
         transpose_first=transpose_first,
     )
-    return Emitted(source, reads_state, keeps_state)
+    return Emitted(source, reads_sum, reads_state, keeps_state)
 
 
 def _multiplied_states(cell: Cell) -> list[bool]:

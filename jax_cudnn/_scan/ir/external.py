@@ -116,6 +116,15 @@ class Externals:
         origins = (origin for part in self.addends(ids) for origin in self._origins_of(part))
         return any(isinstance(origin.recipe, ExternalMatmul) for origin in origins)
 
+    def given_key(self, ids: Ids) -> Hashable:
+        """The key of the array at hand that holds all these elements, or None."""
+        origin, *others = self._origins_of(ids)
+        return origin.recipe.key if isinstance(origin.recipe, Given) and not others else None
+
+    def matmul_operand(self, ids: Ids) -> Hashable:
+        """A key that is equal for the elements that `gather` finds in one matmul, or None."""
+        return _shared_operand(self._origins_of(ids)[0])
+
     def arrays_for(self, ids: Ids) -> Iterator[Hashable]:
         """The keys of the arrays that `gather` may read."""
         for recipe in (origin.recipe for origin in self._origins_of(ids)):
@@ -138,7 +147,9 @@ class Externals:
                 if runs and runs[-1][0] is origin and runs[-1][1][-1] + 1 == places[0]:
                     places = np.concatenate([runs.pop()[1], places])
                 runs.append((origin, places))
-        groups = itertools.groupby(enumerate(runs), lambda pair: _shared_operand(*pair))
+        groups = itertools.groupby(
+            enumerate(runs), lambda pair: _shared_operand(pair[1][0]) or pair[0]
+        )
         taken = [self._take(arrays, [run for _, run in group]).astype(dtype) for _, group in groups]
         return side_by_side(taken)
 
@@ -178,10 +189,10 @@ class Externals:
         return [self._origins[n] for n in np.unique(self._numbers(ids))]
 
 
-def _shared_operand(n: int, run: tuple[_Origin, Any]) -> Hashable:
-    recipe = run[0].recipe
+def _shared_operand(origin: _Origin) -> Hashable:
+    recipe = origin.recipe
     if not isinstance(recipe, ExternalMatmul):
-        return n
+        return None
     return (
         recipe.operand.tobytes(),
         recipe.dtypes,

@@ -1,13 +1,14 @@
 """One unit's step as terms that still say where their operands come from, and then as a cell."""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.lax import Precision
 
 from jax_cudnn._recurrence import Cell, Kind, Layer, MatmulShape
-from jax_cudnn._scan.ir.body import names
+from jax_cudnn._scan.ir.body import Value, names
 from jax_cudnn._scan.ir.elements import Column, ElementGraph, Row
 from jax_cudnn._scan.ir.external import Externals, Ids, span
 from jax_cudnn._scan.ir.region import Region
@@ -128,7 +129,7 @@ class UnitStep(NamedTuple):
     graph: ElementGraph
     terms: Terms
     states: list[Sink]  # each state's column, and its new value
-    outputs: list[Sink]  # A cell has at least one, so a cycle with none gives its first state.
+    outputs: list[Sink]
     hidden: int  # the kernel's units, idle ones too
     reached: frozenset[Plane | Gate] = frozenset()  # what a gradient reaches, once sums are folded
 
@@ -156,6 +157,13 @@ class Result(NamedTuple):
         return f"{'output' if self.is_output else 'final state'} {self.number}"
 
 
+class Input(NamedTuple):
+    """An array that holds the inputs of the next few sums."""
+
+    planes: int
+    dtype: np.dtype | None = None  # if it has its own 16 bits
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Recurrence:
     """A cell, and where each of its operands comes from."""
@@ -174,6 +182,22 @@ class Recurrence:
     constants: list[Plane | None]
     reached: frozenset[Plane | Gate]
     results: list[Ids]  # the new carries after the last step, and then the cycle's outputs
+    inputs: tuple[Input, ...] = ()
+    outputs: tuple[np.dtype, ...] = ()
+    # The 16-bit values that the kernels read or write in the place of their casts to or from these.
+    narrow: Mapping[Value, Value] = dataclasses.field(default_factory=dict)
+
+    @property
+    def planes(self) -> list[Plane]:
+        """All that it reads, but for its matrices."""
+        of_sums = (plane for total in self.sums for plane in (*total.inputs, *total.biases))
+        return [*self.state, *of_sums, *self.scalars, *filter(None, self.constants)]
+
+    @property
+    def result_types(self) -> list[Any]:
+        """The types of one step of each of `results`."""
+        cycle = self.region.cycle
+        return [v.aval for v in (*cycle.old, *(self.narrow.get(v, v) for v in cycle.outputs))]
 
     @property
     def layer(self) -> Layer:
@@ -185,6 +209,9 @@ class Recurrence:
         for field in ("sums", "scalars", "constants"):
             parts = getattr(self, field)
             lines += (f"{field}[{n}] = {part or 'unit number'}" for n, part in enumerate(parts))
+        arrays = [f"reads {n} x {dtype or self.dtype}" for n, dtype in self.inputs]
+        lines += [*arrays, *(f"writes {dtype}" for dtype in self.outputs)]
+        lines += (f"{narrow} stands for {wide}" for wide, narrow in self.narrow.items())
         for n, stage in enumerate(self.cell.stages):
             lines.append(f"stage {n}: {stage.kind.name.lower()} into sums {names(stage.sums)}")
         return "\n".join([*lines, str(self.cell.step)])

@@ -45,10 +45,9 @@ def build_cell(step: UnitStep) -> Recurrence:
     written = list(dict.fromkeys(sink.term for sink in step.outputs))
     residuals = [term for term in terms if term.op == Keep(joins_sum=False)]
     added = sorted((term for term in terms if isinstance(term.op, Sum)), key=_place_in_memory)
-    spare = not added  # A cell has an input even if it is only zeros, and so a sum to add it to.
     groups = _staged(terms)
     totals = [term for group in groups for term in group if isinstance(term.op, Total)]
-    numbers = {term: n for n, term in enumerate([*added, *residuals, *totals], start=spare)}
+    numbers = {term: n for n, term in enumerate([*added, *residuals, *totals])}
     numbers |= {gate: numbers[term] for term in added for gate in term.operands}
     for group in groups:
         group.sort(key=numbers.__getitem__)
@@ -63,13 +62,13 @@ def build_cell(step: UnitStep) -> Recurrence:
                 return Read("constants", constants.index(plane))
         return Read("sums", numbers[term]) if term in numbers else term.op
 
-    sums = [Sum()] * spare + [term.op for term in added] + [Sum()] * len(residuals)
+    sums = [term.op for term in added] + [Sum()] * len(residuals)
     gates = [[term.op for term in group] for group in groups if isinstance(group[0].op, Gate)]
     new = [sink.term for sink in step.states]
     cell = Cell(
         name="scan",
         step=Program.of(_with_exchanges(terms, groups), new, written, place),
-        input_gates=max(1, sum(bool(total.inputs) for total in sums)),
+        input_gates=sum(bool(total.inputs) for total in sums),
         stages=tuple(Stage(_kind(g[0]), tuple(numbers[t] for t in g)) for g in groups),
         after_reset=(0.0,) * len(new),
         output_count=len(written),
@@ -196,7 +195,7 @@ def _results(step: UnitStep, written: list[Term]) -> list[Ids]:
     cycle, externals = step.graph.region.cycle, step.graph.region.inputs.externals
     found = [np.empty(step.graph.ids[v].size, int) for v in (*cycle.old, *cycle.outputs)]
     sinks = [(c.kind.carry, c, Result(False, n)) for n, (c, _) in enumerate(step.states)]
-    for column, term in step.outputs if cycle.outputs else ():
+    for column, term in step.outputs:
         sinks.append(
             (len(cycle.old) + column.kind.number, column, Result(True, written.index(term)))
         )

@@ -67,7 +67,7 @@ def scalarize(units: Units) -> UnitStep:
                 outputs.append(Sink(column, *operands))
 
     sinks = [Sink(column, new[column]) for column in states]
-    step = UnitStep(graph, terms, sinks, outputs or sinks[:1], hidden=0)
+    step = UnitStep(graph, terms, sinks, outputs, hidden=0)
     widths = [term.width for term in step.needed] + [s.column.width for s in (*sinks, *outputs)]
     return step._replace(hidden=device.aligned(max(widths)))
 

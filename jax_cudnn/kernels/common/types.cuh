@@ -54,6 +54,10 @@ struct Series : Series<T, kCount - 1> {
   T<n>& Get() {
     return Series<T, n + 1>::last;
   }
+  template <int n>
+  const T<n>& Get() const {
+    return Series<T, n + 1>::last;
+  }
 
   T<kCount - 1> last;
 };

@@ -5,7 +5,7 @@ namespace jax_cudnn::recurrence {
 
 // A thread loads or stores up to this many units at once, so every width must be a multiple of it.
 constexpr int kUnitAlignment = 4;
-constexpr int kMaxStates = 6, kMaxMatmuls = 4, kMaxOutputs = 8;
+constexpr int kMaxStates = 6, kMaxMatmuls = 4, kMaxArrays = 8;
 
 enum Flag { kSkip = 1, kReset = 2 };
 
@@ -19,15 +19,46 @@ struct MatmulShape {
   int gates, operand_units, result_units;
 };
 
+enum class Type { kFloat32, kFloat16, kBFloat16 };
+
+// An array with a row of `planes` times H values for each step of each sequence.
+struct Array {
+  Type type;
+  int planes;
+  bool is_shared;   // All of a member's sequences have the same row.
+  bool is_present;  // An absent one is neither read nor written, but its planes keep their numbers.
+};
+
+// What a list of arrays holds. The backward pass has the gradients of the inputs and outputs.
+enum Role { kInputs, kOutputs, kSums, kOldStates, kMatmulGradients, kScalarGradients, kRoles };
+
+struct Arrays {
+  int count;
+  Array arrays[kMaxArrays];
+
+  constexpr int PlanesBefore(int k) const {
+    return k == 0 ? 0 : PlanesBefore(k - 1) + arrays[k - 1].planes;
+  }
+  constexpr int PresentPlanes() const {
+    int planes = 0;
+    for (int k = 0; k < count; ++k) planes += arrays[k].is_present ? arrays[k].planes : 0;
+    return planes;
+  }
+};
+
 struct Layer {
   int hidden, directions;
   bool starts_reversed;  // a lone direction is the reverse one
   bool has_skips, has_resets;
-  bool is_training, is_backward, finds_dscalars;
+  bool is_training, is_backward;
   bool is_exact;                   // whether its matmuls keep all of float32's digits
   int reductions, reduction_size;  // how many stages, and the most operands of any
   int matmul_count;
   MatmulShape matmuls[kMaxMatmuls];
+  // Rows lie in memory as [M, B / inner_batch, T, inner_batch, D], so 1 is batch first. With 0 they
+  // lie as [M, T, B, D], whatever the batch.
+  int inner_batch;
+  Arrays lists[kRoles];
 
   constexpr bool HasStages() const { return matmul_count + reductions > 0; }
 
@@ -39,33 +70,24 @@ struct Layer {
   constexpr Side Gates(int k) const { return {matmuls[k].gates, matmuls[k].result_units}; }
 };
 
-// What the forward pass saves of each step for the backward pass. `Arguments` names the axes.
-struct Residuals {
-  void* sums;                    // [M, T, B, D, sums, H]
-  float* totals;                 // [M, T, B, D, totals]
-  void* old_states[kMaxStates];  // [M, T, B, D, H]; only those that a gradient needs
-};
-
-// The shapes are for M sets of weights, T steps, B sequences, D directions and H units. An array
-// that isn't declared as `float` has the layer's element type. Unused arrays are null.
+// The shapes are for M sets of weights, T steps, B sequences, D directions and H units. Unused
+// arrays are null.
 struct Arguments {
   int steps, batch;
   int first_team;                    // of this launch
   void* mail;                        // a grid's mailboxes, which start with all bits set
   const void* weights[kMaxMatmuls];  // [M, D, gates, result units, operand units]
-  const void* flags;                 // [M, T, B, D], a byte each
   // [M, D, B, H]: the states that a pass starts from and ends with, or backward their gradients.
   const float* first_states[kMaxStates];
   float* last_states[kMaxStates];
-  // In the backward pass, these four point to the gradients of the arrays that they name.
-  void* from_input;                  // [M, T, B, D, input gates, H]: the input's matmul
-  void* from_matmul[kMaxMatmuls];    // the same for each of the cell's, if its gradient differs
-  float* biases;                     // [M, D, sums, H]; its gradient is [M, D, B, sums, H]
-  void* outputs[kMaxOutputs];        // [M, T, B, D, H]
-  const float *scalars, *constants;  // [M, T, B, D, scalars] and [M, D, B, constants, H]
-  void* dscalars;                    // [M, T, B, D, scalars, H]: each unit's share
+  float* biases;           // [M, D, sums, H]; backward their gradient, as [M, D, B, sums, H]
+  const float* constants;  // [M, D, B, constants, H]
   float* dconstants;
-  Residuals residuals;
+  // The rest have a row for each step of each sequence.
+  const void* flags;     // a byte
+  const float* scalars;  // one value for each
+  float* totals;         // one value for each, which the forward pass saves for the backward pass
+  void* lists[kRoles][kMaxArrays];
 };
 
 }  // namespace jax_cudnn::recurrence

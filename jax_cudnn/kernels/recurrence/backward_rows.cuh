@@ -9,7 +9,9 @@ namespace backward {
 class Rows {
  public:
   struct Inputs {
-    Pack<Element, kUnits> sums[Cell::kSums], old[Cell::kStates], doutputs[Cell::kOutputs];
+    Sequences<kSums>::Loaded sums;
+    Sequences<kOldStates>::Loaded old;
+    Sequences<kOutputs>::Loaded doutputs;
     Scalars<Cell::kTotals>::Loaded totals;
     Scalars<Cell::kScalars>::Loaded scalars;
     Flags::Loaded flags;
@@ -18,27 +20,15 @@ class Rows {
   Rows(const Arguments& arguments, const Place& at) : arguments_(arguments), at_(at) {}
 
   void Load(int group, Inputs& inputs) const {
-#pragma unroll
-    for (int n = 0; n < Cell::kSums; ++n) inputs.sums[n] = sums_.Load(group, n);
-#pragma unroll
-    for (int n = 0; n < Cell::kStates; ++n) {
-      if (Cell::ReadsState(n)) inputs.old[n] = old_states_[n].Load(group);
-    }
-#pragma unroll
-    for (int n = 0; n < Cell::kOutputs; ++n) inputs.doutputs[n] = doutputs_[n].Load(group);
+    sums_.Load(group, inputs.sums), old_states_.Load(group, inputs.old);
+    doutputs_.Load(group, inputs.doutputs);
     totals_.Load(group, inputs.totals), scalars_.Load(group, inputs.scalars);
     inputs.flags = flags_.Load(group);
   }
 
   void Prefetch(int group) const {
     sums_.Prefetch(group), totals_.Prefetch(group), scalars_.Prefetch(group);
-    flags_.Prefetch(group);
-#pragma unroll
-    for (int n = 0; n < Cell::kOutputs; ++n) doutputs_[n].Prefetch(group);
-#pragma unroll
-    for (int n = 0; n < Cell::kStates; ++n) {
-      if (Cell::ReadsState(n)) old_states_[n].Prefetch(group);
-    }
+    flags_.Prefetch(group), doutputs_.Prefetch(group), old_states_.Prefetch(group);
   }
 
   void AdvanceLoads(int steps = 1) {
@@ -52,44 +42,30 @@ class Rows {
   void Linearize(int group, int u, const Inputs& inputs, Cell::Slopes& slopes,
                  Cell::Stepped& dto) const {
     Cell::Point point = {};
-#pragma unroll
-    for (int n = 0; n < Cell::kSums; ++n) point.sums[n] = inputs.sums[n][u];
+    inputs.sums.Unpack(u, point.sums), inputs.old.Unpack(u, point.old);
     Copy<Cell::kTotals>(inputs.totals, point.sums + Cell::kSums);
-#pragma unroll
-    for (int n = 0; n < Cell::kStates; ++n) point.old[n] = inputs.old[n][u];
     Copy<Cell::kScalars>(inputs.scalars, point.scalars);
     Copy<Cell::kConstants>(constants_[group][u], point.constants);
     Cell::Linearize(point, slopes);
     dto = {};
+    inputs.doutputs.Unpack(u, dto.outputs);
 #pragma unroll
-    for (int n = 0; n < Cell::kOutputs; ++n) dto.outputs[n] = ComputeNow(inputs.doutputs[n][u]);
+    for (int n = 0; n < Cell::kOutputs; ++n) dto.outputs[n] = ComputeNow(dto.outputs[n]);
   }
 
   void Save(int group, const Cell::Point (&dat)[kUnits]) {
 #pragma unroll
     for (int u = 0; u < kUnits; ++u)
       dbiases_.Add(group, u, dat[u].sums), dconstants_.Add(group, u, dat[u].constants);
-    dfrom_input_.Store(group, [&](int gate, int u) { return dat[u].sums[gate]; });
+    dinputs_.Store(group, [&](int gate, int u) { return dat[u].sums[gate]; });
     dscalars_.Store(group, [&](int n, int u) { return dat[u].scalars[n]; });
-    ForEach<0, Cell::kStages>([&]<int s> {
-      if constexpr (constexpr Stage kStage = Cell::StageAt(s); kStage.kind == Stage::kProduct) {
-        if (!Cell::HasOwnGradient(kStage.index)) return;
-        dfrom_matmuls_.template Get<kStage.index>().Store(
-            group, [&](int gate, int u) { return dat[u].sums[Cell::SumOf(s, gate)]; });
-      }
-    });
+    dmatmuls_.Store(group, [&](int gate, int u) { return dat[u].sums[SumOfGate(gate)]; });
   }
 
-  void SaveZeros(int group) {
-    dfrom_input_.StoreZeros(group);
-    ForEach<0, kMatmuls>([&]<int k> {
-      if (Cell::HasOwnGradient(k)) dfrom_matmuls_.template Get<k>().StoreZeros(group);
-    });
-  }
+  void SaveZeros(int group) { dinputs_.StoreZeros(group), dmatmuls_.StoreZeros(group); }
 
   void AdvanceStores(int steps = 1) {
-    dfrom_input_.Advance(steps), dscalars_.Advance(steps);
-    ForEach<0, kMatmuls>([&]<int k> { dfrom_matmuls_.template Get<k>().Advance(steps); });
+    dinputs_.Advance(steps), dscalars_.Advance(steps), dmatmuls_.Advance(steps);
   }
 
   // The running sum of constant `n`'s gradient, for the thread's first unit.
@@ -100,11 +76,17 @@ class Rows {
   }
 
  private:
-  template <int k>
-  struct MatmulGradients : Sequence<kLayer.matmuls[k].gates> {
-    MatmulGradients(const Arguments& arguments, const Place& at)
-        : Sequence<kLayer.matmuls[k].gates>(arguments.from_matmul[k], at) {}
-  };
+  // The sum that a gate adds to. The gates are numbered through all the matmuls.
+  static int SumOfGate(int gate) {
+    int sum = 0;
+    ForEach<0, Cell::kStages>([&]<int s> {
+      if constexpr (constexpr Stage kStage = Cell::StageAt(s); kStage.kind == Stage::kProduct) {
+        if (gate >= 0) sum = Cell::SumOf(s, gate);
+        gate -= kStage.results;
+      }
+    });
+    return sum;
+  }
 
   const Arguments& arguments_;
   const Place& at_;
@@ -114,13 +96,13 @@ class Rows {
 
   Flags flags_{arguments_, at_};
   Scalars<Cell::kScalars> scalars_{arguments_.scalars, at_};
-  Scalars<Cell::kTotals> totals_{arguments_.residuals.totals, at_};
-  Sequence<Cell::kSums> sums_{arguments_.residuals.sums, at_};
-  Sequences<Cell::kStates> old_states_{arguments_.residuals.old_states, at_};
-  Sequences<Cell::kOutputs> doutputs_{arguments_.outputs, at_};
-  Sequence<Cell::kInputGates> dfrom_input_{arguments_.from_input, at_};
-  Sequence<kLayer.finds_dscalars ? Cell::kScalars : 0> dscalars_{arguments_.dscalars, at_};
-  Series<MatmulGradients, kMatmuls> dfrom_matmuls_{arguments_, at_};
+  Scalars<Cell::kTotals> totals_{arguments_.totals, at_};
+  Sequences<kSums> sums_{arguments_, at_};
+  Sequences<kOldStates> old_states_{arguments_, at_};
+  Sequences<kOutputs> doutputs_{arguments_, at_};
+  Sequences<kInputs> dinputs_{arguments_, at_};
+  Sequences<kScalarGradients> dscalars_{arguments_, at_};
+  Sequences<kMatmulGradients> dmatmuls_{arguments_, at_};
 };
 
 static_assert(role::Rows<Rows>);

@@ -4,8 +4,8 @@
 
 #include "recurrence/matmul.cuh"
 
-// A lane's sums for `kRows` rows, over its own columns, for each sequence of a group.
-template <int kRows>
+// A lane's sums for `kRows` rows, over its own columns, for each of a group's `kSlots` sequences.
+template <int kRows, int kSlots = kTiling.GroupSequences()>
 class ExactSums {
  public:
   // Accumulates four more columns. `weights(row)` and `operands(sequence)` each give four floats.
@@ -42,11 +42,16 @@ class ExactSums {
   float Total(int n, int row) const { return sums_[n % kSlots][row]; }
 
  private:
-  static constexpr int kSlots = kTiling.GroupSequences();
-
   // Each lane counts the sequences from its own, so that all lanes keep and send the same
   // registers.
   static unsigned FirstSequence() { return ColumnLane() * kLaneSequences % kSlots; }
 
   float sums_[kSlots][kRows] = {};
 };
+
+// Calls `function(sums)` with new sums for a group's sequences.
+template <int kRows, typename Function>
+void WithExactSums(int group, Function function) {
+  if (group + 1 < kGroups) return function(ExactSums<kRows>{});
+  function(ExactSums<kRows, kTiling.LastGroupSequences()>{});
+}

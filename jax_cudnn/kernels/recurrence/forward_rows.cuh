@@ -9,7 +9,7 @@ namespace forward {
 class Rows {
  public:
   struct Inputs {
-    Pack<Input, kUnits> from_input[Cell::kInputGates];
+    Sequences<kInputs>::Loaded inputs;
     Scalars<Cell::kScalars>::Loaded scalars;
     Flags::Loaded flags;
   };
@@ -23,19 +23,17 @@ class Rows {
   }
 
   void Load(int group, Inputs& inputs) const {
-#pragma unroll
-    for (int gate = 0; gate < Cell::kInputGates; ++gate)
-      inputs.from_input[gate] = from_input_.Load(group, gate);
+    inputs_.Load(group, inputs.inputs);
     scalars_.Load(group, inputs.scalars);
     inputs.flags = flags_.Load(group);
   }
 
   void Prefetch(int group) const {
-    from_input_.Prefetch(group), scalars_.Prefetch(group), flags_.Prefetch(group);
+    inputs_.Prefetch(group), scalars_.Prefetch(group), flags_.Prefetch(group);
   }
 
   void AdvanceLoads(int steps = 1) {
-    from_input_.Advance(steps), scalars_.Advance(steps), flags_.Advance(steps);
+    inputs_.Advance(steps), scalars_.Advance(steps), flags_.Advance(steps);
   }
 
   Flags::Step FlagsOf(const Inputs& inputs) const { return flags_.Decode(inputs.flags); }
@@ -43,9 +41,10 @@ class Rows {
   // A unit's values before any stage has added to its sums.
   Cell::Point PointOf(int group, int u, const Inputs& inputs, const States& states) const {
     Cell::Point point = {};
+    inputs.inputs.Unpack(u, point.sums);
 #pragma unroll
     for (int n = 0; n < Cell::kSums; ++n) {
-      const float input = n < Cell::kInputGates ? inputs.from_input[n][u] : -0.f;
+      const float input = n < Cell::kInputGates ? point.sums[n] : -0.f;
       point.sums[n] = n < kOwnSums ? input + biases_[u][n] : input;
     }
     Copy<Cell::kStates>(states[group][u], point.old);
@@ -56,18 +55,14 @@ class Rows {
 
   void Save(int group, const Cell::Point (&at)[kUnits], const Cell::Stepped (&to)[kUnits]) const {
     outputs_.Store(group, [&](int n, int u) { return to[u].outputs[n]; });
-    if (!kLayer.is_training) return;
-    SaveOldStates(group, [&](int n, int u) { return at[u].old[n]; });
+    old_states_.Store(group, [&](int n, int u) { return at[u].old[n]; });
     sums_.Store(group, [&](int n, int u) { return at[u].sums[n]; });
-    if (at_.unit == 0)
+    if (kLayer.is_training && at_.unit == 0)
       totals_.Store(group, [&](int n, int) { return at[0].sums[Cell::kSums + n]; });
   }
 
   void SaveZeros(int group) const {
-    outputs_.StoreZeros(group);
-    if (!kLayer.is_training) return;
-    SaveOldStates(group, [](int, int) { return 0.f; });
-    sums_.StoreZeros(group);
+    outputs_.StoreZeros(group), old_states_.StoreZeros(group), sums_.StoreZeros(group);
   }
 
   void AdvanceStores(int steps = 1) {
@@ -76,26 +71,18 @@ class Rows {
   }
 
  private:
-  template <typename Function>
-  void SaveOldStates(int group, Function value) const {
-#pragma unroll
-    for (int n = 0; n < Cell::kStates; ++n) {
-      if (Cell::KeepsState(n)) old_states_[n].Store(group, [&](int, int u) { return value(n, u); });
-    }
-  }
-
   const Arguments& arguments_;
   const Place& at_;
-  float biases_[kUnits][Cell::kSums] = {};
+  float biases_[kUnits][IntMax(Cell::kSums, 1)] = {};
   const Constants constants_{arguments_, at_};
 
   Flags flags_{arguments_, at_};
   Scalars<Cell::kScalars> scalars_{arguments_.scalars, at_};
-  Sequence<Cell::kInputGates, Input> from_input_{arguments_.from_input, at_};
-  Sequences<Cell::kOutputs> outputs_{arguments_.outputs, at_};
-  Sequences<Cell::kStates> old_states_{arguments_.residuals.old_states, at_};
-  Sequence<kOwnSums> sums_{arguments_.residuals.sums, at_};
-  Scalars<Cell::kTotals> totals_{arguments_.residuals.totals, at_};
+  Sequences<kInputs> inputs_{arguments_, at_};
+  Sequences<kOutputs> outputs_{arguments_, at_};
+  Sequences<kOldStates> old_states_{arguments_, at_};
+  Sequences<kSums> sums_{arguments_, at_};
+  Scalars<Cell::kTotals> totals_{arguments_.totals, at_};
 };
 
 static_assert(role::Rows<Rows>);

@@ -1,11 +1,11 @@
 // Maps blocks and threads to sequences and units. The generated source must first define `Cell`,
-// `kLayer`, `kTiling`, `Element`, and `Input`, which is the type of the input's matmul.
+// `kLayer`, `kTiling`, and `Element`, which is the type of the weights.
 #pragma once
 
 #include "recurrence/scale.cuh"
 
 constexpr int kHidden = kLayer.hidden, kDirections = kLayer.directions;
-constexpr int kMatmuls = kLayer.matmul_count;
+constexpr int kMatmuls = kLayer.matmul_count, kInnerBatch = kLayer.inner_batch;
 constexpr int kBlocks = kTiling.blocks, kBlockUnits = kTiling.block_units;
 constexpr int kGroups = kTiling.Groups(), kGroupSize = kTiling.GroupSize();
 constexpr int kSequences = kTiling.sequences, kUnits = kTiling.ThreadUnits();
@@ -22,6 +22,11 @@ inline int64_t Network(const Arguments& arguments) {
   return Team(arguments) / TeamsPerNetwork(arguments);
 }
 
+// The row of an array at which a pass starts, and how many rows each step moves on.
+struct Walk {
+  int64_t first, step;
+};
+
 // A cell thread's place in the work. A thread beyond the last unit or sequence must neither load
 // nor store.
 struct Place {
@@ -31,13 +36,33 @@ struct Place {
     const int64_t member = network / kDirections;
     const int direction = network % kDirections;
     const bool descends = (direction == 1 || kLayer.starts_reversed) != kLayer.is_backward;
-    const int64_t time = member * arguments.steps + (descends ? arguments.steps - 1 : 0);
     const int64_t first =
         int64_t{Team(arguments) % TeamsPerNetwork(arguments)} * kSequences + sequence;
-    first_row = (time * batch + first) * kDirections + direction;
-    step_rows = (descends ? -batch : batch) * kDirections;
+    const auto walk = [&](int64_t outer, int64_t inner_count, int64_t inner) {
+      const int64_t time = outer * arguments.steps + (descends ? arguments.steps - 1 : 0);
+      return Walk{(time * inner_count + inner) * kDirections + direction,
+                  (descends ? -inner_count : inner_count) * kDirections};
+    };
+    if constexpr (kInnerBatch == 0) {
+      own_rows = walk(member, batch, first);
+    } else {
+      inner_ = first % kInnerBatch, later_steps_ = arguments.steps - 1;
+      own_rows = walk((member * batch + first) / kInnerBatch, kInnerBatch, inner_);
+    }
+    shared_rows = walk(member, 1, 0);
     state_row = network * batch + first;
-    sequences_left = kSequences >= kGroupSize || sequence < kSequences ? batch - first : 0;
+    sequences_left = batch - first;
+    if (kSequences % kGroupSize) sequences_left = IntMin(sequences_left, kSequences - sequence);
+  }
+
+  // How many rows after the first group's a group's own row lies.
+  int64_t GroupRows(int group) const {
+    int64_t rows = group * kGroupSize;
+    if constexpr (kInnerBatch > 0) {
+      const unsigned outer = group == 0 ? 0 : (inner_ + group * kGroupSize) / kInnerBatch;
+      rows += int64_t{outer * kInnerBatch} * later_steps_;
+    }
+    return rows * kDirections;
   }
 
   bool HasUnits() const { return !kHasIdleUnits || unit < kHidden; }
@@ -62,7 +87,10 @@ struct Place {
   const unsigned lane = threadIdx.x % kSequenceLanes;                            // in its sequence
   const unsigned block_unit = lane * kUnits;
   const int unit = BlockInTeam() * kBlockUnits + block_unit;
-  int64_t first_row, step_rows;  // in [M, T, B, D], for the first group
-  int64_t state_row;             // in [M, D, B]
+  Walk own_rows, shared_rows;  // for the first group
+  int64_t state_row;           // in [M, D, B]
   int sequences_left;
+
+ private:
+  unsigned inner_, later_steps_;
 };

@@ -6,14 +6,13 @@
 // Memory is prefetched into L2 this many steps before it is loaded.
 constexpr int kPrefetchSteps = 4;
 
-// `kCount` values in each of `kPlanes` planes of an array shaped [M, T, B, D, kPlanes, kWidth].
-template <int kPlanes = 1, typename T = Element, int kWidth = kHidden, int kCount = kUnits>
+// `kCount` values in each plane of an array whose rows are shaped [kPlanes, kWidth].
+template <int kPlanes, typename T, int kWidth, int kCount, bool kIsShared = false>
 class Sequence {
  public:
-  Sequence() = default;
   Sequence(const void* array, const Place& at)
-      : step_stride_(at.step_rows * kRow),
-        now_(static_cast<T*>(const_cast<void*>(array)) + at.first_row * kRow +
+      : at_(at),
+        now_(static_cast<T*>(const_cast<void*>(array)) + Rows().first * kRow +
              (kWidth == 1 ? 0 : at.unit)) {}
 
   Pack<T, kCount> Load(int group, int plane = 0) const {
@@ -37,51 +36,104 @@ class Sequence {
   void Prefetch(int group) const {
     if constexpr (kPlanes == 0) return;
     asm volatile("prefetch.global.L2 [%0];" ::"l"(At(group, threadIdx.x % IntMax(kPlanes, 1)) +
-                                                  kPrefetchSteps * step_stride_));
+                                                  kPrefetchSteps * Rows().step * kRow));
   }
 
-  void Advance(int steps) { now_ += steps * step_stride_; }
+  void Advance(int steps) { now_ += steps * Rows().step * kRow; }
 
  private:
   static constexpr int kRow = kPlanes * kWidth;
 
+  const Walk& Rows() const { return kIsShared ? at_.shared_rows : at_.own_rows; }
+
   T* At(int group, int plane) const {
-    return now_ + (group * kGroupSize * kDirections * kRow + plane * kWidth);
+    return now_ + ((kIsShared ? 0 : at_.GroupRows(group)) * kRow + plane * kWidth);
   }
 
-  int64_t step_stride_;
+  const Place& at_;
   T* now_;
 };
 
-// Cursors into several arrays, each of which has one plane.
-template <int kArrays>
-class Sequences {
- public:
-  Sequences(void* const* arrays, const Place& at) {
-#pragma unroll
-    for (int n = 0; n < kArrays; ++n) sequences_[n] = {arrays[n], at};
-  }
+template <Type kType>
+using ValueOf = Conditional<kType == Type::kFloat32, float,
+                            Conditional<kType == Type::kFloat16, Half, BFloat16>>;
 
-  const Sequence<>& operator[](int n) const { return sequences_[n]; }
+// Cursors into a role's arrays. Their planes are numbered through the whole list.
+template <Role kRole>
+class Sequences {
+  static constexpr int kCount = kLayer.lists[kRole].count;
+
+  template <int k>
+  struct Traits {
+    static constexpr Array kArray = kLayer.lists[kRole].arrays[k];
+    static constexpr int kFirst = kLayer.lists[kRole].PlanesBefore(k);
+    static constexpr int kPlanes = kArray.is_present ? kArray.planes : 0;
+    using Value = ValueOf<kArray.type>;
+    using Base = Sequence<kPlanes, Value, kHidden, kUnits, kArray.is_shared>;
+  };
+
+  template <int k>
+  struct Cursor : Traits<k>::Base {
+    Cursor(const Arguments& arguments, const Place& at)
+        : Traits<k>::Base(arguments.lists[kRole][k], at) {}
+  };
+
+  template <int k>
+  struct Packs {
+    Pack<typename Traits<k>::Value, kUnits> planes[IntMax(Traits<k>::kPlanes, 1)];
+  };
+
+ public:
+  // The thread's part of a row of each array.
+  struct Loaded {
+    Series<Packs, kCount> arrays{};
+
+    // Sets `values[plane]` for each plane that is present.
+    void Unpack(int u, float* values) const {
+      ForEach<0, kCount>([&]<int k> {
+#pragma unroll
+        for (int n = 0; n < Traits<k>::kPlanes; ++n)
+          values[Traits<k>::kFirst + n] = arrays.template Get<k>().planes[n][u];
+      });
+    }
+  };
+
+  Sequences(const Arguments& arguments, const Place& at) : cursors_(arguments, at) {}
+
+  void Load(int group, Loaded& loaded) const {
+    ForEach<0, kCount>([&]<int k> {
+#pragma unroll
+      for (int n = 0; n < Traits<k>::kPlanes; ++n)
+        loaded.arrays.template Get<k>().planes[n] = Get<k>().Load(group, n);
+    });
+  }
 
   template <typename Function>
   void Store(int group, Function value) const {
-#pragma unroll
-    for (int n = 0; n < kArrays; ++n)
-      sequences_[n].Store(group, [&](int, int u) { return value(n, u); });
+    ForEach<0, kCount>([&]<int k> {
+      Get<k>().Store(group, [&](int n, int u) { return value(Traits<k>::kFirst + n, u); });
+    });
   }
 
   void StoreZeros(int group) const {
-    Store(group, [](int, int) { return 0.f; });
+    ForEach<0, kCount>([&]<int k> { Get<k>().StoreZeros(group); });
+  }
+
+  void Prefetch(int group) const {
+    ForEach<0, kCount>([&]<int k> { Get<k>().Prefetch(group); });
   }
 
   void Advance(int steps) {
-#pragma unroll
-    for (Sequence<>& sequence : sequences_) sequence.Advance(steps);
+    ForEach<0, kCount>([&]<int k> { cursors_.template Get<k>().Advance(steps); });
   }
 
  private:
-  Sequence<> sequences_[kArrays];
+  template <int k>
+  const Cursor<k>& Get() const {
+    return cursors_.template Get<k>();
+  }
+
+  Series<Cursor, kCount> cursors_;
 };
 
 // A few values that all of a sequence's units share.

@@ -24,8 +24,8 @@ constexpr int kChunkThreads = 256;
 // A team of blocks serves a few sequences, for one direction of one set of weights, and splits the
 // units among its blocks. The sequences form groups of 4 or 8, which are pipelined: while one is
 // multiplied, another is stepped or in transit. A cell thread owns a few units of one sequence in
-// each group. An exact matmul's cost grows with each sequence, so it may have a single group that
-// is only partly full.
+// each group. An exact matmul's cost grows with each sequence, so its last group may be only partly
+// full.
 struct Tiling {
   Exchange exchange;
   int blocks, block_units, sequences;
@@ -33,6 +33,7 @@ struct Tiling {
   bool is_exact = false;
 
   constexpr int GroupSize() const {
+    if (exchange == Exchange::kNone) return sequences;
     if (exchange == Exchange::kGrid) return 8;
     if (is_exact) return 4;
     // A wide cluster's exchange takes long enough to hide the work of a second group.
@@ -40,6 +41,7 @@ struct Tiling {
   }
   constexpr int Groups() const { return CeilDiv(sequences, GroupSize()); }
   constexpr int GroupSequences() const { return IntMin(sequences, GroupSize()); }
+  constexpr int LastGroupSequences() const { return sequences - (Groups() - 1) * GroupSize(); }
   constexpr int SequenceLanes() const {
     return exchange == Exchange::kChunks ? block_units : kCellThreads / GroupSize();
   }

@@ -135,20 +135,21 @@ class ExactWeights : public WarpTiles<kMatmul> {
   void Multiply(const Port& operands, int group, Scales, Deliver deliver) const {
 #pragma unroll
     for (int n = 0; n < kWarpRows; ++n) {
-      ExactSums<4> sums;
+      WithExactSums<4>(group, [&](auto sums) {
 #pragma unroll
-      for (int first = 0; first < 8 * kWarpColumns; first += 4) {
-        sums.Add(
-            [&](int row) {
-              return Pack<float, 4>::Of([&](int i) { return weights_[n][row][first + i]; });
-            },
-            [&](unsigned sequence) {
-              const int skip = OperandTile::Offset(sequence, first % 8);
-              return operands.template Read<float, 4>(group, first / 8, skip);
-            });
-      }
-      sums.AddOverLanes();
-      deliver(n, 0, Pack<float, 4>::Of([&](int row) { return sums.Total(0, row); }));
+        for (int first = 0; first < 8 * kWarpColumns; first += 4) {
+          sums.Add(
+              [&](int row) {
+                return Pack<float, 4>::Of([&](int i) { return weights_[n][row][first + i]; });
+              },
+              [&](unsigned sequence) {
+                const int skip = OperandTile::Offset(sequence, first % 8);
+                return operands.template Read<float, 4>(group, first / 8, skip);
+              });
+        }
+        sums.AddOverLanes();
+        deliver(n, 0, Pack<float, 4>::Of([&](int row) { return sums.Total(0, row); }));
+      });
     }
   }
 
@@ -183,19 +184,21 @@ class ExactGateWeights : public WarpTiles<kMatmul> {
 
   template <bool, int = 0, typename Port, typename Scales, typename Deliver>
   void Multiply(const Port& operands, int group, Scales, Deliver deliver) const {
-    ExactSums<3> sums;
+    WithExactSums<3>(group, [&](auto sums) {
 #pragma unroll
-    for (int n = 0; n < kPacks; ++n) {
-      const auto operand = [&](unsigned sequence) {
-        return operands.template Read<float, 4>(group, n / 2,
-                                                OperandTile::Offset(sequence, n % 2 * 4));
-      };
-      sums.Add([&](int gate) { return weights_[gate][n]; }, operand);
-    }
-    sums.AddOverLanes();
+      for (int n = 0; n < kPacks; ++n) {
+        const auto operand = [&](unsigned sequence) {
+          return operands.template Read<float, 4>(group, n / 2,
+                                                  OperandTile::Offset(sequence, n % 2 * 4));
+        };
+        sums.Add([&](int gate) { return weights_[gate][n]; }, operand);
+      }
+      sums.AddOverLanes();
 #pragma unroll
-    for (int gate = 0; gate < 3; ++gate)
-      deliver(gate * kBlockTiles, 0, Pack<float, 1>::Of([&](int) { return sums.Total(0, gate); }));
+      for (int gate = 0; gate < 3; ++gate)
+        deliver(gate * kBlockTiles, 0,
+                Pack<float, 1>::Of([&](int) { return sums.Total(0, gate); }));
+    });
   }
 
  private:

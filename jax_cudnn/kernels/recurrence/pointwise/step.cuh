@@ -9,9 +9,14 @@ namespace pointwise {
 
 using Rows = Conditional<kLayer.is_backward, backward::Rows, forward::Rows>;
 
-// The number of values that a thread loads for a step.
+constexpr int PlanesOf(Role role) { return kLayer.lists[role].PresentPlanes(); }
+
+// The number of values that a thread loads for a step, or 1 if that is more.
 constexpr int kStepValues =
-    Cell::kSums + Cell::kScalars + (kLayer.is_backward ? Cell::kStates + Cell::kOutputs : 0);
+    IntMax(Cell::kScalars + (kLayer.is_backward
+                                 ? PlanesOf(kSums) + PlanesOf(kOldStates) + PlanesOf(kOutputs)
+                                 : PlanesOf(kInputs)),
+           1);
 
 // These are templates, so that only the branch for this pass is compiled.
 template <bool kSaves, role::Rows R>
