@@ -24,7 +24,7 @@ from tests.checks import with_gradients
 from tests.conv import depthwise_cases
 from tests.rnn.cases import Case
 from tests.rnn.test_fused import DTYPES, TILINGS, WITH_ONE_MATMUL
-from tests.scan import bodies
+from tests.scan import bodies, test_in_place
 from tests.test_ctc import batch, loss_and_gradient
 from tests.transforms.operations import OPERATIONS
 
@@ -104,6 +104,12 @@ def scan(cell: str, tiling: str, steps: int, hidden: int) -> None:
     check_finite(f"{cell} on {tiling}", step(*loop.operands(steps=steps)))
 
 
+def in_place(*names: str) -> None:
+    for name in names:
+        program, *operands = test_in_place.PROGRAMS[name]
+        check_finite(name, with_gradients(functools.partial(program, bodies.fused))(*operands))
+
+
 def depthwise(seeds: Iterable[int]) -> None:
     for seed in seeds:
         run, operands, _ = depthwise_cases.random_problem(seed)
@@ -130,6 +136,7 @@ SMALL_PARTS: dict[str, Callable[[], None]] = {
     "small-projected-grid": functools.partial(lstm, "grid_1x16x8", "bfloat16", 5, 28, 12),
     "small-exact-block": functools.partial(exact, "cluster_1x64x1", 2, 60),
     "small-exact-cluster": functools.partial(exact, "cluster_2x32x12", 11, 60, 20),
+    "small-exact-short-group": functools.partial(exact, "cluster_2x32x6", 11, 60),
     "small-exact-grid": functools.partial(exact, "grid_1x16x2", 3, 28, 12),
     "small-exact-shared-grid": functools.partial(exact, "grid_2x32x16", 11, 156),
     "small-streamed-cluster": functools.partial(streamed, "cluster_2x32x4", 60),
@@ -139,6 +146,8 @@ SMALL_PARTS: dict[str, Callable[[], None]] = {
     "small-norm-grid": functools.partial(scan, "layer-norm", "grid_1x16x8", 3, 28),
     "small-serial": functools.partial(scan, "min-gru", "pointwise", 37, 20),
     "small-chunks": functools.partial(scan, "min-gru", "chunks_32", 140, 20),  # past one round
+    "small-batch-first": functools.partial(in_place, "heads", "gru reversed", "separate gates"),
+    "small-broadcast": functools.partial(in_place, "one signal", "one gate", "only a norm"),
     "small-depthwise": functools.partial(depthwise, (1, 3)),
     "small-depthwise-in-one-pass": functools.partial(depthwise, (6, 8)),  # both gradients at once
 }

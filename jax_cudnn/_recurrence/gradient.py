@@ -105,7 +105,7 @@ class Recurrence(Forward, DifferentiableKernel):
         constants = None if fixed.constants is None else fixed.constants.swapaxes(1, 2)[:, None]
         given = residuals._replace(sums=residuals.sums[0]), fixed.scalars, constants
         operands = problem.cell.multiplied(scans.point_of(problem, *jax.tree.map(stored, given)))
-        rows = "mbtid" if inner_batch else "mtbd"
+        rows = "mabcd" if inner_batch else "mabd"  # `einsum` sums in the order of the alphabet.
 
         def of_matrix(matrix: jax.Array, shape: Any, dgates: jax.Array, operand: jax.Array) -> Any:
             gates, operand_units, result_units = shape

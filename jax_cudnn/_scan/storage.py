@@ -5,7 +5,6 @@ kernels keep the caller's order, those transposes move no data. A wrong guess co
 """
 
 import collections
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -76,8 +75,11 @@ def _commonest(arrays: Sequence[tuple[Any, Iterator[Sequence[int]]]]) -> OuterSh
     """The order that the most bytes have."""
     votes = collections.Counter[OuterShape]({None: 0})
     for aval, transposes in arrays:
-        start = list(range(aval.ndim))
-        time, *others = functools.reduce(lambda a, moves: [moves[n] for n in a], transposes, start)
-        outer = aval.shape[1 : 1 + time] if time and others == sorted(others) else None
+        places, outer = list(range(aval.ndim)), None
+        for moves in transposes:
+            time, *others = places = [moves[n] for n in places]
+            # Between two layers, time is moved away and back. Both should then keep it away.
+            if time:
+                outer = aval.shape[1 : 1 + time] if others == sorted(others) else None
         votes[outer] += bytes_of(aval)
     return votes.most_common(1)[0][0]

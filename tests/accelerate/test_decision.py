@@ -40,11 +40,16 @@ def test_a_loop_that_would_lose_is_left_exactly_as_it_was(name):
     assert entry.implementation == "xla" and "XLA's loop" in entry.reason
 
 
-@pytest.mark.parametrize("name", ["monte_carlo", "reservoir_gram", "diagonal_inference"])
+@pytest.mark.parametrize("name", ["monte_carlo", "reservoir_gram", "lstm_encoder"])
 def test_a_segment_is_no_longer_at_ten_times_the_steps(name):
     programs = (LOOPS[name].program(n * LOOPS[name].steps) for n in (1, 10))
     usual, longer = (steps_of_kernels(p.step(jc.accelerate), *p.arguments) for p in programs)
     assert max(longer) < 1.2 * max(usual) < LOOPS[name].steps
+
+
+def test_a_loop_that_hoists_nothing_needs_no_segments():
+    program = LOOPS["diagonal_inference"].program(20390)
+    assert steps_of_kernels(program.step(jc.accelerate), *program.arguments) == {20390}
 
 
 @pytest.mark.parametrize("name", ["gru_training", "lstm_bfloat16", "min_gru"])

@@ -126,7 +126,7 @@ def test_final_states_need_no_outputs(is_bidirectional, tolerance):
 
     check(f, *args, tolerance=tolerance)
     (launch,) = kernels_of(jc.accelerate(f), *args)
-    assert launch.params["kernel"].problem.cell.output_count == 1
+    assert launch.params["kernel"].problem.cell.output_count == 0
 
 
 class Resetting(nn.Module):

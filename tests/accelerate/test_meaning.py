@@ -465,8 +465,8 @@ def broken(*_, **__):
         "jax_cudnn._scan.pipeline.canonicalize",
         "jax_cudnn._scan.execute.run_kernel",
         "jax_cudnn._scan.flow.flow_through",
-        "jax_cudnn._recurrence.passes._Recurrence.forward",
-        "jax_cudnn._recurrence.passes._Recurrence.backward",
+        "jax_cudnn._recurrence.gradient.Recurrence.forward",
+        "jax_cudnn._recurrence.gradient.Recurrence.backward",
         "jax.interpreters.partial_eval.dce_jaxpr",
     ],
 )
@@ -496,7 +496,7 @@ def test_a_fault_of_ours_costs_a_layer_only_speed(method, as_on_a_gpu, monkeypat
         options = {"time_major": True, "implementation": name}
         return jax.jit(jax.grad(lambda xs: jc.gru(weights, xs, **options)[0].sum()))(XS)
 
-    monkeypatch.setattr(f"jax_cudnn._recurrence.passes._Recurrence.{method}", broken)
+    monkeypatch.setattr(f"jax_cudnn._recurrence.gradient.Recurrence.{method}", broken)
     jax.clear_caches()
     with pytest.warns(RuntimeWarning, match="slower way.*JAX has changed"):
         assert_close(gradient(None), gradient("xla"), 1e-4)

@@ -111,7 +111,7 @@ def test_a_jacobian_s_rows_run_in_chunks(units, tolerance, monkeypatch):
 
     ours = jax.jacrev(jc.accelerate(f))
     monkeypatch.setattr(Scan, "SPARE_BYTES", 6000)
-    assert max(kernel.invars[0].aval.shape[2] for kernel in kernels_of(ours, R)) < 3 * units
+    assert max(kernel.invars[-1].aval.shape[2] for kernel in kernels_of(ours, R)) < 3 * units
     assert len(kernels_of(ours, R)) >= 2
     assert_close(jax.jit(ours)(R), jax.jacrev(f)(R), tolerance)
 

@@ -18,6 +18,7 @@ TILINGS = [
     *(("cluster_1x32x1", 32), ("cluster_1x64x2", 60), ("cluster_1x64x8", 37)),
     *(("cluster_2x32x12", 64), ("cluster_2x64x4", 128), ("cluster_2x64x16", 100)),
     *(("cluster_3x32x4", 90), ("cluster_4x32x20", 128), ("cluster_8x32x8", 256)),
+    *(("cluster_1x64x6", 64), ("cluster_2x32x10", 50), ("cluster_4x32x14", 128)),
     *(("grid_1x16x1", 300), ("grid_2x16x2", 70), ("grid_4x16x4", 512), ("grid_1x16x8", 516)),
     *(("grid_1x32x16", 256), ("grid_2x32x24", 130), ("grid_4x16x32", 200), ("grid_2x64x8", 120)),
 ]
@@ -42,7 +43,7 @@ def test_highest_precision_on_each_kind_of_tiling(n, tiling, hidden):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("tiling", "hidden"), [("cluster_1x32x1", 30), ("cluster_3x32x8", 90), ("cluster_8x32x20", 256)]
+    ("tiling", "hidden"), [("cluster_1x32x1", 30), ("cluster_3x32x8", 90), ("cluster_8x32x18", 256)]
 )
 def test_three_gates_on_clusters_of_odd_and_even_size(tiling, hidden):
     case = Case("gru", 7, (23,), 8, hidden).but(precision="highest")
