@@ -10,6 +10,7 @@ from benchmarks.loops import costs, promises
 from benchmarks.loops.program import HALVES, LONGER, Loop
 from benchmarks.loops.programs import LOOPS
 from benchmarks.timing import is_wanted
+from jax_cudnn import _extension
 
 # Each column's heading, its figure, and the unit of that.
 FIGURES = (
@@ -22,6 +23,7 @@ VERDICTS = ("time", "memory", "compiling", "level")
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
+    _extension.load()  # The programs that other processes compile call our handlers.
     loops = [loop for loop in LOOPS.values() if _is_wanted(loop, options)]
     compiled, results = costs.compile_all(loops, options.jobs, options.as_gpu), {}
     for half in HALVES:

@@ -86,15 +86,25 @@ def _decide(call: Call, moves: Flags | None, shares_launch: bool) -> Decision:
     schedule = schedule._replace(recomputes=is_training and bool(loop.policies))
     xla, ours = cost(None), cost(schedule)
     most = Scan.MOST_GROWTH * xla.scratch + Scan.SPARE_BYTES
-    aim = most if is_training else Scan.MOST_GROWTH * xla.scratch + Scan.SEGMENT_BYTES
     if ours.residuals > Scan.MOST_GROWTH * xla.residuals + Scan.SPARE_RESIDUAL_BYTES:
         ours = cost(schedule := schedule._replace(recomputes=True))
-    for attempt in range(0 if shares_launch or is_symbolic(length) else Scan.ATTEMPTS):
-        if ours.scratch <= most or schedule.steps == 1:
-            break
-        # The first guess takes all scratch to grow with the steps.
-        steps = _even_part(length, schedule.steps * aim / ours.scratch / 2**attempt)
-        ours = cost(schedule := Schedule(steps, recomputes=is_training))
+
+    def in_segments(scratch: float) -> tuple[Schedule, Cost]:
+        steps, found = length, ours
+        for attempt in range(Scan.ATTEMPTS):
+            # The first guess takes all scratch to grow with the steps.
+            steps = _even_part(length, steps * scratch / found.scratch / 2**attempt)
+            found = cost(shorter := Schedule(steps, recomputes=is_training))
+            if found.scratch <= most or steps == 1:
+                break
+        return shorter, found
+
+    def gains(found: Cost) -> bool:
+        return found.microseconds <= Scan.MOST_TIME * xla.microseconds
+
+    if ours.scratch > most and not (shares_launch or is_symbolic(length)):
+        short = None if is_training else in_segments(most - Scan.SPARE_BYTES + Scan.SEGMENT_BYTES)
+        schedule, ours = short if short and gains(short[1]) else in_segments(most)
 
     fits = ours.scratch <= most
     reasons = _reasons_of_cells(program, loop, schedule.steps if fits else length, is_training)
@@ -103,7 +113,7 @@ def _decide(call: Call, moves: Flags | None, shares_launch: bool) -> Decision:
             f"the kernels would need {ours.scratch / 1e6:,.0f} MB of scratch memory, where XLA's "
             f"loop needs {xla.scratch / 1e6:,.0f}"
         )
-    elif not reasons and ours.microseconds > Scan.MOST_TIME * xla.microseconds:
+    elif not reasons and not gains(ours):
         reasons.append(
             "XLA's loop is about as fast, as its steps are large or unrolled: an estimated "
             f"{xla.microseconds:,.0f} µs, against the kernels' {ours.microseconds:,.0f}"

@@ -68,7 +68,7 @@ class Scan:
     # Estimates must stay this far inside the promises: 1.15 times the time, and 1.5 times the
     # scratch memory plus 256 MiB.
     MOST_TIME, MOST_GROWTH, SPARE_BYTES = 0.65, 1.35, 176 << 20
-    SEGMENT_BYTES = 80 << 20  # In inference, a segment of this size already hides its launches.
+    SEGMENT_BYTES = 80 << 20  # Inference spares only this much, if it then still gains.
     # All of a program's loops hold their residuals at once, so each has only a little to spare.
     SPARE_RESIDUAL_BYTES, MOST_SMALL_BYTES = 256 << 10, 64 << 10
     MOST_UNREAD_BYTES = 16 << 20  # of results, before a loop is decided again without them
