@@ -70,7 +70,7 @@ def always_ours(monkeypatch):
     monkeypatch.setattr(
         "jax_cudnn._select.rnns.fastest_first", lambda *_: ["fused", "cudnn", "loop"]
     )
-    monkeypatch.setattr("jax_cudnn._select.thresholds.Scan.MOST_TIME", float("inf"))
+    monkeypatch.setattr("jax_cudnn._select.scans._gains", lambda *_: True)
     monkeypatch.setattr("jax_cudnn._select.convolutions.fused_is_fastest", lambda *_: True)
     for operation in ("convolutions", "ctc"):
         monkeypatch.setattr(f"jax_cudnn._select.{operation}.cudnn_beats_xla", lambda *_: True)

@@ -38,18 +38,17 @@ void Expose(nb::module_ module) {
                            int64_t reductions, int64_t reduction_size, bool is_exact) {
     return Tilings(limits, LayerOf(hidden, matmuls, reductions, reduction_size, is_exact));
   });
-  module.def(
-      "exact_step_microseconds",
-      [](const Limits& limits, int64_t hidden, const Matmuls& matmuls, int64_t reductions,
-         int64_t reduction_size, int64_t networks, int64_t batch) {
-        const Layer layer = LayerOf(hidden, matmuls, reductions, reduction_size, /*is_exact=*/true);
-        float least = INFINITY;
-        for (const Tiling& tiling : Tilings(limits, layer)) {
-          const int64_t waves = Waves(limits, tiling, networks, batch);
-          least = std::min(least, waves * StepMicroseconds(layer, tiling, /*unit_registers=*/0));
-        }
-        return least;
-      });
+  module.def("step_microseconds", [](const Limits& limits, int64_t hidden, const Matmuls& matmuls,
+                                     int64_t reductions, int64_t reduction_size, bool is_exact,
+                                     int64_t networks, int64_t batch) {
+    const Layer layer = LayerOf(hidden, matmuls, reductions, reduction_size, is_exact);
+    float least = INFINITY;
+    for (const Tiling& tiling : Tilings(limits, layer)) {
+      const int64_t waves = Waves(limits, tiling, networks, batch);
+      least = std::min(least, waves * StepMicroseconds(layer, tiling, /*unit_registers=*/0));
+    }
+    return least;
+  });
   module.def("solve", Solve);
   module.def("source", [](const Problem& problem, const Tiling& tiling) {
     return SourceOf(problem, tiling).Text();

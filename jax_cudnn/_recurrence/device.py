@@ -76,20 +76,25 @@ def tilings(layer: Layer) -> dict[str, int]:
     return {name: units for name, units in first.items() if all(name in other for other in others)}
 
 
-def exact_step_microseconds(layer: Layer, networks: int, batch: int) -> float:
-    """Estimates a forward step's time. A network is one direction of one set of weights."""
-    estimate, sizes = _extension.load().fused.exact_step_microseconds, _sizes(layer)
+def step_microseconds(layer: Layer, networks: int, batch: int) -> float:
+    """Estimates a forward step's time, or gives 0 if the kernels can't run the layer.
+
+    A network is one direction of one set of weights.
+    """
+    if _extension.why_unavailable() is not None or not tilings(layer):
+        return 0
+    estimate, sizes = _extension.load().fused.step_microseconds, _sizes(layer)
     return max(estimate(limits, *sizes, networks, batch) for limits in _limits_or_h100())
 
 
 @functools.lru_cache(maxsize=1024)
 def _tilings_on(limits: Any, layer: Layer) -> dict[str, int]:
-    found = _extension.load().fused.tilings(limits, *_sizes(layer), layer.has_exact_matmuls)
+    found = _extension.load().fused.tilings(limits, *_sizes(layer))
     return {tiling.name: tiling.units for tiling in found}
 
 
 def _sizes(layer: Layer) -> tuple[Any, ...]:
-    return layer.hidden, layer.shapes, *layer.reductions
+    return layer.hidden, layer.shapes, *layer.reductions, layer.has_exact_matmuls
 
 
 def _limits_or_h100() -> list[Any]:

@@ -260,7 +260,7 @@ def _what_matmul_becomes(equation: JaxprEqn) -> str:
 def _arithmetic_microseconds(equation: JaxprEqn, copies: int) -> float:
     types = jaxprs.operand_types(equation)
     if kernel := equation.params.get("kernel"):
-        return recurrence.least_microseconds(kernel.problem, types, copies)
+        return recurrence.kernel_microseconds(kernel.problem, types, copies)
     if equation.primitive.name not in ("dot_general", "conv_general_dilated"):
         return 0
     dtype = types[0].dtype

@@ -1,5 +1,6 @@
 """When XLA's loop is as fast as a recurrence's kernels, for any cell that has a matmul."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,13 +9,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import Precision
 
-from jax_cudnn import _extension
+from jax_cudnn._jax import jaxprs
 from jax_cudnn._precision import ResolvedPrecision
 from jax_cudnn._recurrence import device
 from jax_cudnn._recurrence.arrays import Sizes
+from jax_cudnn._recurrence.cell import Cell
+from jax_cudnn._recurrence.codegen.primitives import FLAT
 from jax_cudnn._recurrence.problem import Layer, Problem
 from jax_cudnn._select.thresholds import Exact, Fused, Gpu
 from jax_cudnn._shapes import Size, is_symbolic
+
+_CHEAP = FLAT | {
+    "add",
+    "sub",
+    "mul",
+    "neg",
+    "abs",
+    "max",
+    "min",
+    "select_n",
+    "integer_pow",
+    "square",
+}
 
 
 def reasons_xla_is_faster(
@@ -44,28 +60,40 @@ def reasons_xla_is_faster(
         yield f"the kernels are no faster, as they would load the weights for only {steps} steps"
     elif layer.has_exact_matmuls and not _keeps_up(layer, precision, networks, batch, training):
         yield f"the kernels' exact matmuls are no faster on {sequences:,} sequences"
+    elif networks > Fused.MANY_NETWORKS and not _keeps_up(
+        layer, precision, networks, batch, training
+    ):
+        yield f"the kernels are no faster on {networks:,} sets of weights, which they take in turns"
 
 
-def least_microseconds(problem: Any, operands: Sequence[Any], copies: int) -> float:
-    """The least time that a kernel's steps take, given the types of its operands."""
+def kernel_microseconds(problem: Any, operands: Sequence[Any], copies: int) -> float:
+    """Estimates the time of a kernel's steps, apart from its bytes, given its operands' types."""
     if not isinstance(problem, Problem) or is_symbolic(*Sizes.of(operands)):
         return 0
     members, steps, batch, directions = Sizes.of(operands)
-    waves = math.ceil(copies * members * batch * directions / Gpu.SEQUENCES_AT_ONCE)
-    stages = len(problem.cell.matmuls) + len(problem.cell.reductions)
-    return steps * stages * waves * Gpu.STAGE_MICROSECONDS
+    if problem.cell.stages:
+        return steps * device.step_microseconds(problem.layer, members * directions, copies * batch)
+    units = copies * members * directions * batch * problem.hidden
+    return steps * units * _instructions(problem.cell) / Gpu.PLAIN_PRODUCTS
+
+
+@functools.lru_cache(maxsize=256)
+def _instructions(cell: Cell) -> int:
+    """Roughly, what one unit's step takes."""
+    names = map(jaxprs.name_of, jaxprs.all_equations(cell.program.jaxpr))
+    return Gpu.STEP_INSTRUCTIONS + sum(
+        1 if n in _CHEAP else Gpu.FUNCTION_INSTRUCTIONS for n in names
+    )
 
 
 def _keeps_up(
     layer: Layer, precision: ResolvedPrecision, networks: int, batch: int, training: bool
 ) -> bool:
-    """Whether exact matmuls keep up with XLA's, whose tensor cores gain as a step's work grows."""
-    if _extension.why_unavailable() is not None or not device.tilings(layer):
-        return True  # The refusals say why it can't run.
+    """Whether the kernels keep up with XLA, whose tensor cores gain as a step's work grows."""
     weights = networks * sum(map(math.prod, layer.shapes))
     rate = Exact.XLA_RATE_AT_HIGHEST if precision == Precision.HIGHEST else Exact.XLA_RATE
     stages = len(layer.shapes) + layer.reductions.stages
     on_xla = Exact.XLA_STAGE_MICROSECONDS * (1 + stages) + weights / Exact.XLA_READING_RATE
     on_xla += weights * batch / rate
     allowance = Exact.TRAINING_ALLOWANCE if training else Exact.ALLOWANCE
-    return device.exact_step_microseconds(layer, networks, batch) <= on_xla * allowance
+    return device.step_microseconds(layer, networks, batch) <= on_xla * allowance

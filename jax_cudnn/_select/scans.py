@@ -88,23 +88,13 @@ def _decide(call: Call, moves: Flags | None, shares_launch: bool) -> Decision:
     most = Scan.MOST_GROWTH * xla.scratch + Scan.SPARE_BYTES
     if ours.residuals > Scan.MOST_GROWTH * xla.residuals + Scan.SPARE_RESIDUAL_BYTES:
         ours = cost(schedule := schedule._replace(recomputes=True))
-
-    def in_segments(scratch: float) -> tuple[Schedule, Cost]:
-        steps, found = length, ours
-        for attempt in range(Scan.ATTEMPTS):
-            # The first guess takes all scratch to grow with the steps.
-            steps = _even_part(length, steps * scratch / found.scratch / 2**attempt)
-            found = cost(shorter := Schedule(steps, recomputes=is_training))
-            if found.scratch <= most or steps == 1:
-                break
-        return shorter, found
-
-    def gains(found: Cost) -> bool:
-        return found.microseconds <= Scan.MOST_TIME * xla.microseconds
-
-    if ours.scratch > most and not (shares_launch or is_symbolic(length)):
-        short = None if is_training else in_segments(most - Scan.SPARE_BYTES + Scan.SEGMENT_BYTES)
-        schedule, ours = short if short and gains(short[1]) else in_segments(most)
+    aim = most if is_training else most - Scan.SPARE_BYTES + Scan.SEGMENT_BYTES
+    for attempt in range(0 if shares_launch or is_symbolic(length) else Scan.ATTEMPTS):
+        if ours.scratch <= most or schedule.steps == 1:
+            break
+        # The first guess takes all scratch to grow with the steps.
+        steps = _even_part(length, schedule.steps * aim / ours.scratch / 2**attempt)
+        ours = cost(schedule := Schedule(steps, recomputes=is_training))
 
     fits = ours.scratch <= most
     reasons = _reasons_of_cells(program, loop, schedule.steps if fits else length, is_training)
@@ -113,7 +103,7 @@ def _decide(call: Call, moves: Flags | None, shares_launch: bool) -> Decision:
             f"the kernels would need {ours.scratch / 1e6:,.0f} MB of scratch memory, where XLA's "
             f"loop needs {xla.scratch / 1e6:,.0f}"
         )
-    elif not reasons and not gains(ours):
+    elif not reasons and not _gains(ours, xla):
         reasons.append(
             "XLA's loop is about as fast, as its steps are large or unrolled: an estimated "
             f"{xla.microseconds:,.0f} µs, against the kernels' {ours.microseconds:,.0f}"
@@ -123,6 +113,11 @@ def _decide(call: Call, moves: Flags | None, shares_launch: bool) -> Decision:
     mode = "training" if is_training else "inference"
     loop.dump(f"{mode}-{length}-steps.txt", f"{decision}\n{ours=}\n{xla=}")
     return decision
+
+
+def _gains(ours: Cost, xla: Cost) -> bool:
+    most = min(Scan.MOST_TIME * xla.microseconds, xla.microseconds - Scan.LEAST_GAIN_MICROSECONDS)
+    return ours.microseconds <= most
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,9 +135,13 @@ class Chunking:
 
 
 def _even_part(length: int, most: float) -> int:
-    """Picks a part of up to `most` that divides the length if it can, since a rest costs copies."""
+    """Picks a part of up to `most` that divides the length if it can, since a rest costs copies.
+
+    A power of two comes first, so that a longer loop is likely to get the same part.
+    """
     longest = max(int(most), 1)
-    return next((n for n in range(longest, longest // 4, -1) if length % n == 0), longest)
+    parts = 1 << longest.bit_length() - 1, *range(longest, longest // 4, -1)
+    return next((n for n in parts if length % n == 0), longest)
 
 
 def _reasons_of_cells(program: Any, loop: Loop, steps: Size, is_training: bool) -> list[str]:

@@ -1,7 +1,7 @@
 """The sizes at which `implementation=None` changes its mind.
 
-All but `Gpu` and `Scan` were fitted on an H100, with
-`python -m benchmarks --suites defaults --seed 0 --candidates`.
+`Gpu` and `Scan` were fitted with `python -m benchmarks --suites loops --only fitting`, and the
+others with `--suites defaults --seed 0 --candidates`.
 The modules beside this one hold the rules that read them.
 """
 
@@ -17,6 +17,8 @@ class Fused:
     UNITS_PER_STEP_IN_WAVES = 32
     # A block has room for 32 units. Once the GPU is full, far fewer leave most of it idle.
     LEAST_HIDDEN_WHEN_FULL, FULL_SEQUENCES = 8, 16384
+    # Each set of weights has a block to itself, however few sequences it has.
+    MANY_NETWORKS = 264
     # A wide layer multiplies 8 sequences at a time, so XLA's matmuls catch up as a step's work,
     # sequences * hidden², grows.
     LEAST_WIDE_HIDDEN, FEWEST_WIDE_STEPS, MOST_WIDE_WORK = 513, 8, 2**30
@@ -60,15 +62,17 @@ class Gpu:
     BYTES_A_MICROSECOND = 2.5e6
     # Multiply-adds a microsecond: without tensor cores, and on them times the bytes of an operand.
     PLAIN_PRODUCTS, TENSOR_CORE_BYTES = 2e7, 6e8
-    # No stage of a fused step is quicker, and no more sequences take one at the same time.
-    STAGE_MICROSECONDS, SEQUENCES_AT_ONCE = 0.5, 132 * 8
+    # What a unit's step takes besides its arithmetic, and what a function such as `exp` takes.
+    STEP_INSTRUCTIONS, FUNCTION_INSTRUCTIONS = 4, 10
 
 
 class Scan:
-    # Estimates must stay this far inside the promises: 1.15 times the time, and 1.5 times the
-    # scratch memory plus 256 MiB.
-    MOST_TIME, MOST_GROWTH, SPARE_BYTES = 0.65, 1.35, 176 << 20
-    SEGMENT_BYTES = 80 << 20  # Inference spares only this much, if it then still gains.
+    # The promise is 1.15 times the time, and the ratio of two estimates can be twice too low. A
+    # call also takes the host longer to launch than XLA's own kernels, which no estimate counts.
+    MOST_TIME, LEAST_GAIN_MICROSECONDS = 0.55, 25
+    # The promise is 1.5 times the scratch memory plus 256 MiB.
+    MOST_GROWTH, SPARE_BYTES = 1.35, 176 << 20
+    SEGMENT_BYTES = 80 << 20  # In inference, a segment of this size already hides its launches.
     # All of a program's loops hold their residuals at once, so each has only a little to spare.
     SPARE_RESIDUAL_BYTES, MOST_SMALL_BYTES = 256 << 10, 64 << 10
     MOST_UNREAD_BYTES = 16 << 20  # of results, before a loop is decided again without them

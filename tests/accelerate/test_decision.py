@@ -29,7 +29,8 @@ def steps_of_kernels(f, *args):
 
 
 @pytest.mark.parametrize(
-    "name", ["gae_unrolled", "spiking_short", "particles_xyz", "blockwise_attention"]
+    "name",
+    ["gae_unrolled", "lambda_returns", "spiking_short", "particles_xyz", "blockwise_attention"],
 )
 def test_a_loop_that_would_lose_is_left_exactly_as_it_was(name):
     program = LOOPS[name].program()
@@ -56,6 +57,32 @@ def test_a_loop_that_hoists_nothing_needs_no_segments():
 def test_a_plain_cell_trains_on_all_steps_at_once(name):
     program = LOOPS[name].program()
     assert steps_of_kernels(program.step(jc.accelerate), *program.arguments) == {LOOPS[name].steps}
+
+
+def test_a_population_of_tiny_networks_is_left_to_xla():
+    """Each member would have a block to itself, so they would run in many waves."""
+    for members, expected in ((64, "fused"), (16384, "xla")):
+        weights = jax.eval_shape(
+            jax.vmap(lambda key: jc.init_weights(key, "gru", 4, 16)),
+            jax.random.split(jax.random.key(0), members),
+        )
+        x = jax.ShapeDtypeStruct((1, 100, 4), jnp.float32)
+        (entry,) = jc.explain(jax.vmap(lambda w, x: jc.gru(w, x)[0], (0, None)), weights, x)
+        assert entry.implementation == expected
+    program = LOOPS["evolution_strategy"].program()
+    assert [e.implementation for e in jc.explain(program.function, *program.arguments)] == ["xla"]
+
+
+@pytest.mark.parametrize(("unroll", "expected"), [(1, "fused"), (50, "xla")])
+def test_arithmetic_counts_where_no_bytes_move(unroll, expected):
+    def orbit(u):
+        def step(u, _):
+            return u + 0.01 * jnp.sin(u) * u, None
+
+        return lax.scan(step, u, None, 1000, unroll=unroll)[0]
+
+    (entry,) = jc.explain(orbit, jax.ShapeDtypeStruct((131072, 2), jnp.float32))
+    assert entry.implementation == expected
 
 
 def returns(rewards, unroll=1):

@@ -153,7 +153,7 @@ def scratch_bytes(program, accelerate):
 
 
 @pytest.mark.parametrize("name", ["reservoir_gram", "mamba_inference", "remat_readout"])
-def test_what_is_hoisted_takes_bounded_memory(name, tolerance):
+def test_what_is_hoisted_takes_bounded_memory(name, tolerance, always_ours):
     if name == "remat_readout" and defaults_to_cpu():
         pytest.skip("XLA fuses a softmax's gradient less on a CPU")
     program = LOOPS[name].program()

@@ -215,7 +215,7 @@ def test_twice_is_once(as_on_a_gpu):
     assert lowered(jax.grad(jc.accelerate(once)), R, XS) == lowered(jax.grad(once), R, XS)
 
 
-def test_keys_and_counters_in_loops_that_share_a_launch(as_on_a_gpu):
+def test_keys_and_counters_in_loops_that_share_a_launch(as_on_a_gpu, always_ours):
     def noisy(r, xs, seed, reverse):
         def step(carry, x):
             key, count, h = carry

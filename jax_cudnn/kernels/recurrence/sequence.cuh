@@ -4,7 +4,7 @@
 #include "recurrence/place.cuh"
 
 // Memory is prefetched into L2 this many steps before it is loaded.
-constexpr int kPrefetchSteps = 4;
+constexpr int kPrefetchSteps = kTiling.exchange == Exchange::kNone ? 32 : 4;
 
 // `kCount` values in each plane of an array whose rows are shaped [kPlanes, kWidth].
 template <int kPlanes, typename T, int kWidth, int kCount, bool kIsShared = false>
@@ -39,7 +39,16 @@ class Sequence {
                                                   kPrefetchSteps * Rows().step * kRow));
   }
 
-  void Advance(int steps) { now_ += steps * Rows().step * kRow; }
+  void Advance(int steps) {
+    if constexpr (kPlanes == 0) return;
+    now_ += steps * Rows().step * kRow;
+    // The compiler would find each group's address anew, while the multiply-adds need its turns.
+    if constexpr (kHasExactMatmuls && kTiling.exchange == Exchange::kCluster && kGroups > 1) {
+      uint64_t address = __cvta_generic_to_global(now_);
+      asm("" : "+l"(address));
+      now_ = static_cast<T*>(__cvta_global_to_generic(address));
+    }
+  }
 
  private:
   static constexpr int kRow = kPlanes * kWidth;

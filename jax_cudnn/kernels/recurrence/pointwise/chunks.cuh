@@ -10,7 +10,7 @@ namespace pointwise {
 
 static_assert(Cell::kStates == 1);
 constexpr int kChunks = kChunkThreads / kBlockUnits;
-constexpr int kRun = IntMin(IntMax(48 / kStepValues, 2), 16), kRoundSteps = kChunks * kRun;
+constexpr int kRun = IntMin(IntMax(32 / kStepValues, 2), 16), kRoundSteps = kChunks * kRun;
 
 // A chunk that starts from `start + d` ends at `end + slope * d`.
 struct alignas(16) Map {
@@ -47,7 +47,7 @@ class Chunk {
 
       States own = first, last = first;
       if (!FindByMaps(own, last)) FindInTurn(own = first, last = first);
-      StepAll<true>(own);
+      StepAndSave(own);
       if (count_ > 0 && count_ <= kRun) own.WriteOut(arguments_, at_);
       rows_.AdvanceStores(kRoundSteps - kRun);
       first = last;
@@ -59,11 +59,20 @@ class Chunk {
   // The steps from this chunk's start to the end, if `left` remain at the start of its round.
   int OwnSteps(int left) const { return at_.InBounds(0) ? left - number_ * kRun : 0; }
 
-  template <bool kSaves>
+  void StepAndSave(States& states) {
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      if (i < count_) Step<true>(rows_, run_[i], states);
+    }
+  }
+
+  // It takes no branch, so the compiler finds only once what doesn't depend on the state.
   void StepAll(States& states) {
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      if (i < count_) Step<kSaves>(rows_, run_[i], states);
+      const float old = states[0][0][0];
+      Step<false>(rows_, run_[i], states);
+      states[0][0][0] = Select(i < count_, states[0][0][0], old);
     }
   }
 
@@ -74,9 +83,7 @@ class Chunk {
     const float first = own[0][0][0];
     float slope = 1;
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) {
-      if (i < count_) slope *= SlopeOf(rows_, run_[i], own);
-    }
+    for (int i = 0; i < kRun; ++i) slope *= Select(i < count_, SlopeOf(rows_, run_[i], own), 1.f);
     float& guess = own[0][0][0] = 0;
     Compose<0>(first, slope, guess, last);
     // Steps too small to move a large state can't correct a guess either, so keep the first state.
@@ -90,7 +97,7 @@ class Chunk {
   bool Compose(float first, float slope, float& start, States& last) {
     __shared__ Map maps[kChunks][kBlockUnits];
     float& state = last[0][0][0] = start;
-    StepAll<false>(last);
+    StepAll(last);
     maps[number_][at_.lane] = {start, state, slope};
     __syncthreads();
     bool is_safe = fabsf(slope) <= 2;
@@ -112,7 +119,7 @@ class Chunk {
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       if (chunk == number_) {
         own = last;
-        StepAll<false>(last);
+        StepAll(last);
         handed[at_.lane] = last[0][0][0];
       }
       __syncthreads();
@@ -141,7 +148,8 @@ class Chunk {
 
 }  // namespace pointwise
 
-extern "C" __global__ void __launch_bounds__(kChunkThreads)
+// A second block on each multiprocessor works while the first waits at a barrier.
+extern "C" __global__ void __launch_bounds__(kChunkThreads, 2)
     JC_KERNEL_NAME(const __grid_constant__ Arguments arguments) {
   const Place at(arguments);
   pointwise::Chunk(arguments, at).Run();

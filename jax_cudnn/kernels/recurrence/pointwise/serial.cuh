@@ -6,7 +6,9 @@
 namespace pointwise {
 
 // One run of this many steps is being loaded while the previous run is computed.
-constexpr int kRun = IntMin(IntMax(80 / kStepValues, 2), 32);
+constexpr int kRun = IntMin(IntMax(48 / kStepValues, 2), 24);
+// More blocks keep the memory busy with their loads alone, and their prefetches would overflow L2.
+constexpr int kMaxPrefetchingBlocks = 400;
 
 }  // namespace pointwise
 
@@ -21,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(kCellThreads)
   int left = arguments.steps;
   LoadRun(rows, now, left);
   for (; left >= kRun; left -= kRun) {
-    LoadRun(rows, next, left - kRun);
+    LoadRun(rows, next, left - kRun, gridDim.x <= kMaxPrefetchingBlocks);
 #pragma unroll
     for (int i = 0; i < kRun; ++i) Step<true>(rows, now[i], states);
 #pragma unroll

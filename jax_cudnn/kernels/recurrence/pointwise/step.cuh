@@ -41,9 +41,10 @@ void Step(R& rows, const typename R::Inputs& inputs, States& states) {
 
 // Starts to load the first `count` steps of a run.
 template <int kRun, role::Rows R>
-void LoadRun(R& rows, typename R::Inputs (&run)[kRun], int count) {
+void LoadRun(R& rows, typename R::Inputs (&run)[kRun], int count, bool prefetches = false) {
 #pragma unroll
   for (int i = 0; i < kRun; ++i) {
+    if (prefetches && i + kPrefetchSteps < count) rows.Prefetch(0);
     if (i < count) rows.Load(0, run[i]), rows.AdvanceLoads();
   }
 }
