@@ -53,7 +53,7 @@ def clock(members: Size, steps: Size) -> jax.Array:
 
 def fitting_inner_batch(inner_batch: int, batch: Size) -> int:
     """What is left of `Problem.inner_batch` for a batch that `vmap` or a mesh may have changed."""
-    if is_symbolic(batch) or inner_batch == 0:
+    if inner_batch <= 1 or is_symbolic(batch):
         return int(inner_batch == 1)
     divides = batch > inner_batch and batch % inner_batch == 0
     return inner_batch if divides and inner_batch <= MOST_INNER_BATCH else 0

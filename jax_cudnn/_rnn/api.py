@@ -177,6 +177,7 @@ def _recur(
         dropout=arguments.read_dropout(dropout, key, architecture.num_layers),
         has_resets=resets is not None,
         has_padding=lengths is not None or mask is not None,
+        is_batch_first=not time_major,
         auto_select=auto_select(implementation, tuning),
     )
     arguments.check_algorithm(problem.tuning.algorithm, implementation)
@@ -202,21 +203,20 @@ def _recur(
     def best(use: Use) -> Callable[..., Any]:
         decision = decide(use)
         fastest = loop if decision.is_rescheduled else IMPLEMENTATIONS[decision.implementation]
-        return functools.partial(_run, fastest, problem, time_major)
+        return functools.partial(_run, fastest, problem)
 
     with jax.named_scope(Note(cell, decide)):
         if x.size == 0 or architecture.out_size == 0:
-            return _run(xla, problem, time_major, *operands)  # there is nothing to launch
+            return _run(xla, problem, *operands)  # there is nothing to launch
         if not has_choice(implementation):
-            return _run(chosen, problem, time_major, *operands)
-        return run_best(best, functools.partial(_run, xla, problem, time_major), *operands)
+            return _run(chosen, problem, *operands)
+        return run_best(best, functools.partial(_run, xla, problem), *operands)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _run(
     implementation: ModuleType,
     problem: Problem,
-    time_major: bool,
     layers: list[Layer],
     x: jax.Array,
     state: State,
@@ -224,7 +224,7 @@ def _run(
     flags: tuple[jax.Array | None, jax.Array | None],
     key: jax.Array | None,
 ) -> Any:
-    sizes = problem.architecture
+    sizes, time_major = problem.architecture, not problem.is_batch_first
     steps, batch_shape = arguments.split_axes(x, sizes, time_major)
     # Drawn before the batch is split, so that the masks don't depend on the sharding.
     keys = () if key is None else jax.random.split(key, sizes.num_layers - 1)
@@ -234,7 +234,7 @@ def _run(
     ]
     x_axis = int(time_major)
     return per_shard(
-        functools.partial(_run_shard, implementation, problem, time_major),
+        functools.partial(_run_shard, implementation, problem),
         (layers, x, state, lengths, flags, dropout_masks),
         operand_axes=(None, x_axis, 1, 0, x_axis, 1),
         result_axes=(x_axis, *[1] * len(state)),
@@ -245,7 +245,6 @@ def _run(
 def _run_shard(
     implementation: ModuleType,
     problem: Problem,
-    time_major: bool,
     layers: list[Layer],
     x: jax.Array,
     state: State,
@@ -253,6 +252,7 @@ def _run_shard(
     flags: tuple[jax.Array | None, jax.Array | None],
     dropout_masks: list[jax.Array],
 ) -> tuple[jax.Array, ...]:
+    time_major = not problem.is_batch_first
     steps, batch_shape = arguments.split_axes(x, problem.architecture, time_major)
     rank = len(batch_shape)
     time_axis = 0 if time_major else rank

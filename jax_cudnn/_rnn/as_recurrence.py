@@ -23,11 +23,11 @@ from jax_cudnn._rnn.weights import (
     Layer,
     architecture_of,
 )
-from jax_cudnn._shapes import resize_units
+from jax_cudnn._shapes import move_in_place, resize_units
 
 _NARROW_GATE_UNITS = 64
 _INPUT_ALIGNMENT = 16
-# From [t, b, i] and [d, g, i] to [t, b, d, g].
+# From [t, b, i] and [d, g, i] to [t, b, d, g], or the same with the batch first.
 _matmul = functools.partial(jax.lax.dot_general, dimension_numbers=(((2,), (2,)), ((), ())))
 
 
@@ -39,6 +39,7 @@ def matmul_shapes(cell: Cell, sizes: Architecture) -> tuple[MatmulShape, ...]:
 def run_layer(runner: Runner, problem: Problem, layer: Layer, inputs: Inputs) -> Outputs:
     sizes, wide = architecture_of([layer]), accumulator_dtype(problem.dtype)
     shapes, hidden = sizes.shapes(0), sizes.hidden_size
+    time_axis = int(problem.is_batch_first and runner != Runner.SCANS)
     recurrence = _recurrence.Problem(
         cell=problem.cell,
         dtype=problem.dtype,
@@ -51,6 +52,7 @@ def run_layer(runner: Runner, problem: Problem, layer: Layer, inputs: Inputs) ->
         runner=runner,
         tiling=None if runner == Runner.SCANS else problem.tuning.algorithm,
         implementation_is_named=problem.implementation_is_named,
+        inner_batch=time_axis,
     )
 
     def stacked(name: str) -> jax.Array:
@@ -66,16 +68,17 @@ def run_layer(runner: Runner, problem: Problem, layer: Layer, inputs: Inputs) ->
         sums = sums if bias is None else added(sums, stage.sums, bias)
     biases = jnp.concatenate([jnp.zeros_like(sums[0]) if a is None else a for a in sums], axis=-1)
     has_biases = any(name in parameters for parameters in layer.values() for name in BIASES)
+    x = move_in_place(inputs.x, 0, time_axis)
     if recurrence.input_dtype == wide or not has_biases:
-        from_input = _from_input(recurrence, inputs.x, stacked("w_ih"), None)
+        from_input = _from_input(recurrence, x, stacked("w_ih"), None)
     else:
-        from_input, biases = _matmul_after_biases(recurrence, inputs.x, stacked("w_ih"), biases)
+        from_input, biases = _matmul_after_biases(recurrence, x, stacked("w_ih"), biases)
     flags = [_flags(inputs, direction) for direction in layer] if recurrence.has_flags else None
     projection = stacked("w_hr") if "w_hr" in shapes else None
     matrices = tuple(by_matmul(cell, stacked("w_hh"), projection, axis=1))
     fixed = Fixed(matrices, flags and jnp.stack(flags, axis=-1))
     state = tuple(resize_units(a.astype(wide), a.shape[-1], hidden) for a in inputs.state)
-    operands = Operands(None, (from_input,), fixed, biases, state)
+    operands = Operands(None, (move_in_place(from_input, time_axis, 0),), fixed, biases, state)
     results = _recurrence.run(recurrence, jax.tree.map(lambda array: array[None], operands))
     (y,), state = jax.tree.map(lambda array: array[0], results)
     state = tuple(a[..., :units] for a, units in zip(state, sizes.state_sizes, strict=True))

@@ -33,6 +33,7 @@ class Problem:
     has_resets: bool
     auto_select: bool = False  # whether speed alone may decide what runs it
     has_padding: bool = False
+    is_batch_first: bool = False  # in the caller's memory; `Inputs` always have time first
 
     @property
     def cell(self) -> Cell:
