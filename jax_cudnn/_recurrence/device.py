@@ -134,7 +134,7 @@ def mail_type(problem: Problem, is_backward: bool, networks: Size, batch: Size) 
 def compile_ahead(attributes: dict[str, Any], members: Size, batch: Size) -> None:
     """Compiles what the handler will ask for, while a failure can still be got around."""
     extension = _extension.load()
-    sizes = (1, 1) if is_symbolic(members, batch) else (members, batch)
+    sizes = (1 if is_symbolic(size) else size for size in (members, batch))
     problem = extension.fused.Problem(attributes, *sizes)
     for limits in gpu_limits():
         tiling = extension.fused.solve(limits, problem)

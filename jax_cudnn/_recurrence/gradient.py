@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from jax_cudnn._recurrence.passes import (
 from jax_cudnn._recurrence.problem import Problem, Residuals
 from jax_cudnn._shapes import resize_units
 from jax_cudnn._transforms import DifferentiableKernel
-from jax_cudnn._transforms.kernel import Arrays, Gradients
+from jax_cudnn._transforms.kernel import Arrays, BatchAxes, Gradients
 
 
 def run(problem: Problem, operands: Operands) -> tuple[Arrays, Arrays]:
@@ -40,6 +40,15 @@ class Recurrence(Forward, DifferentiableKernel):
     """A forward pass that saves no residuals unless it is differentiated."""
 
     is_training = False
+
+    def for_vmap(self, operands: Arrays, dims: BatchAxes) -> tuple[Self, Arrays]:
+        """Widens an input that all the copies read, so that their gradients add up unrounded."""
+        operands, inputs, dtype = list(operands), list(self.inputs), self.problem.dtype
+        for k, n in enumerate(self.named(range(len(operands))).inputs):
+            if dims[n] is None and inputs[k].dtype.itemsize < dtype.itemsize:
+                operands[n] = operands[n].astype(dtype)
+                inputs[k] = dataclasses.replace(inputs[k], dtype=dtype)
+        return Forward.for_vmap(dataclasses.replace(self, inputs=tuple(inputs)), operands, dims)
 
     def backward_pass(self, moves: Operands) -> Backward:
         dtype, has_stages = self.problem.dtype, bool(self.problem.cell.stages)

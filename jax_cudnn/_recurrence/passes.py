@@ -25,6 +25,7 @@ from jax_cudnn._select.recurrence import reasons_xla_is_faster
 from jax_cudnn._shapes import Size
 from jax_cudnn._transforms import Kernel, apply
 from jax_cudnn._transforms.kernel import Arrays, BatchAxes
+from jax_cudnn._transforms.sharding import vary_alike
 
 BATCH_AXIS = 2
 
@@ -253,7 +254,8 @@ class Pass(Kernel):
 
     def _joined(self, values: Sequence[Any], listed: Sequence[Array], operands: Arrays) -> Any:
         plane = jax.ShapeDtypeStruct((*Sizes.of(operands), self.problem.hidden), self.problem.dtype)
-        return arrays.side_by_side(values, listed, plane)
+        # Under `shard_map`, the gradient at zeros that don't vary would be summed over devices.
+        return vary_alike((arrays.side_by_side(values, listed, plane), operands[-1]))[0]
 
     def _scan(self, scan: Callable[..., Any], fixed: Any, sequences: Any) -> Any:
         """Runs one of `scans` for each member and direction. `fixed` holds `[m, d, ...]` arrays."""

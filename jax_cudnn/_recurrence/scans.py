@@ -19,6 +19,7 @@ from jax_cudnn._precision import matmul
 from jax_cudnn._recurrence.cell import Arrays, Kind, Point, Stepped, spread
 from jax_cudnn._recurrence.problem import RESET, SKIP, Problem, Residuals, StepGradients
 from jax_cudnn._shapes import resize_units
+from jax_cudnn._transforms.sharding import vary_alike
 
 
 def forward(problem: Problem, reverse: bool, fixed: Any, sequences: Any, is_training: bool) -> Any:
@@ -111,12 +112,13 @@ def point_of(problem: Problem, residuals: Residuals, scalars: Any, constants: An
     )
     sums, shape = _planes(problem, residuals.sums), (*residuals.sums.shape[:-1], problem.hidden)
     zeros = jnp.zeros_like(sums[0]) if sums else jnp.zeros_like(residuals.sums, shape=shape)
-    return Point(
+    point = Point(
         sums + _per_unit(residuals.totals, zeros),
         tuple(zeros if state is None else state for state in residuals.states),
         _per_unit(scalars, zeros),
         tuple(_like(constant, zeros) for constant in _planes(problem, constants)),
     )
+    return vary_alike(point)
 
 
 def _planes(problem: Problem, array: jax.Array | None) -> Arrays:

@@ -1,5 +1,6 @@
 """Data parallelism: each device works on its part of the batch, under all three of JAX's modes."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -67,8 +68,15 @@ class ExplicitLayout(NamedTuple):
 
     def place(self, operands: Sequence[Any], axes: Sequence[int | None]) -> list[Any]:
         """Splits each operand's batch, and gathers whatever else is sharded."""
+
+        def placed(array: jax.Array, axis: int | None) -> jax.Array:
+            # JAX can't `vmap` the transpose of a `reshard` from no mesh.
+            stays = jax.typeof(array).sharding.mesh.empty and (axis is None or not self.batch_spec)
+            return array if stays else jax.reshard(array, self.sharding(axis))
+
         with jax.sharding.use_abstract_mesh(self.mesh):
-            return list(map(jax.reshard, operands, map(self.sharding, axes)))
+            pairs = zip(operands, axes, strict=True)
+            return [jax.tree.map(functools.partial(placed, axis=axis), x) for x, axis in pairs]
 
     def shard_map(
         self,

@@ -11,6 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import jax_cudnn as jc
 from jax_cudnn import _dispatch, _extension
+from jax_cudnn._recurrence import device
 from tests import stand_in
 from tests.checks import assert_close, normal, with_gradients
 from tests.scan.bodies import both, fused
@@ -175,15 +176,17 @@ def test_each_group_finds_its_rows(tiling, batch):
     assert_close(actual, expected, 1e-4 if r.dtype == F32 else 6e-2)
 
 
-@pytest.mark.parametrize("mode", ["automatic", "explicit"])
+@pytest.mark.parametrize("mode", ["automatic", "explicit", "manual"])
 @pytest.mark.parametrize(
     ("program", "shapes", "specs"),
     [
         (diagonal, [(4, T, H)] * 2, [jax.P("x")] * 2),
         (one_signal_for_all, [(H, H), (2, H), (T, H)], [jax.P(), jax.P("x"), jax.P()]),
         (no_inputs_or_outputs, [(H,), (4, H)], [jax.P(), jax.P("x")]),
+        (only_a_norm, [(4, H)], [jax.P("x")]),
+        (no_residuals, [(4, H), (T, 4, H)], [jax.P("x"), jax.P(None, "x")]),
     ],
-    ids=["batch first", "one signal", "no inputs"],
+    ids=["batch first", "one signal", "no inputs", "only a norm", "no residuals"],
 )
 def test_a_sharded_batch(program, shapes, specs, mode):
     kind = AxisType.Explicit if mode == "explicit" else AxisType.Auto
@@ -193,6 +196,11 @@ def test_a_sharded_batch(program, shapes, specs, mode):
         def loss(operands):
             return sum(jnp.sin(a).sum() for a in jax.tree.leaves(program(scan, *operands)))
 
+        def total(operands):
+            return jax.lax.psum(loss(operands), "x")
+
+        if mode == "manual" and scan is fused:
+            return jax.jit(jax.grad(jax.shard_map(total, in_specs=(specs,), out_specs=jax.P())))
         return jax.jit(jax.grad(loss))
 
     with stand_in.installed():
@@ -269,3 +277,62 @@ def test_a_cast_that_two_parts_read_has_its_gradient_rounded_once(transformed_to
     )
     assert_close(ours[1], plain[1], 2e-2)
     assert np.abs(np.float32(jax.tree.leaves(plain[1])[0])).max() < 0.02
+
+
+def copies_that_cancel(scan, spread, xs):
+    """Two runs from nearly the same state share `xs`, and the loss is their difference."""
+
+    def run(first, xs):
+        return scan(lambda h, x: both(0.9 * jnp.sin(h) + x.astype(F32)), first, xs)[1]
+
+    ys = spread(run)(jnp.stack([jnp.zeros((B, H)), jnp.full((B, H), 1e-3)]), xs)
+    return ys[0].sum() - 1.001 * ys[1].sum()
+
+
+def over_devices(run):
+    mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
+    specs = {"in_specs": (jax.P("x"), jax.P()), "out_specs": jax.P("x")}
+    return jax.shard_map(lambda first, xs: run(first[0], xs)[None], mesh=mesh, **specs)
+
+
+@pytest.mark.parametrize("spread", [functools.partial(jax.vmap, in_axes=(0, None)), over_devices])
+def test_so_has_a_cast_that_several_copies_read(spread):
+    xs = normal(0, (T, B, H), "bfloat16")
+    with stand_in.installed():
+        ours, plain = (
+            jax.jit(jax.grad(functools.partial(copies_that_cancel, scan, spread)))(xs)
+            for scan in (fused, jax.lax.scan)
+        )
+    assert_close(ours, plain, 2e-2)
+
+
+def test_a_sharded_vmap_of_gradients_takes_an_input_with_no_mesh():
+    mesh = jax.make_mesh((2,), ("x",), (AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+
+    def loss(scan, first, xs):
+        return scan(lambda h, x: both(jnp.sin(h) + x), first, xs)[1].sum()
+
+    with stand_in.installed():
+        firsts, xs = map(jnp.asarray, drawn((2, B, H), (T, B, H)))
+        with jax.set_mesh(mesh):
+            firsts = jax.device_put(firsts, jax.P("x"))
+            ours, plain = (
+                jax.jit(jax.vmap(jax.grad(functools.partial(loss, scan), 1), (0, None)))(firsts, xs)
+                for scan in (fused, jax.lax.scan)
+            )
+    assert_close(ours, plain, 1e-4)
+
+
+@pytest.mark.skipif(_extension.why_unavailable() is not None, reason="it needs the extension")
+def test_an_inner_batch_compiles_for_a_symbolic_number_of_members(monkeypatch):
+    def run(r, x):
+        return batch_first(fused, lambda h, x: both(jnp.tanh(h @ r + x)), x[:, 0], x)[1]
+
+    limits = _extension.load().fused.Limits(**device.GPUS["H100"])
+    monkeypatch.setattr(device, "gpu_limits", lambda: [limits])
+    shapes = jax.export.symbolic_shape("m, 8, 8"), (2, T, 3, 8)
+    step = jax.jit(jax.vmap(run, (0, None)))
+    exported = jax.export.export(step, platforms=["cuda"], disabled_checks=jc.export_checks())
+    assert (
+        "fused_forward" in exported(*(jax.ShapeDtypeStruct(s, F32) for s in shapes)).mlir_module()
+    )

@@ -222,6 +222,20 @@ def test_build_cell_makes_one_stage_of_a_gru_s_three_gates():
     assert printed[5].endswith("into sums 0 1 3") and printed.count("exchange t0") == 1
 
 
+def test_index_maps_keeps_the_gates_of_one_matmul_in_one_array():
+    assert after("index_maps", *GRU)[5:7] == ["reads 3 x float32", "writes float32"]
+
+
+def test_index_maps_takes_arrays_apart_and_in_their_own_dtype():
+    def step(h, x):
+        h = lax.sin(x[0]).astype(jnp.bfloat16).astype(h.dtype) * h + lax.sort(x[1])
+        return h, h.astype(jnp.float16)
+
+    printed = after("index_maps", step, (3, 8), (2, 3, 8))
+    assert printed[3:6] == ["reads 1 x bfloat16", "reads 1 x float32", "writes float16"]
+    assert sum("stands for" in line for line in printed) == 2
+
+
 def explained(step, xs):
     return jc.explain(lambda xs: lax.scan(step, xs[0], xs), xs)
 

@@ -67,7 +67,10 @@ class _Finder:
         if not isinstance(key, Batched) or not _are_distinct(ids):
             return Input(len(sums))
         value, node = key.value, key.value.node
-        if node and _narrow_side(node) is node.invars[0] and None not in key.batch:
+        # Its gradient is a sum if several sequences read it, or several devices.
+        state = self._cycle.old[0].aval
+        is_own = None not in key.batch and value.aval.manual_axis_type == state.manual_axis_type
+        if node and _narrow_side(node) is node.invars[0] and is_own:
             others = collections.Counter(self._recurrence.planes) - collections.Counter(planes)
             keys: Any = (k for plane in others for k in self._externals.arrays_for(plane.ids))
             is_read_once = all(getattr(k, "value", None) is not value for k in keys)
