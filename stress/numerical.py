@@ -1,8 +1,9 @@
 """Seeded numerical programs under `jc.accelerate`, against float64 and beside plain JAX."""
 
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 # The tests' settings, before JAX starts.
 import tests.conftest  # noqa: F401
@@ -32,10 +33,12 @@ def program_of(number: int) -> Program:
     return FAMILIES[number % len(FAMILIES)](Dice(number))
 
 
-def misses(program: Program) -> Iterator[str]:
+# The numbers must hold also where the kernels would gain too little to be chosen.
+@mock.patch("jax_cudnn._select.scans._gains", lambda *_: True)
+def misses(program: Program) -> list[str]:
     """Where it breaks the promise on numbers. A loop that isn't fused counts too."""
     given = jax.tree.map(np.float32, (program.parameters, program.data))
-    yield from (f"not fused: {e.reason}" for e in jc.explain(program.run, *given) if e.reason)
+    found = [f"not fused: {e.reason}" for e in jc.explain(program.run, *given) if e.reason]
     ours, plain = (_results(run, given) for run in (jc.accelerate(program.run), program.run))
     with on_cpu_in_float64():
         exact = _results(program.run, jax.tree.map(np.float64, given))
@@ -45,9 +48,10 @@ def misses(program: Program) -> Iterator[str]:
         allowed = max(ORDER * max(theirs, FLOAT32_ROUNDING), TF32_ROUNDING * program.has_product)
         is_finite = np.isfinite(ours[name])
         if not any(np.array_equal(is_finite, np.isfinite(side[name])) for side in (plain, exact)):
-            yield f"{name}: {np.sum(~is_finite)} values are not finite, or others than in plain JAX"
+            found.append(f"{name}: {np.sum(~is_finite)} values are not finite, or not JAX's")
         elif mine > allowed:
-            yield f"{name}: an error of {mine:.2g}, against plain JAX's {theirs:.2g}"
+            found.append(f"{name}: an error of {mine:.2g}, against plain JAX's {theirs:.2g}")
+    return found
 
 
 def _results(run: Callable[..., Any], given: Any) -> dict[str, np.ndarray]:
