@@ -15,7 +15,7 @@ from tests.scan.bodies import both
 
 @pytest.mark.parametrize("number", range(2 * len(FAMILIES)), ids=numerical.kind_of)
 def test_a_sample_of_the_numerical_programs(number, tolerance):
-    assert not list(numerical.misses(numerical.program_of(number)))
+    assert not numerical.misses(numerical.program_of(number))
 
 
 def floats(*shape):

@@ -49,6 +49,18 @@ def lstm_bfloat16(steps: int) -> Program:
     return training(loss, weights, floats(batch, steps, hidden, dtype=dtype))
 
 
+@loop(REPORTING, steps=128)
+def lstm_wide(steps: int) -> Program:
+    """The widest that an H100 holds, whose kernels take the longest to compile."""
+    batch, hidden = 32, 2048
+
+    def loss(p: Any, xs: jax.Array) -> jax.Array:
+        first = (jnp.zeros((batch, hidden)),) * 2
+        return (lax.scan(functools.partial(lstm, p), first, xs)[1] ** 2).mean()
+
+    return training(loss, cell_weights(4, 256, hidden), floats(steps, batch, 256))
+
+
 @loop(FITTING, steps=2000)
 def lstm_encoder(steps: int) -> Program:
     """Only the last state is kept, and the input is much narrower than the gates."""

@@ -10,7 +10,8 @@ void MultiplyAll(const Arguments& arguments, Series<Multiplier, kMatmuls>& multi
     ForEach<0, kMatmuls>([&]<int n> {
       constexpr int k = kLayer.is_backward ? kMatmuls - 1 - n : n;
       if (kMatmuls > 1 && Multiplier<k>::IsIdle()) return;
-#pragma unroll
+      // Streaming is rare, and in a grid a copy for each group takes seconds to compile.
+#pragma unroll(kStreams&& kTiling.exchange == Exchange::kGrid ? 1 : kGroups)
       for (int group = 0; group < kGroups; ++group)
         multipliers.template Get<k>().template Multiply<kStreams>(group, step);
     });

@@ -226,7 +226,7 @@ class Multiplier {
   template <bool kStreams>
   void MultiplyQuickly(int group, int step) {
     typename W::Accumulators totals[kTurnGroups];
-#pragma unroll
+#pragma unroll(kStreams ? 1 : W::kChunks)
     for (int first = 0; first < W::kChunks; first += kStageChunks)
       MultiplyStage<kStreams>(group, step, first, totals);
 #pragma unroll
