@@ -42,7 +42,7 @@ def entry_points(compiled):
 def attributes_of_both_passes(loop, tiling, monkeypatch):
     seen = []
     monkeypatch.setattr(device, "gpu_limits", lambda: [limits()])
-    monkeypatch.setattr(device, "compile_ahead", lambda attributes, *_: seen.append(attributes))
+    monkeypatch.setattr(device, "compile_ahead", lambda passes, *_: seen.append(passes[0]))
     scan = functools.partial(fused, tuning=jc.Tuning(algorithm=tiling))
     traced = with_gradients(functools.partial(loop.run, scan)).trace(*loop.operands())
     traced.lower(lowering_platforms=("cuda",))

@@ -1,9 +1,10 @@
 """What the process's GPUs can run, and the compiling of a pass for them."""
 
 import bisect
+import concurrent.futures
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -131,19 +132,30 @@ def mail_type(problem: Problem, is_backward: bool, networks: Size, batch: Size) 
     return jax.ShapeDtypeStruct((min(nbytes, most) // 128, 32), jnp.uint32)
 
 
-def compile_ahead(attributes: dict[str, Any], members: Size, batch: Size) -> None:
-    """Compiles what the handler will ask for, while a failure can still be got around."""
-    extension = _extension.load()
-    sizes = (1 if is_symbolic(size) else size for size in (members, batch))
-    problem = extension.fused.Problem(attributes, *sizes)
+def compile_ahead(passes: Sequence[dict[str, Any]], members: Size, batch: Size) -> None:
+    """Compiles what the handler will ask for, while a failure can still be got around.
+
+    `passes` has the attributes of that pass, and then of any that should compile beside it. Their
+    failures show when their own turns come.
+    """
+    compile_source = _extension.load().jit.compile
     for limits in gpu_limits():
-        tiling = extension.fused.solve(limits, problem)
-        source = extension.fused.source(problem, tiling)
-        if folder := _dumps.folder():
-            name = f"{extension.fused.kernel_name(problem, tiling)}-{_dumps.digest(source)}.cu"
-            _dumps.write(folder / "kernels" / name, source)
-        with _extension.reporting_compilation():
-            extension.jit.compile(source, limits.target)
+        first, *others = (_source(attributes, limits, members, batch) for attributes in passes)
+        with concurrent.futures.ThreadPoolExecutor() as pool, _extension.reporting_compilation():
+            for source in others:
+                pool.submit(compile_source, source, limits.target)
+            compile_source(first, limits.target)
+
+
+def _source(attributes: dict[str, Any], limits: Any, *sizes: Size) -> str:
+    fused = _extension.load().fused
+    problem = fused.Problem(attributes, *(1 if is_symbolic(size) else size for size in sizes))
+    tiling = fused.solve(limits, problem)
+    source = fused.source(problem, tiling)
+    if folder := _dumps.folder():
+        name = f"{fused.kernel_name(problem, tiling)}-{_dumps.digest(source)}.cu"
+        _dumps.write(folder / "kernels" / name, source)
+    return source
 
 
 @functools.cache

@@ -64,8 +64,11 @@ class Recurrence(Forward, DifferentiableKernel):
 
     def forward(self, wanted: tuple[bool, ...], *operands: jax.Array) -> tuple[Arrays, Any]:
         given, moves = self.named(operands), self.named(wanted)
-        outputs, residuals, state = Forward(self.problem, self.inputs).on_trees(given)
-        read = self.backward_pass(moves).lists
+        sequel = self.backward_pass(moves)
+        outputs, residuals, state = Forward(self.problem, self.inputs, sequel=sequel).on_trees(
+            given
+        )
+        read = sequel.lists
         if not self.problem.cell.stages:
             residuals = residuals._replace(sums=arrays.as_arrays(given.inputs, read.sums))
         if not any(moves.fixed.matrices):

@@ -110,6 +110,8 @@ class _Lists(NamedTuple):
 class Pass(Kernel):
     problem: Problem
     inputs: tuple[Array, ...]
+    # The pass that is likely to follow. Compiling the two at once halves the wait.
+    sequel: "Pass | None" = dataclasses.field(default=None, kw_only=True, compare=False, repr=False)
 
     has_members = True
     is_backward: ClassVar[bool] = False
@@ -181,7 +183,8 @@ class Pass(Kernel):
 
     def prepare(self, *types: Any) -> None:
         members, _, batch, _ = Sizes.of(types)
-        device.compile_ahead(self.attributes(batch), members, batch)
+        passes = (self, self.sequel) if self.sequel else (self,)
+        device.compile_ahead([kernel.attributes(batch) for kernel in passes], members, batch)
 
     def attributes(self, batch: Size) -> dict[str, Any]:
         problem, cell = self.problem, self.problem.cell

@@ -1,7 +1,9 @@
 """Solving for a tiling and compiling whole kernels. Most of it needs no GPU."""
 
+import collections
 import dataclasses
 import re
+import threading
 import warnings
 from pathlib import Path
 
@@ -155,6 +157,20 @@ def a_gpu_too_new_for_nvrtc(monkeypatch, always_ours):
 def lowered(case, implementation):
     step = with_gradients(lambda *a: case.run(implementation, *a, precision=None))
     return step.trace(*case.operands()).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_both_passes_compile_at_once(monkeypatch):
+    jit, threads = _extension.load().jit, collections.defaultdict(list)
+
+    def compile_source(source, target):
+        threads[source].append(threading.get_ident())
+
+    monkeypatch.setattr(device, "gpu_limits", lambda: [limits()])
+    monkeypatch.setattr(jit, "compile", compile_source)
+    lowered(Case(hidden=36), "fused")
+    jax.clear_caches()  # of a lowering that compiled nothing
+    (own,), (other, again) = sorted(threads.values(), key=len)
+    assert own == again != other
 
 
 def test_a_failure_is_an_error_if_named_and_a_warning_if_not(a_gpu_too_new_for_nvrtc):
