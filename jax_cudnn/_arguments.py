@@ -93,3 +93,11 @@ def product_dtype(dtype: DTypeLike | None, x: jax.Array, *matrices: jax.Array) -
 
 def accumulator_dtype(dtype: DTypeLike) -> np.dtype:
     return np.dtype(jnp.float64 if np.dtype(dtype) == jnp.float64 else jnp.float32)
+
+
+def read_flags(name: str, flags: Any, x: jax.Array) -> jax.Array | None:
+    if flags is None:
+        return None
+    array = as_real_array(name, flags)
+    check_shape(name, array, x.shape[:-1], "that of x without its features")
+    return array.astype(bool)

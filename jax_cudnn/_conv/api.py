@@ -12,18 +12,22 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_cudnn._arguments import (
+    accumulator_dtype,
     as_count,
     as_flag,
     as_real_array,
     check_choice,
     check_shape,
     product_dtype,
+    read_flags,
 )
-from jax_cudnn._conv import arguments, choice, cudnn, xla
+from jax_cudnn._conv import arguments, choice, cudnn, packed, xla
 from jax_cudnn._conv.geometry import Axis
 from jax_cudnn._conv.problem import Problem, channels_last_numbers, is_depthwise, lax_arguments
+from jax_cudnn._errors import UnsupportedError
 from jax_cudnn._notes import Note
 from jax_cudnn._precision import resolve_precision
+from jax_cudnn._select.decision import Decision
 from jax_cudnn._shapes import as_size
 from jax_cudnn._transforms import Use, is_on_mesh, per_shard, run_best
 from jax_cudnn._tuning import Tuning, auto_select
@@ -43,6 +47,7 @@ def conv(
     groups: int = 1,
     residual: ArrayLike | None = None,
     activation: str | None = None,
+    resets: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     precision: PrecisionLike = None,
     implementation: str | None = None,
@@ -60,7 +65,9 @@ def conv(
         dilation: The step between the taps of a window.
         groups: The number of separate groups of channels. With `in` groups it is depthwise.
         residual: Shaped like the result.
-        activation: None or `"relu"`.
+        activation: None, `"relu"` or `"silu"`.
+        resets: `[*batch, steps]`, with `"CAUSAL"` padding. True at a step starts a new sequence,
+            which sees nothing before it.
         dtype: The dtype of the products and the result. None promotes `x` with `w`.
         precision: As in `jax.lax`. Unless `"highest"`, float32 may use TF32 products.
         implementation: `"fused"` (depthwise only), `"cudnn"`, `"xla"`, or None for the fastest
@@ -76,10 +83,12 @@ def conv(
     x, w = arguments.read_operands(x, w)
     groups, rank = as_count("groups", groups), w.ndim - 2
     arguments.check_channels(x, w, groups, transposed_kernel=False)
-    check_choice("activation", activation, (None, "relu"))
+    check_choice("activation", activation, (None, "relu", "silu"))
     names = ("SAME", "VALID", "CAUSAL") if rank == 1 else ("SAME", "VALID")
     pairs = arguments.read_padding(padding, rank, names)
-    axes = _unpadded_axes(x, w, stride, dilation)
+    axes, resets = _unpadded_axes(x, w, stride, dilation), read_flags("resets", resets, x)
+    if resets is not None and pairs != "CAUSAL":
+        raise ValueError(f"resets needs padding='CAUSAL', got {padding!r}")
     if pairs == "CAUSAL":
         pairs = [(axes[0].reach - 1, 0)]
     elif isinstance(pairs, str):
@@ -90,7 +99,14 @@ def conv(
         for axis, (before, after) in zip(axes, pairs, strict=True)
     ]
     options = (dtype, precision, implementation, tuning)
-    return _convolve("conv", x, w, bias, residual, axes, groups, activation == "relu", *options)
+    y = _convolve(
+        "conv", x, w, bias, residual, axes, groups, activation == "relu", *options, resets
+    )
+    return (
+        jax.nn.silu(y.astype(accumulator_dtype(y.dtype))).astype(y.dtype)
+        if activation == "silu"
+        else y
+    )
 
 
 def conv_transpose(
@@ -169,6 +185,7 @@ def _convolve(
     precision: PrecisionLike,
     implementation: str | None,
     tuning: Tuning | None,
+    resets: jax.Array | None = None,
 ) -> jax.Array:
     dtype, tuning = product_dtype(dtype, x, w), arguments.read_tuning(tuning, implementation)
     problem = Problem(
@@ -191,6 +208,8 @@ def _convolve(
     if residual is not None:
         residual = as_real_array("residual", residual)
         check_shape("residual", residual, shape, "that of the result")
+    if resets is not None:
+        return _convolve_packed(problem, implementation, x, w, bias, residual, resets)
     chosen = choice.first_choice(problem, implementation)
     choice_for = choice.by_use(problem, implementation, w.shape, shape, is_on_mesh(x, w))
 
@@ -207,6 +226,15 @@ def _convolve(
         return run_best(best, lambda *arrays: [_run(xla, problem, *arrays)], w, x, bias, residual)[
             0
         ]
+
+
+def _convolve_packed(problem: Problem, implementation: str | None, *operands: Any) -> jax.Array:
+    check_choice("implementation", implementation, (*choice.IMPLEMENTATIONS, None))
+    if implementation not in ("xla", None) or problem.tuning.algorithm:
+        raise UnsupportedError(f"{packed.REFUSAL}: pass implementation=None, with no algorithm.")
+    choice.first_choice(problem, "xla")  # It refuses a precision that it can't honour.
+    with jax.named_scope(Note("conv", lambda _: Decision("xla", packed.REFUSAL))):
+        return packed.run(problem, *operands)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -11,7 +11,14 @@ import jax.numpy as jnp
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_cudnn._arguments import MAX_SIZE, as_flag, as_real_array, check_choice, product_dtype
+from jax_cudnn._arguments import (
+    MAX_SIZE,
+    as_flag,
+    as_real_array,
+    check_choice,
+    product_dtype,
+    read_flags,
+)
 from jax_cudnn._dispatch import choose, decide_among, has_choice, warn_if_untuned
 from jax_cudnn._errors import UnsupportedError
 from jax_cudnn._notes import Note
@@ -187,7 +194,7 @@ def _recur(
         warn_if_untuned(cudnn, problem)
     state = arguments.read_state(state, architecture, batch_shape, dtype)
     lengths = arguments.read_lengths(lengths, batch_shape, steps)
-    flags = arguments.read_flags("mask", mask, x), arguments.read_flags("resets", resets, x)
+    flags = read_flags("mask", mask, x), read_flags("resets", resets, x)
     operands = layers, x, state, lengths, flags, key if problem.dropout else None
     chosen = choose(IMPLEMENTATIONS, implementation, problem)
 

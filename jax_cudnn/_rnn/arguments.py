@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cudnn._arguments import as_array, as_flag, as_real_array, check_choice, check_shape
+from jax_cudnn._arguments import as_array, as_flag, check_choice, check_shape
 from jax_cudnn._rnn.cudnn.kernels import ALGORITHMS
 from jax_cudnn._rnn.problem import State
 from jax_cudnn._rnn.weights import Architecture
@@ -70,14 +70,6 @@ def read_lengths(lengths: Any, batch_shape: tuple[int, ...], steps: int) -> jax.
 
 def _is_on_hand(value: Any) -> bool:
     return not isinstance(value, jax.core.Tracer) and getattr(value, "is_fully_addressable", True)
-
-
-def read_flags(name: str, flags: Any, x: jax.Array) -> jax.Array | None:
-    if flags is None:
-        return None
-    array = as_real_array(name, flags)
-    check_shape(name, array, x.shape[:-1], "that of x without its features")
-    return array.astype(bool)
 
 
 def read_dropout(dropout: Any, key: Any, num_layers: int) -> float:
