@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from jax.extend.core import JaxprEqn
 
+from jax_cudnn._jax.jaxprs import scopes_of
 from jax_cudnn._select.decision import Decision
 
 
@@ -30,5 +31,4 @@ class Note(str):
 
 def notes_on(equation: JaxprEqn) -> list[Note]:
     """The notes on an equation, outermost first."""
-    names = (scope.name for scope in equation.source_info.name_stack.stack)
-    return [name for name in names if isinstance(name, Note)]
+    return [name for name in scopes_of(equation) if isinstance(name, Note)]

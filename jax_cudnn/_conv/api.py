@@ -99,14 +99,11 @@ def conv(
         for axis, (before, after) in zip(axes, pairs, strict=True)
     ]
     options = (dtype, precision, implementation, tuning)
-    y = _convolve(
-        "conv", x, w, bias, residual, axes, groups, activation == "relu", *options, resets
-    )
-    return (
-        jax.nn.silu(y.astype(accumulator_dtype(y.dtype))).astype(y.dtype)
-        if activation == "silu"
-        else y
-    )
+    relu = activation == "relu"
+    y = _convolve("conv", x, w, bias, residual, axes, groups, relu, *options, resets)
+    if activation == "silu":
+        return jax.nn.silu(y.astype(accumulator_dtype(y.dtype))).astype(y.dtype)
+    return y
 
 
 def conv_transpose(

@@ -140,7 +140,7 @@ def _even_part(length: int, most: float) -> int:
     A power of two comes first, so that a longer loop is likely to get the same part.
     """
     longest = max(int(most), 1)
-    parts = 1 << longest.bit_length() - 1, *range(longest, longest // 4, -1)
+    parts = 2 ** (longest.bit_length() - 1), *range(longest, longest // 4, -1)
     return next((n for n in parts if length % n == 0), longest)
 
 

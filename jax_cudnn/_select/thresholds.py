@@ -1,7 +1,7 @@
 """The sizes at which `implementation=None` changes its mind.
 
-`Gpu` and `Scan` were fitted with `python -m benchmarks --suites loops --only fitting`, and the
-others with `--suites defaults --seed 0 --candidates`.
+`Gpu` holds round figures. `Scan` was fitted with `python -m benchmarks --suites loops --only
+fitting`, and the others on an H100 with `--suites defaults --seed 0 --candidates`.
 The modules beside this one hold the rules that read them.
 """
 
@@ -25,6 +25,7 @@ class Fused:
 
 
 class Exact:
+    # These also judge a layer with many sets of weights, whatever its matmuls.
     # A step of XLA's loop takes this long for each stage, and once more.
     XLA_STAGE_MICROSECONDS = 4
     # It also reads the weights, and multiplies and adds, at these many a microsecond.
