@@ -16,7 +16,18 @@ import jax_cudnn as jc
 from jax_cudnn import _dispatch, _extension
 from jax_cudnn._recurrence import device
 
-SUITES = ("rnn", "highest", "scan", "conv", "depthwise", "layers", "losses", "models", "accelerate")
+SUITES = (
+    "rnn",
+    "highest",
+    "scan",
+    "conv",
+    "depthwise",
+    "layers",
+    "losses",
+    "models",
+    "accelerate",
+    "linear",
+)
 DIAGNOSTIC_SUITES = ("defaults", "loops", "sweep", "scaling", "tilings", "widths")
 MODES = ("inference", "training")
 
@@ -45,7 +56,7 @@ def main() -> None:
     if options.as_gpu:
         device.pretend(options.as_gpu)
         setting["limits"] = options.as_gpu
-    if options.peers:
+    if options.peers and set(options.suites) != {"linear"}:  # its peers are all in JAX
         try:
             setting["torch"] = importlib.import_module("torch").__version__
         except ImportError:

@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 from benchmarks import report
 from benchmarks.rnn import DTYPES, PEERS
 from benchmarks.rnn_peers import SHAPES, Shape
+from benchmarks.timing import BYTES_PER_SECOND
 
-# The data sheets of the H100 and H200 SXM, by the bytes of a value and by the card.
+# The data sheets of the H100 and H200 SXM, by the bytes of a value.
 FLOPS = {4: 495e12, 2: 989e12}
-BYTES_PER_SECOND = {"NVIDIA H100 80GB HBM3": 3.35e12, "NVIDIA H200": 4.8e12}
 # Per unit and step, an LSTM writes and reads its input's product (8), writes y and what it keeps
 # (7), reads 5 of that and dy (6), writes the gates' gradients (4), and reads them for three
 # products, one with the previous h (13).

@@ -17,6 +17,8 @@ from jax.experimental import serialize_executable
 ROUNDS = 5
 ROUND_SECONDS = 0.04
 FEWEST_STEPS, MOST_STEPS = 3, 60
+# These are from the data sheets of the SXM cards.
+BYTES_PER_SECOND = {"NVIDIA H100 80GB HBM3": 3.35e12, "NVIDIA H200": 4.8e12}
 
 
 class Step(Protocol):
