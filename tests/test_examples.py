@@ -29,6 +29,13 @@ def test_a_language_model_beats_the_bigram_baseline(platform, name, plan):
     assert (plan in output) == (platform == "cuda") if plan else " fused " in output
 
 
+def test_the_mamba_beats_the_bigram_baseline(platform):
+    arguments = "--steps", "200", "--width", "32", "--layers", "1", "--batch", "8"
+    output = run_python(EXAMPLES / "mamba.py", *arguments, **settings(platform))
+    model, baseline = map(float, re.search(r"Mamba (\S+), bigram baseline (\S+)", output).groups())
+    assert model < baseline
+
+
 def test_the_recogniser_learns_and_restores(platform, tmp_path):
     for module in ("sklearn", "matplotlib", "orbax.checkpoint"):
         pytest.importorskip(module)
