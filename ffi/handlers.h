@@ -18,6 +18,11 @@ void Forward(Call& call);
 void Backward(Call& call);
 }  // namespace recurrence
 
+namespace tiled {
+void Forward(Call& call);
+void Backward(Call& call);
+}  // namespace tiled
+
 namespace conv {
 void Forward(CudnnCall& call);
 void BackwardData(CudnnCall& call);

@@ -1,4 +1,4 @@
-"""Drop-ins for `jax.lax`'s convolutions and its scan: the same arguments and results, faster."""
+"""Drop-ins for `jax.lax`'s convolutions and scans: the same arguments and results, faster."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,9 +9,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_cudnn._conv.drop_in import drop_in
 from jax_cudnn._scan.api import scan
+from jax_cudnn._scan.associative.api import associative_scan
 from jax_cudnn._tuning import Tuning
 
-__all__ = ["conv_general_dilated", "conv_transpose", "scan"]
+__all__ = ["associative_scan", "conv_general_dilated", "conv_transpose", "scan"]
 
 
 def conv_general_dilated(

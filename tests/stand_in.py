@@ -7,6 +7,7 @@ the RNN's backward pass depends on a reserve that is not laid out by sequence.
 import collections
 import contextlib
 import functools
+import itertools
 from unittest import mock
 
 import jax
@@ -22,6 +23,7 @@ from jax_cudnn._recurrence import passes
 from jax_cudnn._rnn import xla
 from jax_cudnn._rnn.problem import Inputs, Problem
 from jax_cudnn._rnn.weights import DIRECTIONS, Architecture, unflatten
+from jax_cudnn._tiled import passes as tiled
 from jax_cudnn._transforms import rules
 from jax_cudnn._transforms.mapping import launch_in_parts
 from jax_cudnn._transforms.sharding import partitioned, vary_alike
@@ -31,6 +33,7 @@ calls = []
 # The kernels that were compiled for each size of batch.
 batches = collections.defaultdict(set)
 _passes, _real_attributes = [], passes.Pass.attributes
+_real_tiled_call = tiled.Pass._call
 _launching = []  # as opposed to finding the types of the results
 
 
@@ -52,6 +55,7 @@ def installed():
         with (
             mock.patch.object(_extension, "call", _call),
             mock.patch.object(passes.Pass, "attributes", _attributes),
+            mock.patch.object(tiled.Pass, "_call", _tiled_call),
             jax.default_device(jax.devices("cpu")[0]),
         ):
             yield
@@ -153,6 +157,23 @@ _fused_forward = _fused_backward = _fused
 
 def _fused_pass(kernel, types, operands, source):
     return kernel.reference(*operands)
+
+
+def _tiled_call(kernel, *arguments):
+    _passes.append(kernel)
+    return _real_tiled_call(kernel, *arguments)
+
+
+def _tiled(types, *operands, **attributes):
+    return _tiled_pass(_passes.pop(), types, operands, attributes)
+
+
+_tiled_forward = _tiled_backward = _tiled
+
+
+def _tiled_pass(kernel, types, operands, attributes):
+    results = kernel.reference(*operands)
+    return list(itertools.compress(results, getattr(kernel, "is_made", [True] * len(results))))
 
 
 def _ctc_loss(_, scores, *rest, deterministic):

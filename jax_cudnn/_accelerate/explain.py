@@ -12,14 +12,17 @@ from jax_cudnn import _extension
 from jax_cudnn._accelerate import differentiated
 from jax_cudnn._accelerate.calls import without_effects
 from jax_cudnn._accelerate.rewrite import rule_for
-from jax_cudnn._accelerate.rules import other_loops
+from jax_cudnn._accelerate.rules import other_loops, restated_loops
 from jax_cudnn._accelerate.rules.scans import is_scan
 from jax_cudnn._accelerate.tracing import Arguments, trace, unbound
 from jax_cudnn._dispatch import assuming_gpu, cuda_devices
 from jax_cudnn._jax import jaxprs
 from jax_cudnn._jax.sources import source_of
 from jax_cudnn._notes import Note, notes_on
+from jax_cudnn._scan.associative.api import left_to_accelerate
+from jax_cudnn._scan.associative.calls import calls_in
 from jax_cudnn._scan.primitive import recorded_decision
+from jax_cudnn._scan.restating.rewriting import stacks_matrices
 from jax_cudnn._select.decision import Decision
 from jax_cudnn._shapes import Size
 from jax_cudnn._transforms import Use, use_of
@@ -66,7 +69,8 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     f, bound = unbound(f)
     f = without_effects(f)
     cause = _extension.why_unavailable()
-    with jax.disable_jit(False), assuming_gpu(not cuda_devices() and cause is None):
+    assumption = assuming_gpu(not cuda_devices() and cause is None)
+    with jax.disable_jit(False), assumption, left_to_accelerate():
         traced = trace(f, Arguments.of((*bound, *args), kwargs, also=(jax.ShapeDtypeStruct,)))
         entries: Iterable[Entry] = list(_entries(traced.program.jaxpr, (), 1))
     if cause and cuda_devices():
@@ -100,13 +104,13 @@ def _entries(
     scans = (equation for equation in jaxpr.eqns if equation.primitive.name == "scan")
     inner = itertools.chain.from_iterable(map(jaxprs.inner_equations, scans))
     seen = {id(note) for equation in inner for note in notes_on(equation)}
-    associative = set(map(id, other_loops.associative_scans(jaxpr.eqns)))
+    restated = _restated_loops(jaxpr, results, calls)
     for equation in jaxpr.eqns:
         path, note = (*calls, equation), next(iter(notes_on(equation)), None)
         if differentiated.is_backward(equation):
             continue
-        if note is None and id(equation) in associative:
-            yield _entry("associative_scan", other_loops.ASSOCIATIVE, path)
+        if note is None and id(equation.source_info) in restated:
+            yield _entry(*restated.pop(id(equation.source_info)), path)
         elif note is None:
             yield from _of_equation(path, copies, [id(v) in used for v in equation.outvars])
         elif id(note) not in seen:
@@ -114,6 +118,20 @@ def _entries(
             yield from _of_call(path, copies, note)
         if note and note.operation == equation.primitive.name == "scan" and not note.replaced:
             yield from _inside(path, copies)  # the body of one that was asked to stay on "xla"
+
+
+def _restated_loops(jaxpr: Any, results: Any, calls: Calls) -> dict[int, tuple[str, Decision]]:
+    """The loops that are read with the work around them, by their first equations' `source_info`."""
+    trees = {id(call[0].source_info): (*calls, call[0]) for call in calls_in(jaxpr.eqns)}
+    found = {key: _out_of_reach(path, is_loop=True) for key, path in trees.items()}
+    if not trees and not any(map(stacks_matrices, jaxpr.eqns)):
+        return {}
+    pruned = jaxprs.pruned(jaxpr.replace(outvars=results))
+    outcomes = restated_loops.restated(
+        pruned.eqns, pruned.outvars, lambda equation: not _out_of_reach((*calls, equation), True)
+    )[1]
+    left = {key: ("associative_scan", decision) for key, decision in found.items() if decision}
+    return left | {id(first.source_info): (name, decision) for first, name, decision in outcomes}
 
 
 def _of_equation(path: Calls, copies: Size, is_used: list[bool]) -> Iterator[Entry]:
@@ -153,7 +171,7 @@ def _use(path: Calls, copies: Size) -> Use:
     return use._replace(training=differentiated.is_differentiated(*path))
 
 
-def _out_of_reach(path: Calls) -> Decision | None:
+def _out_of_reach(path: Calls, is_loop: bool = False) -> Decision | None:
     if any(map(jaxprs.has_device_of_its_own, path)):
         return Decision("xla", "compute_on places it")
     if unknown := jaxprs.unknown_parameter(path[-1]):
@@ -163,4 +181,6 @@ def _out_of_reach(path: Calls) -> Decision | None:
     if is_scan(path[-1]) and differentiated.is_differentiated(*path):
         is_ctc = other_loops.is_optax_ctc(path[-1])
         return other_loops.CTC if is_ctc else Decision("xla", differentiated.reason_for(path[-1]))
+    if is_loop and differentiated.is_differentiated(*path):
+        return Decision("xla", differentiated.REASON)
     return None

@@ -10,6 +10,7 @@ from jax.extend.core import JaxprEqn
 from jax_cudnn._accelerate.differentiated import is_backward, is_differentiated
 from jax_cudnn._accelerate.rules import convolutions, experimental_lstm, other_loops, scans
 from jax_cudnn._accelerate.rules.final_states import without_stacking
+from jax_cudnn._accelerate.rules.restated_loops import restated
 from jax_cudnn._accelerate.rules.scans import FusibleScan
 from jax_cudnn._accelerate.tracing import Arguments, Traced, trace
 from jax_cudnn._dispatch import has_choice, warn_of_fallback, warn_of_fault
@@ -70,6 +71,10 @@ def rule_for(equation: JaxprEqn) -> Rule | None:
     return next((rule for rule in _RULES if rule.matches(equation)), None)
 
 
+def may_be_restated(equation: JaxprEqn) -> bool:
+    return not is_differentiated(equation) and not jaxprs.has_device_of_its_own(equation)
+
+
 def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any) -> Any:
         arguments = Arguments.of(args, {})
@@ -102,8 +107,11 @@ class _Rewriter:
     def _rewrite(self, jaxpr: Any, in_derivative: bool = False, tangent_count: int = 0) -> Any:
         tangents = jaxpr.invars[len(jaxpr.invars) - tangent_count :]
         linear = set(map(id, editing.downstream(jaxpr.eqns, tangents)))
-        equations, cells = [], []
-        for equation in jaxpr.eqns:
+        given, equations, cells = jaxpr.eqns, [], []
+        if not in_derivative and not linear and jaxpr.eqns:
+            with _or_leaving(jaxpr.eqns[0]):
+                given = restated(jaxpr.eqns, jaxpr.outvars, may_be_restated)[0]
+        for equation in given:
             new: JaxprEqn | FusibleScan = equation
             if id(equation) not in linear:
                 with _or_leaving(equation):

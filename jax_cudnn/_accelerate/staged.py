@@ -13,6 +13,7 @@ from jax_cudnn._accelerate.pinning import pinning_rules
 from jax_cudnn._accelerate.tracing import as_array
 from jax_cudnn._errors import UnsupportedError
 from jax_cudnn._jax.forwarding import is_differentiating
+from jax_cudnn._scan.associative.api import left_to_accelerate
 
 
 def run(call: Call) -> None:
@@ -48,7 +49,7 @@ class _Traced:
         def function() -> list[Any]:
             self._trace = find_top_trace(())
             pinning = pinning_rules(call) if is_pinning else contextlib.nullcontext()
-            with jax.check_tracer_leaks(checks_leaks), pinning:
+            with jax.check_tracer_leaks(checks_leaks), pinning, left_to_accelerate():
                 self.state = call.run()
             held = self.state.instances(jax.core.Tracer)
             self.tracers = list(filter(self.is_own, (*held, *map(frameworks.mask_of, held))))

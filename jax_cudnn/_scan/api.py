@@ -47,13 +47,7 @@ def scan(
     Raises:
         UnsupportedError: The implementation that was named can't run this loop.
     """
-    check_choice("implementation", implementation, ("fused", "cudnn", "xla", None))
-    tiling = resolve_tuning(tuning).algorithm
-    if implementation == "cudnn":
-        raise UnsupportedError(
-            "implementation='cudnn' can't run a scan: cuDNN has only its own cells. Pass "
-            "implementation=None, or call jax_cudnn.lstm, gru or rnn."
-        )
+    tiling = checked_tiling(implementation, tuning)
     if tiling and implementation != "fused":
         raise UnsupportedError(
             f"A scan takes algorithm={tiling!r} only with implementation='fused'."
@@ -76,6 +70,18 @@ def scan(
 
     results = jaxprs.interpret(program, (), apply, lambda value, _: value)
     return jax.tree.unflatten(jax.tree.structure(shapes), map(jax.numpy.asarray, results))
+
+
+def checked_tiling(implementation: str | None, tuning: Tuning | None) -> str | None:
+    """Checks the arguments that a loop has besides JAX's, and returns the tiling that they name."""
+    check_choice("implementation", implementation, ("fused", "cudnn", "xla", None))
+    tiling = resolve_tuning(tuning).algorithm
+    if implementation == "cudnn":
+        raise UnsupportedError(
+            "implementation='cudnn' can't run a scan: cuDNN has only its own cells. Pass "
+            "implementation=None, or call jax_cudnn.lstm, gru or rnn."
+        )
+    return tiling
 
 
 def _run(

@@ -33,6 +33,7 @@ class Call:
     unseen_copies: int
     was_in_forward_mode: bool
     maps: tuple[Transform, ...] = ()
+    seen_copies: int = 1
     dropped: frozenset[int] = frozenset()  # the results that its caller doesn't read
     _programs: dict[Schedule | None, ClosedJaxpr] = dataclasses.field(
         default_factory=dict, init=False
@@ -75,9 +76,8 @@ class Call:
             members = dataclasses.replace(members, outer=())
         copies = max(self.unseen_copies // nominal(size), 1)
         maps = *self.maps, vmap
-        return dataclasses.replace(
-            self, members=members, types=types, unseen_copies=copies, maps=maps
-        )
+        counts = {"unseen_copies": copies, "seen_copies": self.seen_copies * nominal(size)}
+        return dataclasses.replace(self, members=members, types=types, maps=maps, **counts)
 
     def forward(self, schedule: Schedule | None) -> ClosedJaxpr:
         """Traces the forward pass. With no schedule, the loops run as written."""

@@ -11,9 +11,10 @@ from jax_cudnn._jax import jaxprs
 from jax_cudnn._recurrence import Problem
 from jax_cudnn._scan.ir.body import Cycle, Node, Partition, Value
 from jax_cudnn._scan.ir.step import Recurrence
-from jax_cudnn._scan.loop import Loop, Variant
+from jax_cudnn._scan.loop import Loop, TiledLoop, Variant
 from jax_cudnn._scan.operands import run_kernel
 from jax_cudnn._scan.storage import OuterShape, over_time
+from jax_cudnn._scan.tiled import Launch, run_tiled
 from jax_cudnn._shapes import typed_like
 from jax_cudnn._transforms import mapping
 
@@ -23,6 +24,7 @@ def run(
     variant: Variant | None,
     scan: jaxprs.Scan,
     problem_of: Callable[[Recurrence], Problem],
+    launch: Launch,
     outer: OuterShape,
     *operands: jax.Array,
 ) -> list[jax.Array]:
@@ -48,6 +50,9 @@ def run(
                     array if value in variant.moving else jax.lax.stop_gradient(array)
                     for value, array in zip((*cycle.old, *found), results, strict=True)
                 ]
+        elif isinstance(loop, TiledLoop) and cycle is loop.cycles[0]:
+            results = run_tiled(loop.tiled, launch, scan, outer, initial, values.get)
+            found = cycle.outputs
         else:
             results, found = _run_without_kernels(cycle, values, initial), cycle.old
         for n, array in zip(cycle.carries, results, strict=False):

@@ -11,6 +11,7 @@ from jax_cudnn._scan import flow
 from jax_cudnn._scan.ir.body import Body, Cycle, Partition, Value
 from jax_cudnn._scan.ir.region import Flow
 from jax_cudnn._scan.ir.step import Recurrence
+from jax_cudnn._scan.ir.tiled import TiledRecurrence
 
 Flags = tuple[bool, ...]  # for each of a scan's operands, or each of its results
 Carries = tuple[int, ...]
@@ -90,3 +91,20 @@ class Loop:
         flags = *packing.unpack_flags(is_used[:count]), *is_used[count:]
         results = itertools.compress((*self.body.new, *self.body.outputs), flags)
         return flow.with_gradients(self.body, results)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TiledLoop(Loop):
+    """Its last cycle runs on the tiled kernels, whose own rule keeps symbolic zeros."""
+
+    tiled: TiledRecurrence
+
+    @property
+    def cycles(self) -> list[Cycle]:
+        return self.partition.cycles[-1:]
+
+    def variant(self, moves: Flags, is_used: Flags) -> Variant:
+        return Variant(frozenset(), ())
+
+    def needs_operands(self, moves: Flags) -> bool:
+        return True

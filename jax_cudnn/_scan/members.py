@@ -19,6 +19,7 @@ from jax_cudnn._scan.loop import Flags, Loop, Variant
 from jax_cudnn._scan.pipeline import compile_loop
 from jax_cudnn._scan.segments import in_segments
 from jax_cudnn._scan.storage import OuterShape
+from jax_cudnn._scan.tiled import Launch
 from jax_cudnn._select.decision import Schedule
 from jax_cudnn._shapes import Size, typed_like
 from jax_cudnn._transforms.kernel import Function
@@ -35,6 +36,7 @@ class Members:
         loop: The first scan's compiled body.
         wrap: Goes around the work that leaves the loops, which may hold loops of its own.
         outer: Where time lies in the memory of the first scan's arrays.
+        original: What the user wrote, if the scan only restates it.
     """
 
     equations: Sequence[JaxprEqn]
@@ -43,6 +45,7 @@ class Members:
     tiling: str | None = None
     wrap: Callable[[Function], Function] = lambda function: function
     outer: OuterShape = None
+    original: Function | None = None
 
     @property
     def scan(self) -> jaxprs.Scan:
@@ -50,6 +53,9 @@ class Members:
         return jaxprs.scan_of(self.equations[0])
 
     def as_written(self, *operands: jax.Array) -> list[jax.Array]:
+        if self.original:
+            return list(self.original(*operands))
+
         def run(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
             with jaxprs.as_written([equation]):
                 return jaxprs.evaluate(equation, *operands)
@@ -67,7 +73,8 @@ class Members:
         is_narrow = any(node.is_narrow for node in self.loop.body.nodes)
         if maps_matrix or not isinstance(size, int) or not is_narrow:
             return self
-        loop = compile_loop(self.equations[0], self.loop.body.source.copies * size)
+        source = self.loop.body.source
+        loop = compile_loop(self.equations[0], source.copies * size, source.join)
         assert isinstance(loop, Loop)
         return dataclasses.replace(self, loop=loop)
 
@@ -118,7 +125,8 @@ class Members:
         def function_for(steps: Size) -> Function:
             # Stacked members and segments are copies, which put time first.
             outer = self.outer if len(equations) == 1 and steps == scan.length else None
-            settings = scan._replace(length=steps), functools.partial(self._problem, scan), outer
+            kernels = functools.partial(self._problem, scan), Launch(self.is_named, schedule.copies)
+            settings = scan._replace(length=steps), *kernels, outer
             return self.wrap(functools.partial(execute.run, self.loop, variant, *settings))
 
         def run(operands: Sequence[jax.Array]) -> Sequence[jax.Array]:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jax_cudnn import _dumps
@@ -14,12 +16,15 @@ from jax_cudnn._jax import jaxprs
 from jax_cudnn._jax.sources import source_of
 from jax_cudnn._recurrence.codegen.emit import emit_cell
 from jax_cudnn._scan.ir import axes
-from jax_cudnn._scan.ir.body import Body, NotACell, Packing, Source
+from jax_cudnn._scan.ir.body import Body, NotACell, Packing, Partition, Source
 from jax_cudnn._scan.ir.region import Flow, Region
 from jax_cudnn._scan.ir.step import Recurrence
-from jax_cudnn._scan.loop import Loop
+from jax_cudnn._scan.ir.tiled import TiledRecurrence
+from jax_cudnn._scan.loop import Loop, TiledLoop
+from jax_cudnn._scan.passes.align_axes import align_axes, too_long
 from jax_cudnn._scan.passes.batch_axes import batch_axes
 from jax_cudnn._scan.passes.build_cell import build_cell
+from jax_cudnn._scan.passes.build_step import build_step
 from jax_cudnn._scan.passes.canonicalize import canonicalize
 from jax_cudnn._scan.passes.check_operations import check_operations
 from jax_cudnn._scan.passes.custom_derivatives import custom_derivatives
@@ -32,6 +37,9 @@ from jax_cudnn._scan.passes.index_maps import index_maps
 from jax_cudnn._scan.passes.partition import partition
 from jax_cudnn._scan.passes.scalarize import scalarize
 from jax_cudnn._scan.passes.unpack_carries import unpack_carries
+from jax_cudnn._select.thresholds import Scan
+from jax_cudnn._shapes import exceeds
+from jax_cudnn._tiled.problem import Join
 
 Pass = Callable[[Any], Any]
 
@@ -49,16 +57,24 @@ CELL_PASSES: tuple[Pass, ...] = (
     build_cell,  # Recurrence
     index_maps,
 )
+# A loop with complex values, a matrix state or an associative operator takes these, as a whole.
+TILED_PASSES: tuple[Pass, ...] = (
+    align_axes,  # Aligned
+    build_step,  # TiledRecurrence
+)
 
 
-def source_of_scan(equation: JaxprEqn, copies: int = 1) -> Source:
+def source_of_scan(equation: JaxprEqn, copies: int = 1, join: Join | None = None) -> Source:
     scan = jaxprs.scan_of(equation)
-    return Source(scan.body, scan.constant_count, Packing((0,) * scan.carry_count), copies)
+    units = max((aval.size for aval in scan.body.out_avals[: scan.carry_count]), default=0)
+    is_large = exceeds(units, Scan.MANY_UNITS) and exceeds(units * scan.length, Scan.MANY_STATES)
+    packing = Packing((0,) * scan.carry_count)
+    return Source(scan.body, scan.constant_count, packing, copies, join, is_large)
 
 
-def compile_loop(equation: JaxprEqn, copies: int = 1) -> Loop | str:
+def compile_loop(equation: JaxprEqn, copies: int = 1, join: Join | None = None) -> Loop | str:
     """Compiles a scan's body, or returns why it can't be fused."""
-    source, folder = source_of_scan(equation, copies), _dumps.folder()
+    source, folder = source_of_scan(equation, copies, join), _dumps.folder()
     if folder:
         line = Path(source_of([equation], or_caller=True)).name.replace(":", "-")
         folder /= f"{line}-{_dumps.digest(f'{source} {copies}')}"
@@ -100,6 +116,28 @@ class _Driver:
 
     def loop(self, body: Body) -> Loop:
         parts = self.run([partition], body)
+        if body.source.join or any(_is_complex(value.aval) for value in body.old):
+            return self._as_loop(self._tiled(parts))
+        with contextlib.suppress(NotACell):
+            # Most loops are cells, whose dumps should show only their own passes.
+            if _is_better_tiled(_Driver(None)._tiled(parts)):
+                return self._as_loop(self._tiled(parts))
+        return self._of_cells(parts)
+
+    def _tiled(self, parts: Partition) -> TiledRecurrence:
+        found: TiledRecurrence = self.run(TILED_PASSES, parts)
+        if not any(map(found.is_state_sized, found.inputs)):
+            if found.aligned.too_long:
+                raise NotACell(f"the loop is read by {too_long(found.aligned.too_long)}")
+        elif found.aligned.row is not None:
+            # A sum then saves little, and would put many units on few threads.
+            return build_step(align_axes(parts, takes_readouts=False))
+        return found
+
+    def _as_loop(self, tiled: TiledRecurrence) -> TiledLoop:
+        return TiledLoop(tiled.aligned.partition, {}, lambda *_: NotImplemented, self.dump, tiled)
+
+    def _of_cells(self, parts: Partition) -> Loop:
         cycles = {cycle.carries: cycle for cycle in parts.cycles if cycle.needs_kernel}
 
         @functools.cache
@@ -121,3 +159,17 @@ class _Driver:
                 with contextlib.suppress(NotACell):
                     return self.run(CELL_PASSES, region._replace(joins_heads=True))
             raise
+
+
+def _is_better_tiled(recurrence: TiledRecurrence) -> bool:
+    """Whether a loop that may also be a cell gains from keeping no step's state."""
+    body = recurrence.aligned.partition.body
+    streams = (operand.value for operand in (*recurrence.inputs, *recurrence.outputs))
+    is_whole = all(value in body.inputs or value in body.outputs for value in streams)
+    is_plain = recurrence.row is None and all(map(recurrence.is_state_sized, recurrence.inputs))
+    is_streamed = bool(recurrence.inputs and recurrence.outputs) and is_whole and is_plain
+    return recurrence.has_matrix_state or (body.source.is_large and is_streamed)
+
+
+def _is_complex(aval: Any) -> bool:
+    return jax.dtypes.issubdtype(aval.dtype, np.complexfloating)

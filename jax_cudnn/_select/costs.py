@@ -20,6 +20,7 @@ from jax_cudnn._recurrence.codegen.primitives import IDENTITIES
 from jax_cudnn._select import recurrence
 from jax_cudnn._select.thresholds import Gpu
 from jax_cudnn._shapes import IN_PLACE, Size, is_symbolic
+from jax_cudnn._tiled.passes import Pass
 
 _VIEWS = IDENTITIES | {"reshape", "squeeze", "broadcast_in_dim", "stop_gradient", "slice"}
 _VIEWS |= {"convert_element_type", "concatenate", "stack", "split", "unstack", "transpose"}
@@ -29,6 +30,7 @@ _LIBRARY_CALLS = (
     *("cholesky", "lu", "qr", "geq", "svd", "eig", "householder", "triangular", "tridiagonal"),
     *("cum", "scatter", "select_and", "random_gamma"),
 )
+TREE = "jax_cudnn_tree"  # the scope of an associative scan as JAX runs it, level by level
 _MOST_STEPS = 64  # More of a loop's unrolled steps would only take longer to estimate.
 _USUAL_SIZE = 128  # This stands for a symbolic size.
 
@@ -181,6 +183,8 @@ class _Timeline:
         if name == "dynamic_update_slice" and operands[0].buffer:  # XLA updates it in place.
             self._launch([*operands[1:], _part_of(operands[0], operands[1].size)], [])
             return operands[:1]
+        if _is_between_levels(equation):
+            self.store(operands[0])
         if name == "dot_general":
             name = _what_matmul_becomes(equation)
         if name.startswith(("reduce", "argm")) and name != "reduce_precision":
@@ -239,6 +243,12 @@ def _is_view(equation: JaxprEqn) -> bool:
     return bytes_of(operands[0]) == bytes_of(results[0]) and order == sorted(order)
 
 
+def _is_between_levels(equation: JaxprEqn) -> bool:
+    """Whether it reads a level of an associative scan, which XLA writes out before the next."""
+    is_halving = equation.primitive.name == "slice" and 2 in (equation.params["strides"] or ())
+    return (is_halving or equation.primitive.name == "pad") and TREE in jaxprs.scopes_of(equation)
+
+
 def _contracted(equation: JaxprEqn) -> int:
     """How many products each result of a matmul or a convolution sums."""
     numbers, (first, second) = equation.params["dimension_numbers"], jaxprs.operand_types(equation)
@@ -259,7 +269,9 @@ def _what_matmul_becomes(equation: JaxprEqn) -> str:
 
 def _arithmetic_microseconds(equation: JaxprEqn, copies: int) -> float:
     types = jaxprs.operand_types(equation)
-    if kernel := equation.params.get("kernel"):
+    if isinstance(kernel := equation.params.get("kernel"), Pass):
+        return kernel.microseconds(types, copies)
+    if kernel:
         return recurrence.kernel_microseconds(kernel.problem, types, copies)
     if equation.primitive.name not in ("dot_general", "conv_general_dilated"):
         return 0

@@ -11,6 +11,7 @@ class Schedule(NamedTuple):
     steps: Size  # of each segment
     recomputes: bool = False  # whether the backward pass runs each segment forward again
     shares_launch: bool = False  # whether loops that are alike run as one
+    copies: int = 1  # that all `vmap`s make of a tiled scan, whose tiling depends on that
 
 
 class Decision(NamedTuple):

@@ -6,33 +6,38 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
-from jax_cudnn._dispatch import warn_of_fallback, warn_of_fault
+from jax_cudnn._dispatch import local_gpus, warn_of_fallback, warn_of_fault
 from jax_cudnn._errors import CompilationError
 from jax_cudnn._jax import jaxprs
 from jax_cudnn._recurrence import device
 from jax_cudnn._recurrence.arrays import Sizes
 from jax_cudnn._scan.call import Call
-from jax_cudnn._scan.loop import Flags, Loop
+from jax_cudnn._scan.loop import Flags, Loop, TiledLoop
 from jax_cudnn._scan.pipeline import compile_loop
 from jax_cudnn._select.costs import Cost, estimate, nominal
 from jax_cudnn._select.decision import Decision, Schedule
 from jax_cudnn._select.recurrence import reasons_xla_is_faster
 from jax_cudnn._select.thresholds import Fused, Scan
 from jax_cudnn._shapes import Size, is_symbolic
+from jax_cudnn._tiled.problem import Join
 
 EMPTY = "it is empty"
 
 
-def loop_or_reason(equation: JaxprEqn, is_named: bool, tiling: str | None = None) -> Loop | str:
+def loop_or_reason(
+    equation: JaxprEqn, is_named: bool, tiling: str | None = None, join: Join | None = None
+) -> Loop | str:
     """Compiles a scan that the kernels can run, unless it plainly can't gain and wasn't named."""
     try:
-        return _loop_or_reason(equation, is_named, tiling)
+        return _loop_or_reason(equation, is_named, tiling, join)
     except Exception as error:
         warn_of_fault(equation, error)
         return f"jax_cudnn failed to read it: {error!r}"
 
 
-def _loop_or_reason(equation: JaxprEqn, is_named: bool, tiling: str | None) -> Loop | str:
+def _loop_or_reason(
+    equation: JaxprEqn, is_named: bool, tiling: str | None, join: Join | None
+) -> Loop | str:
     if unknown := jaxprs.unknown_parameter(equation):
         return f"it has {unknown}, which is new to this version of jax_cudnn"
     scan = jaxprs.scan_of(equation)
@@ -42,8 +47,12 @@ def _loop_or_reason(equation: JaxprEqn, is_named: bool, tiling: str | None) -> L
         return EMPTY
     if not is_named and nominal(scan.length) < Fused.FEWEST_CHEAP_STEPS:
         return f"it has fewer than {Fused.FEWEST_CHEAP_STEPS} steps"
-    if isinstance(loop := compile_loop(equation), str):
+    if isinstance(loop := compile_loop(equation, join=join), str):
         return loop
+    if isinstance(loop, TiledLoop):
+        if any(float(gpu.compute_capability) < 8 for gpu in local_gpus()):
+            return "the fused kernels need compute capability 8.0 or later"
+        return f"it has no tilings to name, got {tiling!r}" if tiling else loop
     try:
         kinds = ((r.layer, r.dtype, r.precision) for r in loop.recurrences.values())
         reasons = [reason for kind in kinds for reason in device.refusals(*kind, tiling)]
@@ -70,7 +79,8 @@ def decide(call: Call, moves: Flags | None = None) -> Decision:
 
 def _decide(call: Call, moves: Flags | None, shares_launch: bool) -> Decision:
     loop, length = call.members.loop, call.members.scan.length
-    is_training, schedule = moves is not None, Schedule(length, shares_launch=shares_launch)
+    copies = call.seen_copies * call.unseen_copies if isinstance(loop, TiledLoop) else 1
+    is_training, schedule = moves is not None, Schedule(length, False, shares_launch, copies)
     program = call.forward(schedule)
     estimated = functools.partial(estimate, copies=call.unseen_copies if is_training else 1)
     whole = estimated(program)
@@ -89,12 +99,13 @@ def _decide(call: Call, moves: Flags | None, shares_launch: bool) -> Decision:
     if ours.residuals > Scan.MOST_GROWTH * xla.residuals + Scan.SPARE_RESIDUAL_BYTES:
         ours = cost(schedule := schedule._replace(recomputes=True))
     aim = most if is_training else most - Scan.SPARE_BYTES + Scan.SEGMENT_BYTES
-    for attempt in range(0 if shares_launch or is_symbolic(length) else Scan.ATTEMPTS):
+    is_whole = shares_launch or is_symbolic(length) or loop.body.source.join
+    for attempt in range(0 if is_whole else Scan.ATTEMPTS):
         if ours.scratch <= most or schedule.steps == 1:
             break
         # The first guess takes all scratch to grow with the steps.
         steps = _even_part(length, schedule.steps * aim / ours.scratch / 2**attempt)
-        ours = cost(schedule := Schedule(steps, recomputes=is_training))
+        ours = cost(schedule := Schedule(steps, recomputes=is_training, copies=copies))
 
     fits = ours.scratch <= most
     reasons = _reasons_of_cells(program, loop, schedule.steps if fits else length, is_training)

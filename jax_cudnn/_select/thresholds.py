@@ -77,6 +77,8 @@ class Scan:
     # All of a program's loops hold their residuals at once, so each has only a little to spare.
     SPARE_RESIDUAL_BYTES, MOST_SMALL_BYTES = 256 << 10, 64 << 10
     MOST_UNREAD_BYTES = 16 << 20  # of results, before a loop is decided again without them
+    # Past both, a pointwise loop fills the GPU, and its time is that of the states that it keeps.
+    MANY_UNITS, MANY_STATES = 8191, 2**25
     ATTEMPTS = 3  # to find a segment that is short enough
 
 

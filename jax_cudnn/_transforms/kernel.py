@@ -80,6 +80,10 @@ class Kernel(abc.ABC):
         """The most items that one launch can take, if there is a limit."""
         return None
 
+    def with_results(self, is_used: Sequence[bool]) -> "Kernel":
+        """The form of the call that is best if only these results are read."""
+        return self
+
     def for_vmap(self, operands: Arrays, dims: BatchAxes) -> tuple["Kernel", Arrays]:
         """The form of the call that is best mapped along `dims`, and its operands."""
         return self, operands
@@ -90,6 +94,13 @@ class Kernel(abc.ABC):
         None leaves it to a loop.
         """
         return None
+
+
+class KernelWithRule(Kernel):
+    """A kernel with a derivative rule of its own, which may keep symbolic zeros as they are."""
+
+    @abc.abstractmethod
+    def jvp(self, primals: Arrays, tangents: Sequence[Any], placeholder: Any) -> Any: ...
 
 
 class DifferentiableKernel(Kernel):

@@ -11,16 +11,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, Primitive
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
 
 from jax_cudnn import _extension
 from jax_cudnn._dispatch import warn_of_fallback
 from jax_cudnn._errors import CompilationError, UnsupportedError
+from jax_cudnn._jax import jaxprs
 from jax_cudnn._transforms.checking import check_results
 from jax_cudnn._transforms.derivatives import differentiate, transpose_kernel
-from jax_cudnn._transforms.kernel import Arrays, BatchAxes, Function, Kernel
+from jax_cudnn._transforms.kernel import Arrays, BatchAxes, Function, Kernel, KernelWithRule
 from jax_cudnn._transforms.mapping import fold, launch_in_parts, loop, size_of, unfold
 from jax_cudnn._transforms.sharding import ExplicitLayout, partitioned, vary_alike
 from jax_cudnn._transforms.x64 import keeping_float64
@@ -83,6 +84,8 @@ def _result_types(*operands: Any, kernel: Kernel, placeholder: ClosedJaxpr) -> l
 def _jvp(
     primals: Arrays, tangents: Sequence[Any], *, kernel: Kernel, placeholder: ClosedJaxpr
 ) -> tuple[Arrays, Sequence[Any]]:
+    if isinstance(kernel, KernelWithRule):
+        return kernel.jvp(primals, tangents, placeholder)
     return differentiate(kernel, placeholder, functools.partial(apply, kernel), primals, tangents)
 
 
@@ -166,6 +169,13 @@ def lower_elsewhere(
     return mlir.lower_fun(reference, multiple_results=True)(context, *operands)
 
 
+def _without_results(equation: JaxprEqn, is_used: list[bool]) -> JaxprEqn:
+    kernel = equation.params["kernel"]
+    if (smaller := kernel.with_results(is_used)) == kernel:
+        return equation
+    return equation.replace(params=equation.params | {"kernel": smaller})
+
+
 kernel_p.def_impl(_run_eagerly)
 kernel_p.def_abstract_eval(_result_types)
 ad.primitive_jvps[kernel_p] = _jvp
@@ -173,4 +183,5 @@ ad.primitive_transposes[kernel_p] = _transpose
 batching.primitive_batchers[kernel_p] = _vmap
 mlir.register_lowering(kernel_p, lower_elsewhere)
 mlir.register_lowering(kernel_p, lower_for_gpu, platform="cuda")
+jaxprs.when_pruned(kernel_p, _without_results)
 check_results(kernel_p, lambda kernel, placeholder: kernel.writes_all_results)

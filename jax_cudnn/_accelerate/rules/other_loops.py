@@ -1,20 +1,17 @@
 """Finds the loops that no kernel of ours takes, so that `explain` can say so."""
 
 import itertools
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jax.extend.core import JaxprEqn
 
 from jax_cudnn._jax import jaxprs
 from jax_cudnn._jax.sources import is_from_jax, source_of
+from jax_cudnn._scan.associative.calls import calls_in
 from jax_cudnn._select.decision import Decision
 
 WHILE = Decision(
     "xla", "its number of steps is not known; write a scan, or a fori_loop with fixed bounds"
-)
-ASSOCIATIVE = Decision(
-    "xla", "an associative scan is left to XLA; a jax.lax.scan of the same steps may be fused"
 )
 CTC = Decision("xla", "it is optax's CTC loss; call jax_cudnn.ctc_loss in its place")
 
@@ -36,7 +33,8 @@ def first_of_users(jaxpr: Any) -> str | None:
         if equation.primitive.name == "scan"
         and not is_from_jax(jaxprs.file_of(jaxprs.scan_of(equation).body))
     )
-    loops = itertools.chain(scans, filter(is_users_while, equations), associative_scans(equations))
+    trees = (call[0] for call in calls_in(equations))
+    loops = itertools.chain(scans, filter(is_users_while, equations), trees)
     return next((source_of([loop], or_caller=True) for loop in loops), None)
 
 
@@ -44,18 +42,6 @@ def is_optax_ctc(equation: JaxprEqn) -> bool:
     return equation.primitive.name == "scan" and any(
         "optax" in file and name.startswith("ctc_loss") for file, name, _ in _frames(equation)
     )
-
-
-def associative_scans(equations: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:
-    """Yields each associative scan's first slice. JAX unrolls them, so only tracebacks tell."""
-    starts: dict[Frames, Frames] = {}
-    slices = (equation for equation in equations if equation.primitive.name == "slice")
-    for frames, run in itertools.groupby(slices, _frames):
-        own = [name for _, name, _ in itertools.takewhile(lambda f: is_from_jax(f[0]), frames)]
-        if "associative_scan" in own:
-            call = frames[own.index("associative_scan") + 1 :]
-            if starts.setdefault(call, frames) == frames:
-                yield next(run)
 
 
 def _frames(equation: JaxprEqn) -> Frames:

@@ -23,6 +23,7 @@ from jax_cudnn._scan.storage import outer_shape_in
 from jax_cudnn._select.decision import Decision
 from jax_cudnn._select.scans import loop_or_reason
 from jax_cudnn._shapes import Size
+from jax_cudnn._tiled.problem import Problem as TiledProblem
 from jax_cudnn._transforms import Use
 from jax_cudnn._transforms.kernel import Function
 
@@ -92,7 +93,11 @@ def gains(equation: JaxprEqn) -> bool:
     problem = getattr(equation.params.get("kernel"), "problem", None)
     decision = recorded_decision(equation) if equation.primitive is loop_p else None
     is_layer = any(note.operation in ("lstm", "gru", "rnn") for note in notes_on(equation))
-    return is_layer or isinstance(problem, Problem) or bool(decision and decision.may_be_fused)
+    return (
+        is_layer
+        or isinstance(problem, Problem | TiledProblem)
+        or bool(decision and decision.may_be_fused)
+    )
 
 
 def take_siblings(

@@ -46,6 +46,8 @@ class Source(NamedTuple):
     constant_count: int
     packing: Packing
     copies: int = 1  # An outer `vmap` makes this many of each sequence.
+    join: Any = None  # the `Join` of an associative scan
+    is_large: bool = False  # whether all steps' states would cost more to keep than to find again
 
     @property
     def carry_count(self) -> int:

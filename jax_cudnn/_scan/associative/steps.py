@@ -1,0 +1,121 @@
+"""States a proved associative scan as steps: the operator is the cell."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn
+
+from jax_cudnn._errors import UnsupportedError
+from jax_cudnn._scan.associative.formulas import Operator
+from jax_cudnn._scan.associative.planes import MOST_VALUES, TOO_MANY
+from jax_cudnn._scan.associative.proof import Plane, Proof, prove
+from jax_cudnn._scan.ir.body import NotACell
+from jax_cudnn._scan.restating.core import Core, Timed
+from jax_cudnn._shapes import is_symbolic, typed_like
+from jax_cudnn._tiled import operations
+from jax_cudnn._tiled.problem import Join
+from jax_cudnn._transforms.kernel import Arrays
+from jax_cudnn._transforms.sharding import vary_alike
+
+
+def core_of_call(call: Sequence[JaxprEqn], is_read: set[int]) -> Core:
+    """`is_read` has the ids of the variables that anything but the call reads."""
+    results = [v for equation in call for v in equation.outvars if id(v) in is_read]
+    for aval in (v.aval for equation in call for v in equation.invars):
+        if is_symbolic(*aval.shape) or aval.sharding.mesh.explicit_axes:
+            raise NotACell("its sizes are symbolic, or it is sharded explicitly")
+    try:
+        proof = prove(call, results)
+        dtypes = [operations.working_dtype(plane.atom.aval) for plane in proof.sources]
+    except UnsupportedError as error:
+        raise error if isinstance(error, NotACell) else NotACell(f"it holds {error}") from None
+    own = dtypes[: len(proof.formulas)]
+    if sum(dtype.itemsize // 4 for dtype in own if dtype.kind in "fc") > MOST_VALUES:
+        raise NotACell(TOO_MANY)
+    operator = Operator(proof.formulas, dtypes)
+    if not operator.seems_associative():
+        raise NotACell("its operator is not associative, so its result depends on JAX's order")
+    steps = _Steps(proof, operator)
+    join = Join(operator, operator.accumulates(n for _, grid in proof.results for n in grid.flat))
+    timed = [[steps.timed(atom) for atom in atoms] for atoms in (steps.atoms, results)]
+    return Core(call, proof.steps, proof.reverse, *timed, steps, steps.carry_types, join=join)  # type: ignore[arg-type]
+
+
+class _Steps:
+    """Its carries are the totals so far, along one order of axes, and whether there are any."""
+
+    def __init__(self, proof: Proof, operator: Operator) -> None:
+        self._proof, self._operator = proof, operator
+        self.atoms = list(dict.fromkeys(plane.atom for plane in proof.sources))
+        self._sizes: dict[Hashable, int] = {}
+        widest_first = sorted(self.atoms, key=lambda atom: -atom.aval.size)
+        for atom in (*widest_first, *(atom for atom, _ in proof.results)):
+            self._sizes |= {n: size for n, size in self._plane_axes(atom) if n is not None}
+
+    def timed(self, atom: Any) -> Timed:
+        labels, time = self._proof.axes.labels(atom), self._proof.axes.time
+        return Timed(atom, labels.index(time) if time in labels else None)
+
+    @property
+    def carry_types(self) -> list[jax.ShapeDtypeStruct]:
+        pairs = zip(self._proof.sources, self._operator.dtypes, strict=True)
+        types = [jax.ShapeDtypeStruct(self._shape_of(plane.atom), dtype) for plane, dtype in pairs]
+        for _ in types:  # A total may vary along an axis of another component.
+            found = jax.eval_shape(self._operator, types, types)
+            shapes = (
+                np.broadcast_shapes(a.shape, b.shape) for a, b in zip(types, found, strict=True)
+            )
+            types = list(map(jax.ShapeDtypeStruct, shapes, self._operator.dtypes))
+        return [*types, jax.ShapeDtypeStruct((), np.bool_)]
+
+    def __call__(self, carries: Arrays, inputs: Arrays) -> tuple[Arrays, Arrays]:
+        *totals, has_started = carries
+        arrays = dict(zip(self.atoms, inputs, strict=True))
+        pairs = zip(self._proof.sources, self._operator.dtypes, strict=True)
+        elements = [self._plane(plane, arrays[plane.atom]).astype(dtype) for plane, dtype in pairs]
+        # The first step has nothing to join. This keeps the slopes of that from its gradient.
+        masked = [jnp.where(has_started, x, jnp.zeros((), x.dtype)) for x in elements]
+        rows = zip(self._operator(totals, masked), elements, totals, strict=True)
+        new = [jnp.broadcast_to(jnp.where(has_started, a, x), old.shape) for a, x, old in rows]
+        outputs = [self._array(atom, grid, new) for atom, grid in self._proof.results]
+        return vary_alike(([*new, jnp.ones((), bool)], has_started))[0], outputs
+
+    def _plane_axes(self, atom: Any) -> list[tuple[Hashable | None, int]]:
+        """The label and size of each axis of one step of an atom's planes."""
+        axes = self._proof.axes
+        rows = zip(axes.labels(atom), atom.aval.shape, axes.grid(atom), strict=True)
+        return [(None, 1) if label == axes.time else (label, size // n) for label, size, n in rows]
+
+    def _shape_of(self, atom: Any) -> tuple[int, ...]:
+        own = dict(self._plane_axes(atom))
+        return tuple(own.get(label, 1) for label in self._sizes)
+
+    def _plane(self, plane: Plane, array: jax.Array) -> jax.Array:
+        axes = self._plane_axes(plane.atom)
+        starts = [n * size for n, (_, size) in zip(plane.index, axes, strict=True)]
+        if array.shape != tuple(size for _, size in axes):
+            limits = [start + size for start, (_, size) in zip(starts, axes, strict=True)]
+            array = jax.lax.slice(array, starts, limits)
+        own = [label for label, _ in axes if label is not None]
+        array = array.reshape([self._sizes[label] for label in own])
+        array = array.transpose([own.index(label) for label in self._sizes if label in own])
+        return array.reshape(self._shape_of(plane.atom))
+
+    def _array(self, atom: Any, components: np.ndarray, totals: Arrays) -> jax.Array:
+        axes = self._plane_axes(atom)
+        order = [label for label in self._sizes if label in dict(axes)]
+
+        def block(grid: Any, axis: int) -> jax.Array:
+            if axis < len(axes):
+                parts = [block(part, axis + 1) for part in grid]
+                return jax.lax.concatenate(parts, axis) if len(parts) > 1 else parts[0]
+            array = jnp.broadcast_to(totals[grid], self._shape_of(atom))
+            array = array.reshape([self._sizes[label] for label in order])
+            array = array.transpose([order.index(label) for label, _ in axes if label is not None])
+            return array.reshape([size for _, size in axes]).astype(atom.aval.dtype)
+
+        array = block(components, 0)
+        return typed_like(atom.aval.update(shape=array.shape), array)

@@ -1,0 +1,64 @@
+"""A loop over time as the equations around it see it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, jaxpr_as_fun
+
+from jax_cudnn._jax import jaxprs
+from jax_cudnn._tiled.problem import Join
+from jax_cudnn._transforms.kernel import Arrays
+
+
+class Timed(NamedTuple):
+    """An atom of a jaxpr, and its axis of time if it has one."""
+
+    atom: Any
+    axis: int | None
+
+    @property
+    def key(self) -> tuple[int, int | None]:
+        return id(self.atom), self.axis
+
+
+class Core(NamedTuple):
+    """
+    Attributes:
+        equations: Those that it stands for.
+        step: From the carries and one step of each input, to the carries and one step of each
+            output. One step of an array has an axis of time with one element.
+        initial: The atoms that the carries start from. Without them, they start from zeros.
+    """
+
+    equations: Sequence[JaxprEqn]
+    steps: int
+    reverse: bool
+    inputs: Sequence[Timed]
+    outputs: Sequence[Timed]
+    step: Callable[[Arrays, Arrays], tuple[Arrays, Arrays]]
+    carry_types: Sequence[Any]
+    initial: Sequence[Any] = ()
+    final: Sequence[Any] = ()
+    join: Join | None = None
+
+    @property
+    def all_states(self) -> int:
+        """The number of elements in the largest state at all steps."""
+        return self.steps * max((aval.size for aval in self.carry_types), default=0)
+
+
+def core_of_scan(equation: JaxprEqn) -> Core:
+    scan = jaxprs.scan_of(equation)
+    constants, initial, inputs = scan.split_operands(equation.invars)
+    count = scan.carry_count
+
+    def step(carries: Arrays, given: Arrays) -> tuple[Arrays, Arrays]:
+        now = (jnp.squeeze(x, 0) for x in given[len(constants) :])
+        results = jaxpr_as_fun(scan.body)(*given[: len(constants)], *carries, *now)
+        return results[:count], [jnp.expand_dims(y, 0) for y in results[count:]]
+
+    timed = [*(Timed(atom, None) for atom in constants), *(Timed(atom, 0) for atom in inputs)]
+    outputs, final = [Timed(v, 0) for v in equation.outvars[count:]], equation.outvars[:count]
+    types = scan.body.out_avals[:count]
+    return Core([equation], scan.length, scan.reverse, timed, outputs, step, types, initial, final)

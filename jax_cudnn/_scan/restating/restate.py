@@ -1,0 +1,160 @@
+"""Makes one scan of a loop and its surroundings, and puts the kernels in their place."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Literal
+
+from jax_cudnn._jax import editing, jaxprs
+from jax_cudnn._notes import Note
+from jax_cudnn._scan.ir.body import NotACell
+from jax_cudnn._scan.loop import TiledLoop
+from jax_cudnn._scan.members import Members
+from jax_cudnn._scan.primitive import run_fused
+from jax_cudnn._scan.restating.core import Core, Timed
+from jax_cudnn._scan.restating.surroundings import Moved, Surroundings
+from jax_cudnn._scan.storage import OuterShape
+from jax_cudnn._select.costs import TREE, bytes_of
+from jax_cudnn._select.decision import Decision
+from jax_cudnn._select.scans import loop_or_reason
+from jax_cudnn._shapes import move_in_place, typed_like
+from jax_cudnn._transforms.kernel import Arrays
+from jax_cudnn._transforms.sharding import vary_alike
+
+_UNFIT = "it can't be restated as a scan"
+
+
+class Restated:
+    """Its operands are the externals and the initial carries; its results the finals and outputs.
+
+    Raises:
+        NotACell: When it is made or called, if the kernels can't run it or wouldn't gain.
+    """
+
+    def __init__(
+        self, core: Core, around: Surroundings, equations: Sequence[JaxprEqn], is_named: bool
+    ) -> None:
+        self._core, self._around, self._is_named = core, around, is_named
+        self.operands = [*(timed.atom for timed in around.externals), *core.initial]
+        self.results = [*core.final, *(timed.atom for timed in around.outputs)]
+        self.replaced = [*core.equations, *(moved.equation for moved in around.after)]
+        held = {*map(id, self.replaced), *(id(moved.equation) for moved in around.before)}
+        atoms = [timed.atom for timed in (*around.externals, *(m.result for m in around.before))]
+        if any(atoms.count(timed.atom) > 1 for timed in around.externals):
+            raise NotACell("it reads one array along two axes")
+        self._original = jaxprs.live_equations(
+            [e for e in equations if id(e) in held], self.results
+        )
+
+    def __call__(self, *operands: jax.Array) -> Arrays:
+        given = self._time_first(operands)
+        program = jax.make_jaxpr(self._as_scan)(*given).jaxpr
+        # JAX may put a scan's constants in another order.
+        places = [program.invars.index(v) for v in program.eqns[0].invars if v in program.invars]
+        is_plain = len(program.eqns) == 1 and program.eqns[0].outvars == program.outvars
+        if not is_plain or len(program.eqns[0].invars) != len(given) or len(places) != len(given):
+            raise NotACell(_UNFIT)
+        equation = program.eqns[0].replace(source_info=self._core.equations[0].source_info)
+        loop = loop_or_reason(equation, self._is_named, join=self._core.join)
+        if not isinstance(loop, TiledLoop):
+            raise NotACell(loop if isinstance(loop, str) else _UNFIT)
+
+        def original(*operands: jax.Array) -> Arrays:
+            return self._as_written(*(operands[places.index(n)] for n in range(len(places))))
+
+        members = Members([equation], loop, self._is_named, outer=self._outer, original=original)
+        results = run_fused(members, [given[n] for n in places])
+        count, outputs = len(self._core.carry_types), self._around.outputs
+        pairs = zip(results[count:], outputs, strict=True)
+        found = [
+            *results[: len(self._core.final)],
+            *(move_in_place(y, 0, t.axis) for y, t in pairs),
+        ]  # type: ignore[arg-type]
+        found = [typed_like(v.aval, array) for v, array in zip(self.results, found, strict=True)]
+        if [jax.typeof(array) for array in found] != [v.aval for v in self.results]:
+            raise NotACell(_UNFIT)
+        return found
+
+    def equation(self) -> JaxprEqn:
+        def fused_scan(*operands: jax.Array) -> Arrays:
+            return self(*operands)
+
+        first = self._core.equations[0]
+        (equation,) = editing.equations_like(
+            first, jax.jit(fused_scan), self.operands, self.results
+        )
+        return editing.noted(equation, self.note)
+
+    @property
+    def note(self) -> Note:
+        operation = "associative_scan" if self._core.join else "scan"
+        return Note(operation, lambda _: Decision("fused"), self._core.equations[:1])
+
+    @property
+    def _outer(self) -> OuterShape:
+        """Where time lies in the largest array."""
+        arrays = (t for t in (*self._around.externals, *self._around.outputs) if t.axis is not None)
+        atom, axis = max(arrays, key=lambda timed: bytes_of(timed.atom.aval))
+        return atom.aval.shape[:axis] or None
+
+    def _time_first(self, operands: Arrays) -> list[jax.Array]:
+        """The scan's operands: the externals, and then the carries."""
+        count, core = len(self._around.externals), self._core
+        pairs = zip(operands, self._around.externals, strict=False)
+        externals = [a if t.axis is None else move_in_place(a, t.axis, 0) for a, t in pairs]
+        if core.initial:
+            return [*externals, *operands[count:]]
+        zeros = [jnp.zeros(aval.shape, aval.dtype) for aval in core.carry_types]
+        return [*externals, *vary_alike((zeros, list(operands)))[0]]
+
+    def _as_scan(self, *operands: jax.Array) -> Arrays:
+        externals, core = self._around.externals, self._core
+        given = {timed.key: array for timed, array in zip(externals, operands, strict=False)}
+
+        def step(carries: Arrays, inputs: Arrays) -> tuple[Arrays, Arrays]:
+            keys = (timed.key for timed in externals if timed.axis is not None)
+            now = {key: jnp.expand_dims(x, key[1]) for key, x in zip(keys, inputs, strict=True)}  # type: ignore[arg-type]
+            values = given | now
+
+            def read(timed: Timed) -> Any:
+                return timed.atom.val if isinstance(timed.atom, Literal) else values[timed.key]
+
+            def run(equations: Sequence[Moved]) -> None:
+                for moved in equations:
+                    values[moved.result.key] = moved.on_one_step(*map(read, moved.operands))
+
+            run(self._around.before)
+            carries, outputs = core.step(carries, list(map(read, core.inputs)))
+            values.update(zip((timed.key for timed in core.outputs), outputs, strict=True))
+            run(self._around.after)
+            return list(carries), [jnp.squeeze(read(t), t.axis) for t in self._around.outputs]
+
+        inputs = [given[timed.key] for timed in externals if timed.axis is not None]
+        initial = list(operands[len(externals) :])
+        with jax.disable_jit(False):
+            carries, outputs = jax.lax.scan(step, initial, inputs, core.steps, core.reverse)
+        return [*carries, *outputs]
+
+    def _as_written(self, *operands: jax.Array) -> Arrays:
+        """The user's own equations, with the operands and the results of the scan."""
+        externals, core = self._around.externals, self._core
+        pairs = zip(operands, externals, strict=False)
+        arrays = [a if t.axis is None else move_in_place(a, 0, t.axis) for a, t in pairs]
+        carries = operands[len(externals) :]
+        values = {id(timed.atom): array for timed, array in zip(externals, arrays, strict=True)}
+        scope = functools.partial(jax.named_scope, TREE if core.join else "jax_cudnn_as_written")
+        for equation in self._original:
+            given = [
+                a.val if isinstance(a, Literal) else values.get(id(a)) for a in equation.invars
+            ]
+            if equation is core.equations[0] and core.initial:
+                constants, _, inputs = jaxprs.scan_of(equation).split_operands(given)
+                given = [*constants, *carries, *inputs]
+            with scope(), jaxprs.as_written([equation]):
+                results = jaxprs.evaluate(equation, *given)
+            values.update(zip(map(id, equation.outvars), results, strict=True))
+        outputs = (move_in_place(values[id(t.atom)], t.axis, 0) for t in self._around.outputs)  # type: ignore[arg-type]
+        return [*([values[id(v)] for v in core.final] or carries), *outputs]

@@ -1,0 +1,131 @@
+"""Chooses how a tiled scan is shared out, and estimates its time. The rules are for an H100."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from jax_cudnn._jax import jaxprs
+from jax_cudnn._tiled import operations
+from jax_cudnn._tiled.problem import Join, Problem, Tiling
+from jax_cudnn._tiled.step import Step
+
+MULTIPROCESSORS = 132
+SHARED_BYTES = 96 << 10  # Every GPU from compute capability 8.0 gives a block this much.
+_KEPT_REGISTERS = 80  # for the states of a run, in the backward pass
+_MOST_REGISTERS = 112  # for the operands and outputs of a step
+_BLOCKS = 256, 128, 64, 32
+_FULL_THREADS, _ENOUGH_THREADS, _CHUNKED_THREADS = 32768, 8192, 65536
+# Joining chunks takes some fifty launches, which only a long scan earns back.
+_FEWEST_STEPS_TO_CUT, _SHORTEST_CHUNK = 4096, 256
+_ACCUMULATED_STEPS = 32  # A running total loses digits with each step that it takes in turn.
+_FREE_BYTES = 32 << 20  # of kept states, however small the inputs are
+
+
+def held(step: Step, lanes: int) -> int:
+    """The elements of a row in each lane."""
+    return -(-step.row_size // lanes)
+
+
+def registers(step: Step, lanes: int, types: Iterable[Any]) -> int:
+    return sum(-(-t.dtype.itemsize // 4) * (held(step, lanes) if t.shape else 1) for t in types)
+
+
+def fits(step: Step, lanes: int = 32) -> bool:
+    """Whether a lane can hold its part of a step. The smallest tiles then fit too."""
+    return registers(step, lanes, (*step.program.in_avals, *step.output_types)) <= _MOST_REGISTERS
+
+
+def choose(
+    step: Step,
+    inputs: Sequence[Any],
+    groups: int,
+    units: int,
+    steps: int,
+    copies: int,
+    join: Join | None,
+) -> Tiling:
+    """A tiling for inputs of these types, of which `vmap` will make `copies`."""
+    groups, chunk = groups * copies, steps
+    lanes = _lanes(step, groups, units)
+    if join and join.accumulates:
+        chunk = min(_ACCUMULATED_STEPS, steps)
+    elif join and groups * units * lanes < _ENOUGH_THREADS and steps >= _FEWEST_STEPS_TO_CUT:
+        chunk = max(steps * groups * max(units * lanes, 32) // _CHUNKED_THREADS, _SHORTEST_CHUNK)
+    if join and chunk >= steps:
+        step = step.for_outputs()[0]
+
+    states = step.split(step.program.in_avals)[1]
+    most = _threads(step, lanes, groups * -(-steps // chunk), units)
+    numbers = registers(step, lanes, (t for t in states if t.dtype != bool))
+    longest = max(_KEPT_REGISTERS // max(numbers, 1) - 1, 2)
+    sizes = [(n, run) for n in _BLOCKS for run in (16, 8, 4, 2) if n <= most and run <= longest]
+    fitting = (s for s in sizes if _most_bytes(step, inputs, lanes, s[0]) * s[1] <= SHARED_BYTES)
+    threads, run = next(fitting, sizes[-1])
+
+    kept = groups * units * steps * sum(t.size * t.dtype.itemsize for t in states) / run
+    allowed = max(_FREE_BYTES, copies * sum(x.size * x.dtype.itemsize for x in inputs) / 2)
+    runs = next((n for n in (1, 2, 4, 8) if kept / n <= allowed), 16)
+    return Tiling(lanes, threads, run, runs, chunk + -chunk % (run * runs))
+
+
+def _lanes(step: Step, groups: int, units: int) -> int:
+    """A lane with more of the row repeats less of the unit's other work, but needs registers."""
+    lanes = 1
+    while held(step, lanes) > (16 if lanes >= 8 else 8) or not fits(step, lanes):
+        lanes *= 2
+    while units * lanes < 32 and held(step, lanes) > 1:  # A group takes whole warps anyway.
+        lanes *= 2
+    is_idle = groups * units * lanes < _FULL_THREADS and held(step, lanes) >= 8
+    return min(2 * lanes, 32) if is_idle else lanes
+
+
+def _threads(step: Step, lanes: int, groups: int, units: int) -> int:
+    """The largest block that leaves the multiprocessors about evenly loaded."""
+
+    def load(threads: int) -> float:
+        blocks = groups * -(-units * lanes // threads)
+        return -(-blocks // MULTIPROCESSORS) * threads
+
+    # Each block writes its own share of a shared row's gradient.
+    least = min(32 * lanes, 256, max(1 << (units * lanes - 1).bit_length(), 32))
+    sizes = [n for n in _BLOCKS if least <= n <= (256 if step.row_size > 1 else 128)]
+    return next(n for n in sizes if load(n) <= 1.2 * min(map(load, sizes)))
+
+
+def _most_bytes(step: Step, inputs: Sequence[Any], lanes: int, threads: int) -> int:
+    """A bound on the shared memory for one step, with two stages and all the gradients."""
+
+    def piece(count: int, width: int, itemsize: int) -> int:
+        return count * width * max(itemsize, 4) + 15
+
+    units = threads // lanes
+    total = sum(2 * piece(units, t.size, t.dtype.itemsize) for t in step.output_types)
+    for x in inputs:
+        one = piece(units if x.shape[-2] > 1 else 1, x.shape[-1], x.dtype.itemsize)
+        total += one * (3 if x.shape[-2] > 1 else 2 + threads // 32)
+    return total
+
+
+def microseconds(problem: Problem, groups: int, is_backward: bool) -> float:
+    """Estimates a pass's time apart from its bytes: that of all threads, or of one in turn."""
+    tiling = problem.tiling
+    instructions, swaps = _work(problem.step, tiling.lanes)
+    passes = 4 + (tiling.segment_runs > 1) if is_backward else 1
+    threads = groups * problem.unit_blocks * tiling.threads
+    together = problem.steps * threads * instructions / 1.5e7
+    in_turn = min(tiling.chunk_steps, problem.steps) * (2.5 * instructions + 15 * swaps) / 1700
+    return passes * max(together, in_turn)
+
+
+@functools.lru_cache(maxsize=256)
+def _work(step: Step, lanes: int) -> tuple[int, int]:
+    """Roughly, a lane's instructions and swaps in a forward step."""
+    instructions = registers(step, lanes, step.split(step.program.in_avals)[2]) + 4
+    swaps = 0
+    for equation in jaxprs.all_equations(step.program.jaxpr):
+        name, count = jaxprs.name_of(equation), registers(step, lanes, [equation.outvars[0].aval])
+        if name == "reduce_sum":
+            swaps += lanes.bit_length() - 1
+        elif name not in ("broadcast_in_dim", "select_n", "stop_gradient"):
+            instructions += count * (1 if name in operations.CHEAP else 6)
+    return instructions + 2 * swaps, swaps

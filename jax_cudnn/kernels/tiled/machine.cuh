@@ -1,0 +1,39 @@
+// All that a tiled scan needs of the GPU. The tests put a CPU in its place.
+#pragma once
+
+using Element = float;
+
+#include "recurrence/cell_math.cuh"
+
+extern __shared__ __align__(16) char shared_memory[];
+
+inline float Widen(BFloat16 stored) { return __uint_as_float(uint32_t{stored.bits} << 16); }
+inline float Widen(Half stored) { return Pack<Half, 1>{stored.bits}[0]; }
+
+template <typename Stored>
+Stored RoundTo(float value) {
+  return {uint16_t(Pack<Stored, 1>::Of([&](int) { return value; }).words[0])};
+}
+
+inline float Swap(float value, int lane_bit) { return __shfl_xor_sync(~0u, value, lane_bit); }
+
+template <int kBytes>
+void StartCopy(char* to, const char* from) {
+  const uint32_t address = __cvta_generic_to_shared(to);
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(address), "l"(from), "n"(kBytes)
+                 : "memory");
+  }
+}
+
+inline void EndGroupOfCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kGroupsLeft>
+void AwaitCopies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kGroupsLeft) : "memory");
+}
+
+// Makes the compiler read shared memory again, where it would spill registers to avoid that.
+inline void ForgetReads() { asm volatile("" ::: "memory"); }

@@ -1,0 +1,80 @@
+// Takes the place of the kernels' header. Each thread is a fiber, and they take turns at barriers.
+#pragma once
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <ucontext.h>
+
+#include "on_host.h"
+
+// The kernels declare these for themselves.
+#define int64_t kernel_int64_t
+#define uint64_t kernel_uint64_t
+#include "common/types.cuh"
+
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(...)
+
+struct {
+  unsigned x;
+} threadIdx, blockIdx;
+char* shared_memory;
+ucontext_t scheduler, fibers[kForm.threads];
+
+inline void __syncthreads() { swapcontext(fibers + threadIdx.x, &scheduler); }
+
+inline float Widen(BFloat16 stored) { return FromBits(uint32_t{stored.bits} << 16); }
+inline float Widen(Half stored) { return __builtin_bit_cast(_Float16, stored); }
+
+template <typename Stored>
+Stored RoundTo(float value) {
+  if constexpr (kIsSame<Stored, Half>) return __builtin_bit_cast(Half, _Float16(value));
+  const uint32_t bits = value == value ? __builtin_bit_cast(uint32_t, value) : 0x7fff0000;
+  return {uint16_t((bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+}
+
+inline float Swap(float value, int lane_bit) {
+  static float posted[2][kForm.threads];
+  static bool phases[kForm.threads];
+  const bool phase = phases[threadIdx.x] ^= true;
+  posted[phase][threadIdx.x] = value;
+  __syncthreads();
+  return posted[phase][threadIdx.x ^ lane_bit];
+}
+
+// A copy spoils its target when it starts, and arrives only when it is waited for.
+struct Pending {
+  char* to;
+  const char* from;
+  int bytes, group;
+};
+Pending pending[kForm.threads][4096];
+int pending_count[kForm.threads], group_count[kForm.threads];
+
+template <int kBytes>
+void StartCopy(char* to, const char* from) {
+  int& count = pending_count[threadIdx.x];
+  if ((size_t(to) | size_t(from)) % kBytes != 0 || count == 4096) abort();
+  memset(to, 0xff, kBytes);
+  pending[threadIdx.x][count++] = {to, from, kBytes, group_count[threadIdx.x]};
+}
+
+inline void EndGroupOfCopies() { ++group_count[threadIdx.x]; }
+
+template <int kGroupsLeft>
+void AwaitCopies() {
+  int left = 0;
+  for (int n = 0; n < pending_count[threadIdx.x]; ++n) {
+    const Pending copy = pending[threadIdx.x][n];
+    if (copy.group < group_count[threadIdx.x] - kGroupsLeft) {
+      memcpy(copy.to, copy.from, copy.bytes);
+    } else {
+      pending[threadIdx.x][left++] = copy;
+    }
+  }
+  pending_count[threadIdx.x] = left;
+}
+
+inline void ForgetReads() {}
