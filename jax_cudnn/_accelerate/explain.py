@@ -121,7 +121,7 @@ def _entries(
 
 
 def _restated_loops(jaxpr: Any, results: Any, calls: Calls) -> dict[int, tuple[str, Decision]]:
-    """The loops that are read with the work around them, by their first equations' `source_info`."""
+    """The loops that are read with their surroundings, by their first equations' `source_info`."""
     trees = {id(call[0].source_info): (*calls, call[0]) for call in calls_in(jaxpr.eqns)}
     found = {key: _out_of_reach(path, is_loop=True) for key, path in trees.items()}
     if not trees and not any(map(stacks_matrices, jaxpr.eqns)):

@@ -117,6 +117,10 @@ def result_types(equation: JaxprEqn) -> list[Any]:
     return [v.aval for v in equation.outvars]
 
 
+def all_types(equation: JaxprEqn) -> list[Any]:
+    return [*operand_types(equation), *result_types(equation)]
+
+
 def has_own_rule(equation: JaxprEqn) -> bool:
     return name_of(equation) in _WITH_RULES
 

@@ -76,8 +76,10 @@ class Call:
             members = dataclasses.replace(members, outer=())
         copies = max(self.unseen_copies // nominal(size), 1)
         maps = *self.maps, vmap
-        counts = {"unseen_copies": copies, "seen_copies": self.seen_copies * nominal(size)}
-        return dataclasses.replace(self, members=members, types=types, maps=maps, **counts)
+        seen = self.seen_copies * nominal(size)
+        return dataclasses.replace(
+            self, members=members, types=types, unseen_copies=copies, seen_copies=seen, maps=maps
+        )
 
     def forward(self, schedule: Schedule | None) -> ClosedJaxpr:
         """Traces the forward pass. With no schedule, the loops run as written."""

@@ -123,7 +123,7 @@ class _Layout:
         return array.reshape([self._size(axis, steps) for axis in axes])
 
     def restored(self, array: jax.Array, operand: Operand) -> jax.Array:
-        """The inverse of `arranged`. Along an axis that the value lacks, all units have the same."""
+        """The inverse of `arranged`. Along an axis that the value lacks, all units agree."""
         (value, labels), steps = operand, array.shape[self.time_axis]
         axes = self._axes if array.shape[-1] > 1 else self._axes[:-1]
         order = [n for axis in axes for n in axis]

@@ -37,7 +37,7 @@ CHEAP |= {"conj", "real", "imag", "complex", "stop_gradient", "not", "and", "or"
 CHEAP |= {"eq", "ne", "lt", "le", "gt", "ge", "add_any"}
 
 
-def function_of(equation: JaxprEqn, rounds: bool = True) -> Callable[..., Any]:
+def function_of(equation: JaxprEqn, rounds: bool = True) -> Any:
     """A pointwise equation at any shape, on the working dtypes. Equal ones give equal functions.
 
     Raises:
@@ -76,7 +76,7 @@ def operation_of(equation: JaxprEqn, rounds: bool = True) -> Operation:
 
 
 def _has_complex(equation: JaxprEqn) -> bool:
-    return any(v.aval.dtype.kind == "c" for v in (*equation.invars, *equation.outvars))
+    return any(aval.dtype.kind == "c" for aval in jaxprs.all_types(equation))
 
 
 def working_dtype(aval: Any) -> np.dtype:

@@ -94,7 +94,7 @@ class Pass(Kernel):
     def _call(self, results: Sequence[Any], operands: Arrays, steps: Sequence[int]) -> Arrays:
         problem, (code, shared_bytes) = self.problem, self.source(operands)
         sizes = (math.prod(a.shape[-2:]) * a.dtype.itemsize for a in (*operands, *results))
-        numbers = {
+        numbers: dict[str, Any] = {
             "steps": problem.steps,
             "chunk_steps": problem.tiling.chunk_steps,
             "time_axis": problem.time_axis,
@@ -111,7 +111,7 @@ class Pass(Kernel):
             tiling=str(problem.tiling),
             entry_bytes=np.array(list(sizes), np.int64),
             entry_steps=np.array(steps, np.int64),
-            **{name: np.int64(number) for name, number in numbers.items()},  # type: ignore[arg-type]
+            **jax.tree.map(np.int64, numbers),
         )
 
 

@@ -56,7 +56,7 @@ def choose(
 
     states = step.split(step.program.in_avals)[1]
     most = _threads(step, lanes, groups * -(-steps // chunk), units)
-    numbers = registers(step, lanes, (t for t in states if t.dtype != bool))
+    numbers = registers(step, lanes, (t for t in states if t.dtype.kind != "b"))
     longest = max(_KEPT_REGISTERS // max(numbers, 1) - 1, 2)
     sizes = [(n, run) for n in _BLOCKS for run in (16, 8, 4, 2) if n <= most and run <= longest]
     fitting = (s for s in sizes if _most_bytes(step, inputs, lanes, s[0]) * s[1] <= SHARED_BYTES)

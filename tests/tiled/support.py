@@ -61,7 +61,8 @@ def check(f, *args, ours=None, tolerance=2e-5):
     """Checks that `f` takes the tiled kernels, and keeps its values and gradients."""
     ours = ours or jc.accelerate(f)
     with jax.default_matmul_precision("highest"):
-        assert (found := launches(ours, *args)), jc.explain(f, *args)
+        found = launches(ours, *args)
+        assert found, jc.explain(f, *args)
         actual = with_gradients(ours)(*args)
         assert_same(actual, on_cpu(with_gradients(lambda *args: f(*args)), *args), tolerance)
     return found

@@ -1,1 +1,1 @@
-"""Reads `jax.lax.associative_scan` from the slices, operators and pads that it leaves in a jaxpr."""
+"""Reads `jax.lax.associative_scan` from the slices, operators and pads that it leaves behind."""

@@ -44,7 +44,7 @@ def _interleaves(equation: JaxprEqn) -> bool:
 
 def _origin(equation: JaxprEqn) -> _Origin | None:
     traceback = equation.source_info.traceback
-    frames = list(zip(*traceback.raw_frames(), strict=True)) if traceback else []
+    frames: list[Any] = list(zip(*traceback.raw_frames(), strict=True)) if traceback else []
     names = [code.co_name if is_from_jax(code.co_filename) else "" for code, _ in frames]
     if "associative_scan" not in names:
         return None

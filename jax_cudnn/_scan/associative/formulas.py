@@ -124,8 +124,8 @@ def _reads(formula: Formula, of_operand: Callable[[Formula], set[Read]]) -> set[
 
 
 def _agree(*results: jax.Array) -> bool:
-    """Cancellation may spoil a few of the values, and one outside a function's domain is ignored."""
+    """Cancellation may spoil a few values, and those outside a function's domain are ignored."""
     first, second = (np.asarray(result, np.complex128) for result in results)
     is_finite = np.isfinite(first) & np.isfinite(second)
     is_off = ~np.isclose(first[is_finite], second[is_finite], rtol=1e-3, atol=1e-30)
-    return is_finite.sum() >= _TRIES / 4 and is_off.mean() <= 0.02
+    return bool(is_finite.sum() >= _TRIES / 4 and is_off.mean() <= 0.02)

@@ -34,7 +34,7 @@ def changed_axes(equation: JaxprEqn) -> list[int]:
     """The axes along which a slice, a concatenation, a pad or a reversal works."""
     parameters, (first, *_) = equation.params, jaxprs.operand_types(equation)
     if equation.primitive.name == "slice":
-        sizes = zip(first.shape, equation.outvars[0].aval.shape, strict=True)
+        sizes = zip(first.shape, jaxprs.result_types(equation)[0].shape, strict=True)
         return [axis for axis, (old, new) in enumerate(sizes) if old != new]
     if equation.primitive.name == "pad":
         return [axis for axis, widths in enumerate(parameters["padding_config"]) if any(widths)]
@@ -63,8 +63,8 @@ class Axes:
                 cuts += (((key, index), 1) for index in self._tie_by_signature(equation))
         self.time = self._ties.find(_TIME)
         self._blocks = collections.defaultdict[Hashable, int](int)
-        for key, size in cuts:
-            label = self._ties.find(key)
+        for place, size in cuts:
+            label = self._ties.find(place)
             self._blocks[label] = math.gcd(self._blocks[label], size)
         if self.time in self._blocks:
             raise NotACell("its operator doesn't treat each step apart")
@@ -97,7 +97,7 @@ class Axes:
         return signature.summed
 
     def _tie_in_place(self, equation: JaxprEqn) -> None:
-        atoms = *equation.invars, *equation.outvars
+        atoms: list[Any] = [*equation.invars, *equation.outvars]
         rank, new = max(atom.aval.ndim for atom in atoms), equation.params.get("axis")
         for atom in atoms:
             places = [n for n in range(rank) if atom.aval.ndim == rank or n != new]
@@ -110,7 +110,7 @@ def _piece_size(equation: JaxprEqn, axis: int) -> int:
     if equation.primitive.name in ("stack", "unstack") or _stride(equation, axis) > 1:
         return 1
     start = equation.params["start_indices"][axis] if equation.primitive.name == "slice" else 0
-    return math.gcd(start, *(v.aval.shape[axis] for v in (*equation.invars, *equation.outvars)))
+    return math.gcd(start, *(aval.shape[axis] for aval in jaxprs.all_types(equation)))
 
 
 def _stride(equation: JaxprEqn, axis: int) -> int:
@@ -128,10 +128,11 @@ def cut(equation: JaxprEqn, grids: Sequence[np.ndarray]) -> Sequence[np.ndarray]
     name, parameters, (grid, *_) = equation.primitive.name, equation.params, grids
     if name in ("concatenate", "stack"):
         return [getattr(np, name)(grids, *changed_axes(equation))]
-    blocks = [size // n for size, n in zip(equation.invars[0].aval.shape, grid.shape, strict=True)]
+    shape = jaxprs.operand_types(equation)[0].shape
+    blocks = [size // n for size, n in zip(shape, grid.shape, strict=True)]
     if name == "slice":
         parts = {axis: slice_along(equation, axis, blocks[axis]) for axis in changed_axes(equation)}
-        return [grid[(*(parts.get(axis, slice(None)) for axis in range(grid.ndim)), ...)]]
+        return [grid[tuple(parts.get(axis, slice(None)) for axis in range(grid.ndim))]]
     axis = parameters["axis"]
     if name == "unstack":
         return [part.squeeze(axis) for part in np.split(grid, grid.shape[axis], axis)]

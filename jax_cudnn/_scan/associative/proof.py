@@ -10,10 +10,10 @@ import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
+from jax_cudnn._jax import jaxprs
 from jax_cudnn._recurrence.codegen import primitives
 from jax_cudnn._scan.associative import planes
 from jax_cudnn._scan.associative.calls import is_operator
@@ -28,11 +28,12 @@ class Plane(NamedTuple):
     """A plane of an array from outside."""
 
     atom: Any
-    index: tuple[int, ...]
+    place: tuple[int, ...]
 
 
 class Proof(NamedTuple):
-    """
+    """What an associative scan computes.
+
     Attributes:
         sources: For each component, its steps. The last few are constants that the operator reads.
         formulas: For each component but those, its total from the earlier and later totals.
@@ -48,9 +49,9 @@ class Proof(NamedTuple):
 
 
 def prove(equations: Sequence[JaxprEqn], results: Sequence[Any]) -> Proof:
-    """Raises `NotACell` unless each of the results is the scan of one associative scan's operator."""
+    """Raises `NotACell` unless the results hold all the running totals of one operator."""
     # At the last level, JAX applies the operator to empty arrays.
-    equations = [e for e in equations if any(v.aval.size for v in e.outvars)]
+    equations = [e for e in equations if any(t.size for t in jaxprs.result_types(e))]
     sides = {id(equation): is_operator(equation) for equation in equations}
     reader = _Reader(planes.Axes(equations, lambda equation: sides[id(equation)]))
     for of_operator, run in itertools.groupby(equations, lambda equation: sides[id(equation)]):
@@ -97,7 +98,8 @@ class _Reader:
 
     def apply(self, equation: JaxprEqn, of_operator: bool) -> None:
         name = equation.primitive.name
-        grids = [self._read(atom) for atom in equation.invars if atom.aval.size]
+        atoms = zip(equation.invars, jaxprs.operand_types(equation), strict=True)
+        grids = [self._read(atom) for atom, aval in atoms if aval.size]
         if of_operator:
             self._fresh += map(id, equation.outvars)
         if name in planes.CUTS and of_operator:
@@ -113,7 +115,7 @@ class _Reader:
 
     def _read(self, atom: Any) -> np.ndarray:
         if isinstance(atom, Literal):
-            require(atom.aval.shape == ())
+            require(np.shape(atom.val) == ())
             dtype = operations.working_dtype(atom.aval)
             return np.array(Number(np.asarray(atom.val).astype(dtype).tobytes(), dtype))
         if id(atom) not in self._grids:
@@ -162,7 +164,7 @@ class _Reader:
         if not axes:
             return term
         require(len(axes) == 1)
-        axis, sizes = axes[0], [v.aval.shape[axes[0]] for v in equation.invars if v.aval.shape]
+        axis, sizes = axes[0], [t.shape[axes[0]] for t in jaxprs.operand_types(equation) if t.ndim]
         if name == "rev":
             require(isinstance(term, _Outside | _Total) and not term.is_flipped)
             self._ties.join(term, flipped := dataclasses.replace(term, is_flipped=True))
@@ -250,7 +252,7 @@ class _Reader:
         firsts: dict[Hashable, tuple[Apply, Span]] = {}
         for total, term, earlier in self._definitions:
             first, first_earlier = firsts.setdefault(self._ties.find(total), (term, earlier))
-            waiting, seen = [(first, term)], set()
+            waiting, seen = list[tuple[Any, Any]]([(first, term)]), set()
             while waiting:
                 a, b = pair = waiting.pop()
                 require(type(a) is type(b))
@@ -267,7 +269,7 @@ class _Reader:
 
 def _keeps_values(equation: JaxprEqn) -> bool:
     """Whether it is a cast that a kernel needn't make. Weak types give only some levels those."""
-    dtypes = {operations.working_dtype(v.aval) for v in (*equation.invars, *equation.outvars)}
+    dtypes = set(map(operations.working_dtype, jaxprs.all_types(equation)))
     return equation.primitive.name == "convert_element_type" and len(dtypes) == 1
 
 
@@ -279,7 +281,7 @@ def _each(function: Callable[..., Any], grids: Sequence[np.ndarray]) -> np.ndarr
     return found
 
 
-def _applying(function: Callable[..., jax.Array]) -> Callable[..., Apply]:
+def _applying(function: Any) -> Callable[..., Apply]:
     return lambda *operands: Apply(function, operands)
 
 

@@ -14,7 +14,7 @@ def require(condition: object) -> None:
 
 
 class Span(NamedTuple):
-    """Position `n` holds the total of the `width` steps before `ends[n]`, or of all if that is 0."""
+    """Position `n` totals the `width` steps before `ends[n]`, or all of them if that is 0."""
 
     ends: range
     width: int

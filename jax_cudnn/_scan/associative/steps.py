@@ -1,5 +1,6 @@
 """States a proved associative scan as steps: the operator is the cell."""
 
+import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jax_cudnn._errors import UnsupportedError
+from jax_cudnn._jax import jaxprs
 from jax_cudnn._scan.associative.formulas import Operator
 from jax_cudnn._scan.associative.planes import MOST_VALUES, TOO_MANY
 from jax_cudnn._scan.associative.proof import Plane, Proof, prove
@@ -24,7 +26,7 @@ from jax_cudnn._transforms.sharding import vary_alike
 def core_of_call(call: Sequence[JaxprEqn], is_read: set[int]) -> Core:
     """`is_read` has the ids of the variables that anything but the call reads."""
     results = [v for equation in call for v in equation.outvars if id(v) in is_read]
-    for aval in (v.aval for equation in call for v in equation.invars):
+    for aval in itertools.chain.from_iterable(map(jaxprs.operand_types, call)):
         if is_symbolic(*aval.shape) or aval.sharding.mesh.explicit_axes:
             raise NotACell("its sizes are symbolic, or it is sharded explicitly")
     try:
@@ -40,8 +42,10 @@ def core_of_call(call: Sequence[JaxprEqn], is_read: set[int]) -> Core:
         raise NotACell("its operator is not associative, so its result depends on JAX's order")
     steps = _Steps(proof, operator)
     join = Join(operator, operator.accumulates(n for _, grid in proof.results for n in grid.flat))
-    timed = [[steps.timed(atom) for atom in atoms] for atoms in (steps.atoms, results)]
-    return Core(call, proof.steps, proof.reverse, *timed, steps, steps.carry_types, join=join)  # type: ignore[arg-type]
+    inputs, outputs = (list(map(steps.timed, atoms)) for atoms in (steps.atoms, results))
+    return Core(
+        call, proof.steps, proof.reverse, inputs, outputs, steps, steps.carry_types, join=join
+    )
 
 
 class _Steps:
@@ -95,7 +99,7 @@ class _Steps:
 
     def _plane(self, plane: Plane, array: jax.Array) -> jax.Array:
         axes = self._plane_axes(plane.atom)
-        starts = [n * size for n, (_, size) in zip(plane.index, axes, strict=True)]
+        starts = [n * size for n, (_, size) in zip(plane.place, axes, strict=True)]
         if array.shape != tuple(size for _, size in axes):
             limits = [start + size for start, (_, size) in zip(starts, axes, strict=True)]
             array = jax.lax.slice(array, starts, limits)

@@ -60,8 +60,11 @@ def signature_of(equation: JaxprEqn) -> Signature:
     elif name == "dot_general":
         summed, shared = parameters["dimension_numbers"]
         starts = len(shared[0]), types[0].ndim - len(summed[0])
-        sides = zip(types, shared, summed, starts, strict=True)
-        kind, places = Kind.SUM, [_numbered(t.ndim, *rest, rank) for t, *rest in sides]
+        sides = zip(types, zip(shared, summed, strict=True), starts, strict=True)
+        kind, places = (
+            Kind.SUM,
+            [_numbered(t.ndim, own, gone, n, rank) for t, (own, gone), n in sides],
+        )
     else:
         operations.function_of(equation)
         kind, places = Kind.POINTWISE, [range(rank - t.ndim, rank) for t in types]

@@ -60,7 +60,7 @@ class TiledRecurrence(NamedTuple):
 
     @property
     def has_matrix_state(self) -> bool:
-        """Whether the state is built by broadcasts and read by a sum, so no step's need be stored."""
+        """Whether broadcasts build the state and a sum reads it, so that it needn't be stored."""
         shares_row = self.aligned.row is not None or any(self.row in x.labels for x in self.inputs)
         is_larger = not any(map(self.is_state_sized, (*self.inputs, *self.outputs)))
         return self.row is not None and bool(self.inputs) and shares_row and is_larger

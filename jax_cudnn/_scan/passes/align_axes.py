@@ -123,7 +123,7 @@ class _Axes:
         return wider if takes_sums or wider.row_size == self.row_size else self
 
     def share_the_rest(self) -> None:
-        """Gives each smaller state's untied axes the largest one's. Any of the same size will do."""
+        """Ties each state's loose axes to the largest state's. Any of the same size will do."""
         largest = self._largest
         for state in self.states:
             for axis, size in enumerate(state.aval.shape):
@@ -196,7 +196,7 @@ def _without_idle_readers(
     for node in nodes[::-1]:
         own = {*old, *(other.outvars[0] for other in nodes)}
         readers = collections.Counter(value for other in nodes for value in other.invars)
-        if node not in needed and not readers[node.outvars[0]]:
-            if own.intersection(node.invars) <= set(_read_outside(partition, nodes, old)):
-                nodes = [other for other in nodes if other is not node]
+        is_last = node not in needed and not readers[node.outvars[0]]
+        if is_last and own.intersection(node.invars) <= set(_read_outside(partition, nodes, old)):
+            nodes = [other for other in nodes if other is not node]
     return nodes

@@ -37,7 +37,7 @@ def build_step(aligned: Aligned) -> TiledRecurrence:
         dtype = operations.working_dtype(operand.value.aval)
         shape = (aligned.sizes[row],) if row is not None and row in operand.labels else ()
         # A tile can't be copied in single bytes.
-        return jax.ShapeDtypeStruct(shape, np.float32 if is_stream and dtype == bool else dtype)
+        return jax.ShapeDtypeStruct(shape, np.float32 if is_stream and dtype == np.bool_ else dtype)
 
     def step(*given: jax.Array) -> list[jax.Array]:
         values = {x: a.astype(type_of(x).dtype) for x, a in zip(operands, given, strict=True)}
@@ -92,8 +92,8 @@ class _Graph:
             is_large = result.value.aval.size == math.prod(self._aligned.sizes)
             gains = result.value.per_step and (is_cheap or is_large) and not signature.summed
             if gains or signature.kind == Kind.MOVE:
-                labels = dict(enumerate(result.labels))
-                return [tuple(map(labels.get, indices)) for indices in signature.operands]  # type: ignore[arg-type]
+                labels: dict[Any, int | None] = dict(enumerate(result.labels))
+                return [tuple(map(labels.get, indices)) for indices in signature.operands]
         return None
 
 

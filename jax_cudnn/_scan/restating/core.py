@@ -15,7 +15,7 @@ class Timed(NamedTuple):
     """An atom of a jaxpr, and its axis of time if it has one."""
 
     atom: Any
-    axis: int | None
+    axis: Any  # or None
 
     @property
     def key(self) -> tuple[int, int | None]:
@@ -23,7 +23,8 @@ class Timed(NamedTuple):
 
 
 class Core(NamedTuple):
-    """
+    """A scan or an associative scan.
+
     Attributes:
         equations: Those that it stands for.
         step: From the carries and one step of each input, to the carries and one step of each

@@ -72,7 +72,7 @@ class Restated:
         found = [
             *results[: len(self._core.final)],
             *(move_in_place(y, 0, t.axis) for y, t in pairs),
-        ]  # type: ignore[arg-type]
+        ]
         found = [typed_like(v.aval, array) for v, array in zip(self.results, found, strict=True)]
         if [jax.typeof(array) for array in found] != [v.aval for v in self.results]:
             raise NotACell(_UNFIT)
@@ -114,9 +114,10 @@ class Restated:
         externals, core = self._around.externals, self._core
         given = {timed.key: array for timed, array in zip(externals, operands, strict=False)}
 
-        def step(carries: Arrays, inputs: Arrays) -> tuple[Arrays, Arrays]:
-            keys = (timed.key for timed in externals if timed.axis is not None)
-            now = {key: jnp.expand_dims(x, key[1]) for key, x in zip(keys, inputs, strict=True)}  # type: ignore[arg-type]
+        streams = [timed for timed in externals if timed.axis is not None]
+
+        def step(carries: Arrays, inputs: Arrays) -> Any:
+            now = {t.key: jnp.expand_dims(x, t.axis) for t, x in zip(streams, inputs, strict=True)}
             values = given | now
 
             def read(timed: Timed) -> Any:
@@ -132,7 +133,7 @@ class Restated:
             run(self._around.after)
             return list(carries), [jnp.squeeze(read(t), t.axis) for t in self._around.outputs]
 
-        inputs = [given[timed.key] for timed in externals if timed.axis is not None]
+        inputs = [given[timed.key] for timed in streams]
         initial = list(operands[len(externals) :])
         with jax.disable_jit(False):
             carries, outputs = jax.lax.scan(step, initial, inputs, core.steps, core.reverse)
@@ -156,5 +157,5 @@ class Restated:
             with scope(), jaxprs.as_written([equation]):
                 results = jaxprs.evaluate(equation, *given)
             values.update(zip(map(id, equation.outvars), results, strict=True))
-        outputs = (move_in_place(values[id(t.atom)], t.axis, 0) for t in self._around.outputs)  # type: ignore[arg-type]
+        outputs = (move_in_place(values[id(t.atom)], t.axis, 0) for t in self._around.outputs)
         return [*([values[id(v)] for v in core.final] or carries), *outputs]

@@ -26,17 +26,17 @@ def stacks_matrices(equation: JaxprEqn) -> bool:
     streams = *scan.split_operands(jaxprs.operand_types(equation))[2], *types[scan.carry_count :]
     if is_symbolic(*(size for aval in (*streams, *types) for size in aval.shape)):
         return False
-    largest = max(types[: scan.carry_count], key=lambda aval: aval.size, default=None)
-    is_matrix = largest is not None and largest.ndim > 1 and scan.length > 1
-    return is_matrix and any(aval.size == scan.length * largest.size for aval in streams)  # type: ignore[union-attr]
+    size = max((aval.size for aval in types[: scan.carry_count] if aval.ndim > 1), default=0)
+    return scan.length > 1 and any(aval.size == scan.length * size > 0 for aval in streams)
 
 
 def prepared(equations: Sequence[JaxprEqn], results: Sequence[Any]) -> list[JaxprEqn]:
-    """The live equations, with JAX's own functions inlined where they may work on a loop's steps."""
+    """The live equations, with JAX's own functions inlined where they may be on a loop's steps."""
     live = jaxprs.live_equations(equations, results)
     lengths = {equation.params["length"] for equation in live if stacks_matrices(equation)}
     for call in calls_in(live):
-        lengths.update(size for e in call for v in e.invars for size in v.aval.shape)
+        types = (aval for equation in call for aval in jaxprs.operand_types(equation))
+        lengths.update(size for aval in types for size in aval.shape)
     return inlined(live, lengths)
 
 

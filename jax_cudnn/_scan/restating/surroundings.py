@@ -50,7 +50,7 @@ def inlined(equations: Sequence[JaxprEqn], steps: set[Any]) -> list[JaxprEqn]:
     found = []
     for equation in equations:
         called = equation.primitive.name == "jit" and jaxprs.called_program(equation)
-        sizes = {n for v in (*equation.invars, *equation.outvars) for n in _shape_of(v)}
+        sizes = {n for aval in jaxprs.all_types(equation) for n in getattr(aval, "shape", ())}
         if called and is_from_jax(jaxprs.file_of(called)) and not steps.isdisjoint(sizes):
             with contextlib.suppress(UnsupportedError):
                 if not jaxprs.must_keep_its_place(equation) and not _has_loop(equation):
@@ -60,10 +60,6 @@ def inlined(equations: Sequence[JaxprEqn], steps: set[Any]) -> list[JaxprEqn]:
                     continue
         found.append(equation)
     return found
-
-
-def _shape_of(atom: Any) -> Sequence[Any]:
-    return getattr(atom.aval, "shape", ())
 
 
 def _has_loop(equation: JaxprEqn) -> bool:
@@ -138,7 +134,7 @@ class _Search:
         own = [(atom, indices) for atom, indices in pairs if id(atom) in axes]
         times = {indices[axes[id(atom)]] for atom, indices in own}
         has_new_axis = set(signature.indices).difference(*(indices for _, indices in own))
-        is_large = any(atom.aval.size >= self._core.all_states for atom, _ in own)
+        is_large = any(self._is_large(atom) for atom, _ in own)
         if has_new_axis or len(times) > 1 or not times <= set(signature.result):
             return None
         if not is_large and (signature.summed or not self._is_cheap(equation, signature)):
@@ -149,7 +145,7 @@ class _Search:
     def _is_worth_making(self, equation: JaxprEqn) -> bool:
         """Whether it saves bytes. What others read too is made twice, unless that costs nothing."""
         result, signature = equation.outvars[0], signature_of(equation)
-        is_large = result.aval.size >= self._core.all_states
+        is_large = self._is_large(result)
         if _only_moves(equation, signature) or (is_large and self._is_built(id(result))):
             return True
         return self._readers[id(result)] == 1 and (is_large or self._is_cheap(equation, signature))
@@ -162,8 +158,10 @@ class _Search:
         equation = self._makers.get(variable)
         if not equation or not (signature := _movable(equation)) or signature.summed:
             return False
-        large = (v for v in equation.invars if v.aval.size >= self._core.all_states)
-        return all(self._is_built(id(v)) for v in large)
+        return all(self._is_built(id(v)) for v in equation.invars if self._is_large(v))
+
+    def _is_large(self, atom: Any) -> bool:
+        return atom.aval.size >= self._core.all_states
 
 
 def _movable(equation: JaxprEqn) -> Signature | None:
@@ -176,7 +174,7 @@ def _movable(equation: JaxprEqn) -> Signature | None:
 
 def _only_moves(equation: JaxprEqn, signature: Signature) -> bool:
     if equation.primitive.name == "convert_element_type":
-        return equation.invars[0].aval.dtype.kind not in "iub"
+        return jaxprs.operand_types(equation)[0].dtype.kind not in "iub"
     return signature.kind == Kind.MOVE
 
 
