@@ -3,7 +3,7 @@ VENV ?= .venv
 EXTRAS ?= cuda,test
 JAX ?= jax
 PYTEST_ARGS ?= -n auto --maxprocesses 8 --dist worksteal
-LOOP_TESTS ?= tests/scan tests/rnn/test_default.py $(patsubst %,tests/accelerate/test_%.py,decision explain meaning members segments walking)
+LOOP_TESTS ?= tests/scan tests/tiled/test_transformations.py tests/rnn/test_default.py $(patsubst %,tests/accelerate/test_%.py,decision explain meaning members segments walking)
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install

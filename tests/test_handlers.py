@@ -8,6 +8,7 @@ import pytest
 from jax_cudnn import _extension
 from tests.checks import assert_close, run_python
 from tests.raw_calls import raw_calls, run_raw
+from tests.tiled.support import running_total
 from tests.transforms.operations import OPERATIONS
 
 pytestmark = pytest.mark.gpu
@@ -22,10 +23,12 @@ def spoiled(types):
         yield types[:-1]
 
 
-@pytest.mark.parametrize("name", ["lstm", "fused", "conv", "depthwise", "lrn-ctc"])
+@pytest.mark.parametrize("name", ["lstm", "fused", "conv", "depthwise", "lrn-ctc", "tiled"])
 def test_every_buffer_is_checked(name):
-    operation = OPERATIONS[name]
-    calls = raw_calls(operation.loss("cudnn"), operation.weights, operation.x)
+    if operation := OPERATIONS.get(name):
+        calls = raw_calls(operation.loss("cudnn"), operation.weights, operation.x)
+    else:
+        calls = raw_calls(running_total, np.ones((9, 4), np.float32), 2.0)
     assert calls
     for handler, results, operands, attributes in calls:
         malformed = [(each, operands, attributes) for each in spoiled(results)]

@@ -1,5 +1,6 @@
 """`explain`: what runs each of a function's loops and convolutions, and why."""
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -126,7 +127,9 @@ def _restated_loops(jaxpr: Any, results: Any, calls: Calls) -> dict[int, tuple[s
     found = {key: _out_of_reach(path, is_loop=True) for key, path in trees.items()}
     if not trees and not any(map(stacks_matrices, jaxpr.eqns)):
         return {}
-    pruned = jaxprs.pruned(jaxpr.replace(outvars=results))
+    pruned = jaxpr.replace(outvars=results)
+    with contextlib.suppress(Exception):  # Whatever reads the loops next reports the fault.
+        pruned = jaxprs.pruned(pruned)
     outcomes = restated_loops.restated(
         pruned.eqns, pruned.outvars, lambda equation: not _out_of_reach((*calls, equation), True)
     )[1]

@@ -52,13 +52,25 @@ def _with_slopes_as_written(call: Call, moves: Flags, primals: Arrays, results: 
     A second derivative needs those: it meets the bodies of the rules that the first has applied.
     """
 
-    def differentiated(*operands: jax.Array) -> Arrays:
-        function = hold_others(call.as_written, moves, primals := operands[len(results) :])
-        return jax.vjp(
-            lambda *moving: ((), function(*moving)), *only(moves, primals), has_aux=True
-        )[2]
+    def with_slopes(part: slice) -> Arrays:
+        count = len(results[part])
 
-    return shortcut(lambda *a: list(a[: len(results)]), differentiated, [*results, *primals])
+        def differentiated(*operands: jax.Array) -> Arrays:
+            function = hold_others(call.as_written, moves, primals := operands[count:])
+            return jax.vjp(
+                lambda *moving: ((), function(*moving)[part]), *only(moves, primals), has_aux=True
+            )[2]
+
+        return shortcut(lambda *a: list(a[:count]), differentiated, [*results[part], *primals])
+
+    if not call.members.loop.body.source.join:
+        return with_slopes(slice(None))
+    # Some of an associative scan's outputs are often unread, and must not be kept alive by others.
+    first = call.members.scan.carry_count
+    return [
+        *results[:first],
+        *(with_slopes(slice(n, n + 1))[0] for n in range(first, len(results))),
+    ]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,5 +1,6 @@
 """The two passes of a tiled scan in `jax.lax`. They serve other platforms, and the tests."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,8 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import JaxprEqn
 
+from jax_cudnn._jax import jaxprs
+from jax_cudnn._recurrence.codegen.primitives import with_slope_of
+from jax_cudnn._tiled import operations
 from jax_cudnn._tiled.problem import Problem
 from jax_cudnn._tiled.step import Flow
 from jax_cudnn._transforms.derivatives import hold_others, only
@@ -30,7 +34,7 @@ def forward(problem: Problem, operands: Arrays, keeps: bool) -> Arrays:
             .astype(t.dtype)
             for a, t in zip(arrays, step.program.in_avals, strict=True)
         )
-        results = jax.vmap(jaxpr_as_fun(step.program))(*flat)
+        results = jax.vmap(functools.partial(_evaluate, step.program))(*flat)
         return [vary_alike((a.reshape(*whole, -1), arrays[0]))[0] for a in results]
 
     def one_step(carry: Any, inputs: Arrays) -> Any:
@@ -78,3 +82,21 @@ def backward(problem: Problem, flow: Flow, operands: Arrays, types: Sequence[Any
         jnp.pad(a, [(0, to - size) for size, to in zip(a.shape, like.shape, strict=True)])
         for a, like in zip(pullback(list(operands[count:])), types, strict=True)
     ]
+
+
+def _evaluate(program: Any, *operands: jax.Array) -> Arrays:
+    """Calls each operation anew, since a step is traced outside any `shard_map` that runs it."""
+
+    def apply(equation: JaxprEqn, operands: list[Any]) -> Arrays:
+        name, called = jaxprs.name_of(equation), jaxprs.called_program(equation)
+        if called and not jaxprs.has_own_rule(equation):
+            return _evaluate(called, *operands)
+        if called and called.jaxpr.debug_info.func_name == with_slope_of.__name__:
+            return [with_slope_of(*vary_alike(operands))]
+        if name == "broadcast_in_dim":
+            return [jnp.broadcast_to(operands[0], equation.params["shape"])]
+        if name == "reduce_sum":
+            return [jnp.sum(operands[0])]
+        return [operations.apply(operations.function_of(equation), *operands)]
+
+    return jaxprs.interpret(program, operands, apply, lambda value, _: jnp.asarray(value))

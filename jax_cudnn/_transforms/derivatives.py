@@ -84,9 +84,10 @@ def transpose_kernel(kernel: Kernel, operands: Sequence[Any], cotangents: Arrays
 def transpose_linear(function: Function, operands: Sequence[Any], cotangents: Arrays) -> list[Any]:
     """`jax.linear_transpose` as a primitive's rule."""
     wanted = tuple(map(ad.is_undefined_primal, operands))
-    linear = hold_others(lambda *arrays: tuple(function(*arrays)), wanted, operands)
+    is_float = tuple(map(moves, cotangents))
+    linear = hold_others(lambda *arrays: only(is_float, function(*arrays)), wanted, operands)
     like = (zeros(operand.aval) for operand in only(wanted, operands))
-    return spread(wanted, jax.linear_transpose(linear, *like)(tuple(cotangents)))
+    return spread(wanted, jax.linear_transpose(linear, *like)(only(is_float, cotangents)))
 
 
 def moves(tangent: Any) -> bool:

@@ -25,7 +25,10 @@ MIB = 1 << 20
 
 
 def steps_of_kernels(f, *args):
-    return {kernel.invars[0].aval.shape[1] for kernel in kernels_of(f, *args)}
+    def steps(kernel):
+        return getattr(kernel.params["kernel"].problem, "steps", kernel.invars[0].aval.shape[1])
+
+    return set(map(steps, kernels_of(f, *args)))
 
 
 @pytest.mark.parametrize(

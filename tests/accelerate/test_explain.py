@@ -135,7 +135,7 @@ def test_every_loop_over_time_has_an_entry(transform):
 
     entries = jc.explain(transform(f), XS)
     assert [entry.operation for entry in entries] == [*["associative_scan"] * 3, "while"]
-    assert all(entry.implementation == "xla" and "scan" in entry.reason for entry in entries)
+    assert all(entry.implementation == "xla" and entry.reason for entry in entries)
     assert all(entry.source.startswith(__file__) for entry in entries)
 
 

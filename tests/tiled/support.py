@@ -25,6 +25,11 @@ def compose(earlier, later):
     return later[0] * earlier[0], later[0] * earlier[1] + later[1]
 
 
+def running_total(x, scale=2.0):
+    totals = jc.lax.associative_scan(jnp.add, scale * x, implementation="fused")
+    return jnp.square(totals).sum()
+
+
 def launches(f, *args):
     return [each for each in kernels_of(f, *args) if isinstance(each.params["kernel"], Pass)]
 

@@ -4,10 +4,12 @@ import collections
 import re
 
 import jax
+import numpy as np
 import pytest
 
 from jax_cudnn import _extension
 from tests.checks import run_python
+from tests.tiled.support import running_total
 from tests.transforms.operations import OPERATIONS, each_operation
 
 pytestmark = pytest.mark.skipif(
@@ -30,6 +32,9 @@ def test_lowering_emits_exactly_the_handlers_that_the_module_exports():
         loss = operation.loss("cudnn")
         for function in (loss, jax.grad(loss, (0, 1))):
             emitted.update(re.findall(r"custom_call @(\w+)", lowered(function, operation)))
+    traced = jax.jit(jax.grad(running_total)).trace(np.ones((9, 4), np.float32))
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    emitted.update(re.findall(r"custom_call @(jax_cudnn\w+)", text))
     assert emitted == set(_extension.load().handlers()) == set(_extension.TARGETS)
 
 
