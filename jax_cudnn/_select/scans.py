@@ -94,12 +94,15 @@ def _decide(call: Call, moves: Flags | None, shares_launch: bool) -> Decision:
         return whole if is_whole else estimated(call.forward(schedule))
 
     schedule = schedule._replace(recomputes=is_training and bool(loop.policies))
-    xla, ours = cost(None), cost(schedule)
+    xla, ours, least_gain = cost(None), cost(schedule), Scan.LEAST_GAIN_MICROSECONDS
+    if is_tree := loop.body.source.join is not None:
+        xla = xla._replace(microseconds=Scan.TREE_SHARE * xla.microseconds)
+        least_gain = Scan.TREE_GAIN_IN_TRAINING if is_training else Scan.TREE_GAIN_MICROSECONDS
     most = Scan.MOST_GROWTH * xla.scratch + Scan.SPARE_BYTES
     if ours.residuals > Scan.MOST_GROWTH * xla.residuals + Scan.SPARE_RESIDUAL_BYTES:
         ours = cost(schedule := schedule._replace(recomputes=True))
     aim = most if is_training else most - Scan.SPARE_BYTES + Scan.SEGMENT_BYTES
-    is_whole = shares_launch or is_symbolic(length) or loop.body.source.join
+    is_whole = shares_launch or is_symbolic(length) or is_tree
     for attempt in range(0 if is_whole else Scan.ATTEMPTS):
         if ours.scratch <= most or schedule.steps == 1:
             break
@@ -114,9 +117,10 @@ def _decide(call: Call, moves: Flags | None, shares_launch: bool) -> Decision:
             f"the kernels would need {ours.scratch / 1e6:,.0f} MB of scratch memory, where XLA's "
             f"loop needs {xla.scratch / 1e6:,.0f}"
         )
-    elif not reasons and not _gains(ours, xla):
+    elif not reasons and not _gains(ours, xla, least_gain):
+        cause = "the scan is small" if is_tree else "its steps are large or unrolled"
         reasons.append(
-            "XLA's loop is about as fast, as its steps are large or unrolled: an estimated "
+            f"XLA's loop is about as fast, as {cause}: an estimated "
             f"{xla.microseconds:,.0f} µs, against the kernels' {ours.microseconds:,.0f}"
         )
     is_fused = call.members.is_named or not reasons
@@ -126,8 +130,8 @@ def _decide(call: Call, moves: Flags | None, shares_launch: bool) -> Decision:
     return decision
 
 
-def _gains(ours: Cost, xla: Cost) -> bool:
-    most = min(Scan.MOST_TIME * xla.microseconds, xla.microseconds - Scan.LEAST_GAIN_MICROSECONDS)
+def _gains(ours: Cost, xla: Cost, least_gain: float) -> bool:
+    most = min(Scan.MOST_TIME * xla.microseconds, xla.microseconds - least_gain)
     return ours.microseconds <= most
 
 

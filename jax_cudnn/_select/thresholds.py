@@ -71,6 +71,9 @@ class Scan:
     # The promise is 1.15 times the time, and the ratio of two estimates can be twice too low. A
     # call also takes the host longer to launch than XLA's own kernels, which no estimate counts.
     MOST_TIME, LEAST_GAIN_MICROSECONDS = 0.55, 25
+    # XLA fuses some levels of an associative scan, and launches the rest as one graph. So it takes
+    # only this part of its estimate, and our launches cost the host this much more in each mode.
+    TREE_SHARE, TREE_GAIN_MICROSECONDS, TREE_GAIN_IN_TRAINING = 0.35, 50, 150
     # The promise is 1.5 times the scratch memory plus 256 MiB.
     MOST_GROWTH, SPARE_BYTES = 1.35, 176 << 20
     SEGMENT_BYTES = 80 << 20  # In inference, a segment of this size already hides its launches.

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -70,7 +71,10 @@ def backward_functions(step: Step, flow: Flow) -> str:
 
 def struct(name: str, types: Sequence[Any], arrays: Iterable[str]) -> str:
     """A list of values, which hands each to a function together with its `Array`."""
-    fields = (f"{type_of(t)} v{n}[{'kHeld' if t.shape else 1}];" for n, t in enumerate(types))
+    # Turning a loaded byte into a `bool` would wait for the load, which is meant to run ahead.
+    kinds = (type_of(aval).replace("bool", "int") for aval in types)
+    counts = ("kHeld" if aval.shape else "1" for aval in types)
+    fields = map("{} v{}[{}];".format, kinds, itertools.count(), counts)
     calls = (f"  f({array}(), v{n});" for n, array in enumerate(arrays))
     lines = f"static constexpr int kCount = {len(types)};", *fields, "void Each(auto f) {", *calls
     return f"  struct {name} {{\n{_indented([*lines, '}'])}  }};\n"

@@ -1,6 +1,7 @@
 """Lays out a pass's tiles in shared memory, and writes the source of its kernel."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -77,7 +78,9 @@ class _Lists:
         self._count += count
 
     def own(self, name: str, types: Sequence[Any], start: str = "kConstants") -> None:
-        arrays = (f"Array<{n}, {emit.type_of(t)}, {bool(t.shape):d}>" for n, t in enumerate(types))
+        stored = (emit.type_of(aval).replace("bool", "unsigned char") for aval in types)
+        has_row = (int(bool(aval.shape)) for aval in types)
+        arrays = map("Array<{}, {}, {}>".format, itertools.count(), stored, has_row)
         self._text += emit.struct(name, types, arrays)
         self.mark(start, len(types))
 

@@ -63,7 +63,7 @@ def choose(
     threads, run = next(fitting, sizes[-1])
 
     kept = groups * units * steps * sum(t.size * t.dtype.itemsize for t in states) / run
-    allowed = max(_FREE_BYTES, copies * sum(x.size * x.dtype.itemsize for x in inputs) / 2)
+    allowed = max(_FREE_BYTES, 1.25 * copies * sum(x.size * x.dtype.itemsize for x in inputs))
     runs = next((n for n in (1, 2, 4, 8) if kept / n <= allowed), 16)
     return Tiling(lanes, threads, run, runs, chunk + -chunk % (run * runs))
 
