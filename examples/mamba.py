@@ -84,7 +84,8 @@ def main() -> None:
     alphabet, training, held_out = split_text(default_text())
     rng = np.random.default_rng(options.seed)
     model = init_model(rng, len(alphabet), options.width, options.layers)
-    print(jc.explain(bits_per_character, model, held_out[:1]))
+    windows = jax.ShapeDtypeStruct((options.batch, options.context + 1), held_out.dtype)
+    print(jc.explain(jax.grad(bits_per_character), model, windows))
     model = train(bits_per_character, model, training, options)
     # One block of text at a time, since on a CPU every step's state is stored.
     bits = np.mean([bits_per_character(model, each[None]) for each in held_out])

@@ -34,7 +34,7 @@ def test_the_mamba_beats_the_bigram_baseline(platform):
     output = run_python(EXAMPLES / "mamba.py", *arguments, **settings(platform))
     model, baseline = map(float, re.search(r"Mamba (\S+), bigram baseline (\S+)", output).groups())
     assert model < baseline
-    assert " fused " in output
+    assert re.search(r"^associative_scan +(fused|xla .* is small)", output, re.MULTILINE)
 
 
 def test_the_recogniser_learns_and_restores(platform, tmp_path):

@@ -21,7 +21,7 @@ from jax_cudnn._scan.ir.region import Flow, Region
 from jax_cudnn._scan.ir.step import Recurrence
 from jax_cudnn._scan.ir.tiled import TiledRecurrence
 from jax_cudnn._scan.loop import Loop, TiledLoop
-from jax_cudnn._scan.passes.align_axes import align_axes, too_long
+from jax_cudnn._scan.passes.align_axes import RowTooLong, align_axes
 from jax_cudnn._scan.passes.batch_axes import batch_axes
 from jax_cudnn._scan.passes.build_cell import build_cell
 from jax_cudnn._scan.passes.build_step import build_step
@@ -118,17 +118,25 @@ class _Driver:
         parts = self.run([partition], body)
         if body.source.join or any(_is_complex(value.aval) for value in body.old):
             return self._as_loop(self._tiled(parts))
-        with contextlib.suppress(NotACell):
+        try:
             # Most loops are cells, whose dumps should show only their own passes.
             if _is_better_tiled(_Driver(None)._tiled(parts)):
                 return self._as_loop(self._tiled(parts))
+        except RowTooLong as limit:
+            try:
+                return self._of_cells(parts)
+            except NotACell as reason:
+                is_matrix = any(value.aval.ndim > 2 for value in body.old)
+                raise limit if is_matrix else reason from None
+        except NotACell:
+            pass
         return self._of_cells(parts)
 
     def _tiled(self, parts: Partition) -> TiledRecurrence:
         found: TiledRecurrence = self.run(TILED_PASSES, parts)
         if not any(map(found.is_state_sized, found.inputs)):
             if found.aligned.too_long:
-                raise NotACell(f"the loop is read by {too_long(found.aligned.too_long)}")
+                raise RowTooLong(found.aligned.too_long)
         elif found.aligned.row is not None:
             # A sum then saves little, and would put many units on few threads.
             return build_step(align_axes(parts, takes_readouts=False))

@@ -206,8 +206,17 @@ def test_training_keeps_no_array_of_all_states(as_on_a_gpu, states):
     assert max(v.aval.size for e in outside for v in e.outvars) == wide.size
 
 
-def test_past_the_limit_it_declines(as_on_a_gpu):
+def long_delta_rule(q, k, v, _):
+    def step(s, q, k, v):
+        s += jnp.einsum("bhk,bhv->bhkv", k, v - jnp.einsum("bhk,bhkv->bhv", k, s))
+        return s, jnp.einsum("bhk,bhkv->bhv", q, s)
+
+    return over_time(step, jnp.zeros((2, 2, 512, 8)), q, k, v)
+
+
+@pytest.mark.parametrize("f", [functools.partial(gated, associative), long_delta_rule])
+def test_past_the_limit_it_declines(as_on_a_gpu, f):
     types = *[floats(2, 64, 2, 512)] * 2, floats(2, 64, 2, 8), floats(2, 64, 2, 512)
-    (entry,) = jc.explain(functools.partial(gated, associative), *types)
+    (entry,) = jc.explain(f, *types)
     assert entry.implementation == "xla"
     assert "512 states, where a matrix state may have up to 256" in entry.reason

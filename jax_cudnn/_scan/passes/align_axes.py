@@ -16,6 +16,12 @@ _ROW = "row"
 _MOST_NODES = 400
 
 
+class RowTooLong(NotACell):
+    def __init__(self, size: int) -> None:
+        limit = f"a matrix state may have up to {MOST_ROW_SIZE}"
+        super().__init__(f"it sums over {size:,} states, where {limit}")
+
+
 def align_axes(partition: Partition, takes_readouts: bool = True) -> Aligned:
     body, cycles = partition.body, _cycles_in_kernel(partition)
     carries = tuple(sorted(n for cycle in cycles for n in cycle.carries))
@@ -44,10 +50,6 @@ def align_axes(partition: Partition, takes_readouts: bool = True) -> Aligned:
     cycle = Cycle(carries, old, new, nodes, _read_outside(partition, nodes, old))
     others = [other for other in partition.cycles if other not in cycles]
     return axes.aligned(partition._replace(cycles=[*others, cycle], may_be_mapped=False))
-
-
-def too_long(size: int) -> str:
-    return f"a sum over {size:,} states, where a matrix state may have up to {MOST_ROW_SIZE}"
 
 
 def _cycles_in_kernel(partition: Partition) -> list[Cycle]:
@@ -93,7 +95,7 @@ class _Axes:
             size = _size_of(node, signature, index)
             if size > MOST_ROW_SIZE:
                 self.too_long = size
-                raise node.refusal(too_long(size))
+                raise RowTooLong(size)
             if self.row_size not in (0, size):
                 raise node.refusal("sums along two axes")
             self.row_size = size
