@@ -6,6 +6,7 @@ import functools
 import os
 from collections.abc import Callable, Iterable
 from typing import Any
+from unittest import mock
 
 # Each array gets an allocation of its own, so that a stray access can't land in XLA's pool.
 os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
@@ -20,12 +21,15 @@ import numpy as np
 import jax_cudnn as jc
 from benchmarks.tilings import bare_recurrence
 from jax_cudnn._rnn import cells
+from jax_cudnn._tiled import tiling as tiled_tiling
+from stress.linear import on_tiled_kernels
 from tests.checks import with_gradients
 from tests.conv import depthwise_cases
 from tests.rnn.cases import Case
 from tests.rnn.test_fused import DTYPES, TILINGS, WITH_ONE_MATMUL
 from tests.scan import bodies, test_in_place
 from tests.test_ctc import batch, loss_and_gradient
+from tests.tiled import support, test_matrix_states
 from tests.transforms.operations import OPERATIONS
 
 STEPS, DEPTHWISE_PROBLEMS = 6, 24
@@ -110,6 +114,48 @@ def in_place(*names: str) -> None:
         check_finite(name, with_gradients(functools.partial(program, bodies.fused))(*operands))
 
 
+def tiled(name: str, program: Callable[..., Any], *operands: Any, **changes: int) -> None:
+    """`changes` are made to the chosen tiling, which has one run a segment at these sizes."""
+    choose, run = tiled_tiling.choose, jc.accelerate(program)
+    changed = mock.patch.object(tiled_tiling, "choose", lambda *x: choose(*x)._replace(**changes))
+    with on_tiled_kernels(as_if_large=False), changed:
+        assert support.launches(run, *operands), name
+        results = support.with_gradients(run)(*operands)
+    check_finite(name, jax.tree.map(np.abs, jax.device_get(results)))
+
+
+def tiled_selective() -> None:
+    """Several blocks share each row of inputs, and their lanes hold more than the row."""
+    operands = test_matrix_states.selective(states=13, channels=37, dtype="bfloat16", steps=23)
+    changes = {"lanes": 4, "threads": 64, "run": 4, "segment_runs": 4, "chunk_steps": 32}
+    tiled("tiled selective scan", test_matrix_states.selective_in_body, *operands, **changes)
+
+
+def tiled_delta_rule() -> None:
+    """A whole warp sums each row, twice a step."""
+
+    def step(s: jax.Array, x: Any) -> Any:
+        query, key, value = (each.astype(s.dtype) for each in x)
+        s = 0.9 * s + (value - s @ key / 70)[:, None] * key
+        return s, (s @ query).astype(x[0].dtype)
+
+    def program(first: jax.Array, *inputs: jax.Array) -> Any:
+        return jax.lax.scan(step, first, inputs, reverse=True)
+
+    inputs = (support.draw(n, 11, size, dtype="float16") for n, size in enumerate((70, 70, 5)))
+    changes = {"lanes": 32, "threads": 128, "run": 2, "segment_runs": 2, "chunk_steps": 12}
+    tiled("tiled delta rule", program, support.draw(3, 5, 70), *inputs, **changes)
+
+
+def tiled_chunks(dtype: str, reverse: bool) -> None:
+    def program(*elements: jax.Array) -> Any:
+        return jax.lax.associative_scan(support.compose, elements, reverse, axis=1)[1]
+
+    a, b = (support.draw(n, 2, 21, 37, dtype=dtype) for n in range(2))
+    changes = {"threads": 32, "run": 4, "segment_runs": 2, "chunk_steps": 8}
+    tiled(f"tiled chunks of {dtype}", program, a / a.dtype.type(4), b, **changes)
+
+
 def depthwise(seeds: Iterable[int]) -> None:
     for seed in seeds:
         run, operands, _ = depthwise_cases.random_problem(seed)
@@ -148,6 +194,10 @@ SMALL_PARTS: dict[str, Callable[[], None]] = {
     "small-chunks": functools.partial(scan, "min-gru", "chunks_32", 140, 20),  # past one round
     "small-batch-first": functools.partial(in_place, "heads", "gru reversed", "separate gates"),
     "small-broadcast": functools.partial(in_place, "one signal", "one gate", "only a norm"),
+    "small-tiled-selective": tiled_selective,
+    "small-tiled-delta-rule": tiled_delta_rule,
+    "small-tiled-chunks": functools.partial(tiled_chunks, "bfloat16", reverse=True),
+    "small-tiled-complex": functools.partial(tiled_chunks, "complex64", reverse=False),
     "small-depthwise": functools.partial(depthwise, (1, 3)),
     "small-depthwise-in-one-pass": functools.partial(depthwise, (6, 8)),  # both gradients at once
 }

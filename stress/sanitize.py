@@ -18,6 +18,7 @@ OPTIONS = (
     *("--launch-timeout", "0"),  # on busy cores, JAX takes longer to start than it would wait
     # Only the kernels that we compile at run time are checked. XLA's would take most of the time.
     *("--kernel-name", "kns=recurrence_", "--kernel-name", "kns=depthwise_"),
+    *("--kernel-name", "kns=tiled_scan_"),
 )
 
 

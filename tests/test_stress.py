@@ -1,28 +1,42 @@
-"""The stress tools' problems and verdicts, on the stand-in."""
+"""The stress tools' problems and verdicts, mostly on the stand-in."""
 
 import jax
 import numpy as np
 import pytest
 
-from stress import sweep
+from stress import linear, sweep
 from stress.jobs import EXCUSED, excuses_too_many
 from stress.judge import ORDINARY, Problem, Trial, judge
 from stress.soak import programs
 
-pytestmark = pytest.mark.parametrize("implementation", ["default"], indirect=True)
+on_the_stand_in = pytest.mark.parametrize("implementation", ["default"], indirect=True)
 
 
+@on_the_stand_in
 @pytest.mark.parametrize("turn", range(3, 10))
 def test_a_problem_of_each_kind(implementation, turn):
     assert sweep.check(2000 + turn) == ("passed", "")
 
 
+@on_the_stand_in
 @pytest.mark.parametrize("n", range(3))
 def test_the_soak_s_programs_match_their_answers(implementation, n):
     program = programs.numbered(n)
     program.check()
     with pytest.raises(AssertionError, match="relative error"):
         program._replace(expected=program.expected * 1.01).check()
+
+
+@on_the_stand_in
+@pytest.mark.parametrize("number", [2001, 2008, 2015, 2080])
+def test_a_linear_recurrence_of_each_kind(implementation, number):
+    assert linear.check(number) == ("passed", "")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("number", range(3000, 3016))
+def test_linear_recurrences_on_the_kernels(number):
+    assert linear.check(number, most_states=20_000) == ("passed", "")
 
 
 def verdict_on(ours, plain=(0, 0), name="fused", x=(3.0, 1.0), trial="extreme"):
@@ -36,6 +50,7 @@ def verdict_on(ours, plain=(0, 0), name="fused", x=(3.0, 1.0), trial="extreme"):
     return judge(Problem("made up", run, [Trial(trial, (np.float32(x),))], "tf32"), name)[0]
 
 
+@on_the_stand_in
 @pytest.mark.parametrize(
     ("arguments", "verdict"),
     [
@@ -57,6 +72,7 @@ def test_a_miss_is_excused_only_by_its_own_array_s_rounding(implementation, argu
     assert verdict_on(**arguments) == verdict
 
 
+@on_the_stand_in
 @pytest.mark.parametrize(
     ("errors", "verdict"),
     [
@@ -76,11 +92,13 @@ def test_one_rounding_of_an_element_s_terms_is_excused(implementation, errors, v
     assert judge(Problem("made up", run, [trial], "tf32", terms=terms), "fused")[0] == verdict
 
 
+@on_the_stand_in
 def test_a_gradient_whose_terms_cancel(implementation):
     verdict, report = sweep.check(2438)
     assert verdict == EXCUSED and "roundings of its terms" in report
 
 
+@on_the_stand_in
 @pytest.mark.parametrize(
     ("count", "most", "is_too_many"), [(4, 2, False), (9, 1, True), (2, 1, False)]
 )
