@@ -37,7 +37,6 @@ def block(p: Model, x: jax.Array) -> jax.Array:
     return x + (y * jax.nn.silu(gate)) @ p["out"]
 
 
-@jax.jit
 @jc.accelerate
 def bits_per_character(model: Model, windows: jax.Array) -> jax.Array:
     x = model["embedding"][windows[:, :-1]]
@@ -79,16 +78,18 @@ def main() -> None:
     parser.add_argument("--layers", type=positive, default=2)
     parser.add_argument("--steps", type=positive, default=1000)
     parser.add_argument("--batch", type=positive, default=32)
-    parser.set_defaults(context=64, learning_rate=0.01, seed=0)
+    parser.add_argument("--context", type=positive, default=256)
+    parser.set_defaults(learning_rate=0.01, seed=0)
     options = parser.parse_args()
     alphabet, training, held_out = split_text(default_text())
     rng = np.random.default_rng(options.seed)
     model = init_model(rng, len(alphabet), options.width, options.layers)
-    windows = jax.ShapeDtypeStruct((options.batch, options.context + 1), held_out.dtype)
-    print(jc.explain(jax.grad(bits_per_character), model, windows))
+    windows = jax.ShapeDtypeStruct((options.batch, options.context + 1), jnp.int32)
+    print(jc.explain(bits_per_character, model, windows))
     model = train(bits_per_character, model, training, options)
     # One block of text at a time, since on a CPU every step's state is stored.
-    bits = np.mean([bits_per_character(model, each[None]) for each in held_out])
+    evaluate = jax.jit(bits_per_character)
+    bits = np.mean([evaluate(model, each[None]) for each in held_out])
     print(
         f"held-out bits per character: Mamba {bits:.2f}, "
         f"bigram baseline {bigram_bits(training, held_out, len(alphabet)):.2f}"

@@ -31,7 +31,7 @@ def test_a_language_model_beats_the_bigram_baseline(platform, name, plan):
 
 def test_the_mamba_beats_the_bigram_baseline(platform):
     arguments = "--steps", "200", "--width", "32", "--layers", "1", "--batch", "8"
-    output = run_python(EXAMPLES / "mamba.py", *arguments, **settings(platform))
+    output = run_python(EXAMPLES / "mamba.py", *arguments, "--context", "64", **settings(platform))
     model, baseline = map(float, re.search(r"Mamba (\S+), bigram baseline (\S+)", output).groups())
     assert model < baseline
     assert re.search(r"^associative_scan +(fused|xla .* is small)", output, re.MULTILINE)

@@ -185,5 +185,6 @@ def _out_of_reach(path: Calls, is_loop: bool = False) -> Decision | None:
         is_ctc = other_loops.is_optax_ctc(path[-1])
         return other_loops.CTC if is_ctc else Decision("xla", differentiated.reason_for(path[-1]))
     if is_loop and differentiated.is_differentiated(*path):
-        return Decision("xla", differentiated.REASON)
+        # `accelerate` leaves no mark on one that it has declined.
+        return Decision("xla", f"{differentiated.REASON}; if it is there, explain the loss itself")
     return None

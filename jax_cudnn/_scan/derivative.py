@@ -63,10 +63,10 @@ def _with_slopes_as_written(call: Call, moves: Flags, primals: Arrays, results: 
 
         return shortcut(lambda *a: list(a[:count]), differentiated, [*results[part], *primals])
 
-    if not call.members.loop.body.source.join:
+    if not (join := call.members.loop.body.source.join):
         return with_slopes(slice(None))
     # Some of an associative scan's outputs are often unread, and must not be kept alive by others.
-    first = call.members.scan.carry_count
+    first = join.size + 1
     return [
         *results[:first],
         *(with_slopes(slice(n, n + 1))[0] for n in range(first, len(results))),

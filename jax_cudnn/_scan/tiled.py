@@ -47,26 +47,30 @@ def run_tiled(
 
     fixed = [at_hand(operand.value) for operand in recurrence.constants]
     constants = list(map(own, recurrence.constants, fixed, types[0]))
-    states = list(map(own, recurrence.states, initial, types[1]))
+    carries, owners = recurrence.carries, recurrence.owners
+    firsts = map(owners.index, range(step.state_count))
+    states = [own(carries[n], initial[n], aval) for n, aval in zip(firsts, types[1], strict=True)]
     inputs = list(map(stream, recurrence.inputs, types[2]))
 
     *groups, units = layout.shape
     pairs = zip(recurrence.outputs, step.output_types, strict=True)
     dtypes = tuple(_stored(output.value.aval.dtype, aval, units) for output, aval in pairs)
+    unread = join.size + 1 if join else 0  # An associative scan returns no totals.
+    is_read = tuple(n in owners[unread:] for n in range(step.state_count))
     sizes = inputs, math.prod(groups), units, scan.length, launch.copies
-    chosen = tiling.choose(step, *sizes, join)
+    chosen = tiling.choose(step, *sizes, join, is_read)
     settings = layout.time_axis, scan.reverse, chosen, launch.is_named
     problem = Problem(step, dtypes, scan.length, units, *settings)
 
-    if join:  # Nothing reads its final carries.
-        finals, outputs = initial, chunks.run(problem, join, *constants, *states, *inputs)
-    else:
-        results = passes.run(problem, *constants, *states, *inputs)
-        finals = [
-            layout.restored(*pair)[0] for pair in zip(results, recurrence.states, strict=False)
-        ]
-        outputs = results[len(states) :]
-    return [*finals, *map(layout.restored, outputs, recurrence.outputs)]
+    operands = *constants, *states, *inputs
+    results = (
+        chunks.run(problem, join, is_read, *operands) if join else passes.run(problem, *operands)
+    )
+    finals = (
+        layout.restored(results[owners[n]], carries[n])[0] for n in range(unread, len(owners))
+    )
+    outputs = map(layout.restored, results[len(states) :], recurrence.outputs)
+    return [*initial[:unread], *finals, *outputs]
 
 
 def _stored(dtype: np.dtype, aval: Any, units: int) -> np.dtype:

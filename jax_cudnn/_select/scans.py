@@ -69,6 +69,9 @@ def decide(call: Call, moves: Flags | None = None) -> Decision:
     """Decides for inference or, given `moves`, for training with those operands' gradients."""
     if moves is not None and call.is_forward_mode and not call.members.is_named:
         return Decision("xla", "forward mode takes its tangents from XLA's loop anyway")
+    join = call.members.loop.body.source.join
+    if moves is not None and join and not join.has_free_slopes and not call.members.is_named:
+        return Decision("xla", "its gradients depend on JAX's order, as those of equal maxima do")
     if len(call.members.equations) > 1:
         # Sharing a launch takes a copy of all steps' inputs and outputs, which no segment bounds.
         together = _decide(call, moves, shares_launch=True)

@@ -1,6 +1,7 @@
 """Runs an associative scan in chunks of time, which its own operator joins."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,32 +9,44 @@ from jax import lax
 
 from jax_cudnn._tiled import passes
 from jax_cudnn._tiled.problem import Join, Problem
-from jax_cudnn._transforms.derivatives import only
+from jax_cudnn._tiled.step import Flags
+from jax_cudnn._transforms.derivatives import only, spread
 from jax_cudnn._transforms.kernel import Arrays
 
 
-def run(problem: Problem, join: Join, *operands: jax.Array) -> Arrays:
-    """Returns the outputs. Constants and states have one entry along time."""
-    step, axis = problem.step, problem.time_axis
+def run(problem: Problem, join: Join, is_read: Flags, *operands: jax.Array) -> list[Any]:
+    """As `passes.run` with one chunk, but a final state that isn't read may be None."""
+    step, axis, count = problem.step, problem.time_axis, problem.chunks
     constants, states, inputs = step.split(operands)
-    if (count := problem.chunks) > 1:
+    if count > 1:
         constants, states = (
             [jnp.broadcast_to(a, (*a.shape[:axis], count, *a.shape[axis + 1 :])) for a in arrays]
             for arrays in (constants, states)
         )
-        no_outputs = step.with_outputs((False,) * len(step.output_types))
-        alone = dataclasses.replace(problem, step=no_outputs, output_dtypes=())
-        finals = passes.run(alone, *constants, *states, *inputs)
-        *totals, started = (lax.slice_in_dim(final, 0, -1, axis=axis) for final in finals)
-
-        def combine(earlier: Arrays, later: Arrays) -> Arrays:
-            pairs = zip(join.combine(earlier, later), later, strict=True)
-            return [jnp.broadcast_to(result, like.shape) for result, like in pairs]
-
-        before = *lax.associative_scan(combine, totals, axis=axis), started
-        firsts = (lax.slice_in_dim(state, 0, 1, axis=axis) for state in states)
-        states = [lax.concatenate(pair, axis) for pair in zip(firsts, before, strict=True)]
+        states[: join.size + 1] = _starts(problem, join, constants, states, inputs)
     # A state may serve only to join the chunks, as the product of the decays does.
-    needed, stays = step.for_outputs()
+    needed, stays = step.for_results(is_read)
     problem = dataclasses.replace(problem, step=needed)
-    return passes.run(problem, *constants, *only(stays, states), *inputs)[needed.state_count :]
+    results = passes.run(problem, *constants, *only(stays, states), *inputs)
+    finals = [lax.slice_in_dim(a, count - 1, count, axis=axis) for a in results[: sum(stays)]]
+    return [*spread(stays, finals), *results[sum(stays) :]]
+
+
+def _starts(
+    problem: Problem, join: Join, constants: Arrays, states: Arrays, inputs: Arrays
+) -> Arrays:
+    """For each chunk, the total of those before it, and whether there are any."""
+    axis, no_outputs = problem.time_axis, (False,) * len(problem.output_dtypes)
+    alone = dataclasses.replace(
+        problem, step=problem.step.with_outputs(no_outputs), output_dtypes=()
+    )
+    finals = passes.run(alone, *constants, *states, *inputs)[: join.size + 1]
+    *totals, has_started = (lax.slice_in_dim(final, 0, -1, axis=axis) for final in finals)
+
+    def combine(earlier: Arrays, later: Arrays) -> Arrays:
+        pairs = zip(join.combine(earlier, later), later, strict=True)
+        return [jnp.broadcast_to(result, like.shape) for result, like in pairs]
+
+    before = *lax.associative_scan(combine, totals, axis=axis), has_started
+    firsts = (lax.slice_in_dim(state, 0, 1, axis=axis) for state in states)
+    return [lax.concatenate(pair, axis) for pair in zip(firsts, before, strict=False)]

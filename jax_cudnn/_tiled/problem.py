@@ -20,15 +20,19 @@ MOST_VALUES = 20  # A step's operands and outputs. With their gradients, a launc
 
 
 class Join(NamedTuple):
-    """Says that a scan's states are an operator's total, and then a flag that it has started.
+    """Says that a scan's states start with an operator's total, and a flag that it has started.
 
     Attributes:
         combine: The operator, on lists of arrays that broadcast against each other.
+        size: The number of arrays in a total.
         accumulates: Whether a total may grow without decay, and so lose digits at each step.
+        has_free_slopes: Whether any order gives the same gradients. Ties in a maximum don't.
     """
 
     combine: Callable[[Arrays, Arrays], Arrays]
+    size: int
     accumulates: bool
+    has_free_slopes: bool
 
 
 class Tiling(NamedTuple):

@@ -91,7 +91,7 @@ def _evaluate(program: Any, *operands: jax.Array) -> Arrays:
         name, called = jaxprs.name_of(equation), jaxprs.called_program(equation)
         if called and not jaxprs.has_own_rule(equation):
             return _evaluate(called, *operands)
-        if called and called.jaxpr.debug_info.func_name == with_slope_of.__name__:
+        if called and called.jaxpr.debug_info.func_name == with_slope_of.fun.__name__:
             return [with_slope_of(*vary_alike(operands))]
         if name == "broadcast_in_dim":
             return [jnp.broadcast_to(operands[0], equation.params["shape"])]

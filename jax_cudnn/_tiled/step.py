@@ -58,9 +58,9 @@ class Step:
     def with_outputs(self, is_read: Flags) -> "Step":
         return self if all(is_read) else self._part((True,) * self.state_count, is_read)[0]
 
-    def for_outputs(self) -> "tuple[Step, Flags]":
-        """Drops the states that no output needs. Also returns which of them stay."""
-        return self._part((False,) * self.state_count, (True,) * len(self.output_types))
+    def for_results(self, is_read: Flags) -> "tuple[Step, Flags]":
+        """Keeps the states that the outputs and these final ones need, and says which those are."""
+        return self._part(is_read, (True,) * len(self.output_types))
 
     def _part(self, states: Flags, outputs: Flags) -> "tuple[Step, Flags]":
         jaxpr = self.program.jaxpr

@@ -7,7 +7,7 @@ from typing import Any
 from jax_cudnn._jax import jaxprs
 from jax_cudnn._tiled import operations
 from jax_cudnn._tiled.problem import Join, Problem, Tiling
-from jax_cudnn._tiled.step import Step
+from jax_cudnn._tiled.step import Flags, Step
 
 MULTIPROCESSORS = 132
 SHARED_BYTES = 96 << 10  # Every GPU from compute capability 8.0 gives a block this much.
@@ -43,8 +43,12 @@ def choose(
     steps: int,
     copies: int,
     join: Join | None,
+    is_read: Flags,
 ) -> Tiling:
-    """A tiling for inputs of these types, of which `vmap` will make `copies`."""
+    """A tiling for inputs of these types, of which `vmap` will make `copies`.
+
+    `is_read` says which final states are.
+    """
     groups, chunk = groups * copies, steps
     lanes = _lanes(step, groups, units)
     if join and join.accumulates:
@@ -52,7 +56,7 @@ def choose(
     elif join and groups * units * lanes < _ENOUGH_THREADS and steps >= _FEWEST_STEPS_TO_CUT:
         chunk = max(steps * groups * max(units * lanes, 32) // _CHUNKED_THREADS, _SHORTEST_CHUNK)
     if join and chunk >= steps:
-        step = step.for_outputs()[0]
+        step = step.for_results(is_read)[0]
 
     states = step.split(step.program.in_avals)[1]
     most = _threads(step, lanes, groups * -(-steps // chunk), units)

@@ -82,7 +82,7 @@ OPERATORS = {
     "complex": (compose, (draw(0, T, D, dtype="complex64") / 2, draw(1, T, D, dtype="complex64"))),
     "real decays": (compose, (gates(0, T, 1), draw(1, T, D, dtype="complex64"))),
     "resets": (with_resets, (*PAIR, flags(2, T, 1))),
-    "float resets": (with_float_resets, (*PAIR, flags(2, T, 1).astype(np.float32))),
+    "jitted": (jax.jit(compose), PAIR),
     "blocks": (of_blocks, (draw(0, T, D, 2, 2) / 2, draw(1, T, D, 2))),
     "packed blocks": (of_packed_blocks, (draw(0, T, 4 * D) / 2, draw(1, T, 2 * D))),
     "indexed blocks": (of_moebius_maps, draw(0, T, 2, 2, 2)),
@@ -103,11 +103,37 @@ def short_chunks(monkeypatch):
 @pytest.mark.parametrize("name", OPERATORS)
 def test_operators(kernels, name):
     operator, elements = OPERATORS[name]
-    if name == "float resets":  # Between 0 and 1 it isn't associative, so a flag has no gradient.
-        *elements, resets = elements
-        check(lambda *pair: lax.associative_scan(operator, (*pair, resets))[1], *elements)
-    else:
-        check(lambda elements: lax.associative_scan(operator, elements), elements)
+    plain = functools.partial(lax.associative_scan, operator)
+    named = functools.partial(jc.lax.associative_scan, operator, implementation="fused")
+    check(plain, elements, ours=named if name in ("maximum", "online softmax") else None)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_numbers_that_are_flags(passes, dtype):
+    def f(scan, a, b, done):
+        return scan(
+            with_float_resets, (a, b, jnp.concatenate([jnp.zeros((1, 1), dtype), done[1:]]))
+        )[1]
+
+    plain = functools.partial(f, lax.associative_scan)
+    check(plain, *PAIR, done := flags(2, T, 1))
+    (entry,) = jc.explain(plain, *PAIR, done.astype(dtype))
+    assert "pass the array as booleans" in entry.reason
+    named = functools.partial(jc.lax.associative_scan, implementation="fused")
+    assert_same(f(named, *PAIR, done.astype(dtype)), on_cpu(plain, *PAIR, done))
+
+
+@pytest.mark.parametrize(
+    "operator",
+    [functools.partial(jax.tree.map, jnp.maximum), lambda a, b: compose(lax.stop_gradient(a), b)],
+)
+def test_gradients_that_depend_on_the_order_are_jax_s(passes, operator):
+    def f(*elements):
+        return lax.associative_scan(operator, elements)[1]
+
+    elements = np.ones((2, T, D), np.float32)
+    assert launches(jc.accelerate(f), *elements)
+    assert_same(with_gradients(jc.accelerate(f))(*elements), on_cpu(with_gradients(f), *elements))
 
 
 @pytest.mark.parametrize("name", ["complex", "resets", "packed blocks", "log space"])
@@ -227,6 +253,9 @@ DECLINED = {
     "not associative": (lambda a, b: 0.9 * a + b, draw(0, T, D)),
     "is not associative": (lambda a, b: jax.nn.relu(a + b), draw(0, T, D)),
     "operator is not associative": (lambda a, b: jnp.minimum(a * b, 100.0), gates(0, T, D)),
+    "depends on JAX's order": (lambda a, b: jnp.clip(a + b, -1e6, 1e6), draw(0, T, D)),
+    "its result depends": (lambda a, b: jnp.where(a + b > 1e-4, a + b, 0), draw(0, T, D)),
+    "an empty array": (with_counts, (draw(0, T, D), draw(1, T, 0))),
     "more than 8 values": (jnp.matmul, draw(0, T, 4, 4) / 2),
     "unit by unit": (lambda a, b: a + b.swapaxes(1, 2), draw(0, T, 3, 3)),
     "each step apart": (lambda a, b: a + b - b.sum(0), draw(0, T, D)),
@@ -256,6 +285,14 @@ def test_what_is_not_proved_stays_as_it_is(as_on_a_gpu, always_ours, reason):
     assert_same(
         jax.jit(lambda x: jc.lax.associative_scan(operator, x))(x), on_cpu(jax.jit(f), x), 0
     )
+
+
+def test_a_gate_is_not_taken_for_a_flag(as_on_a_gpu, always_ours):
+    def blend(earlier, later):
+        return later[0] * earlier[0], later[0] * earlier[1] + (1 - later[0]) * later[1]
+
+    (entry,) = jc.explain(functools.partial(lax.associative_scan, blend), PAIR)
+    assert entry.implementation == "xla"
 
 
 def test_float64_stays_in_xla(as_on_a_gpu, always_ours, x64):

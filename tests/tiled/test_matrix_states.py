@@ -170,6 +170,34 @@ def test_segments_of_several_runs(kernels, monkeypatch, steps):
     check(selective_in_body, *selective(steps=steps))
 
 
+@pytest.mark.parametrize("states", [scanned, associative])
+@pytest.mark.parametrize("in_chunks", [False, True])
+def test_a_first_and_a_last_state_around_the_loop(passes, monkeypatch, states, in_chunks):
+    def f(first, q, k, v, g):
+        decays, s = g[..., :1, None], k[..., None] * v[..., None, :]
+        if states is associative:
+            decays, s = lax.associative_scan(compose, (decays, s), axis=1)
+            s += decays * first[:, None]
+        else:
+            s = over_time(lambda h, a, b: (a * h + b,) * 2, first, decays, s)[1]
+        return jnp.einsum("bthk,bthkv->bthv", q, s), s[:, -1]
+
+    for name in ("_FEWEST_STEPS_TO_CUT", "_SHORTEST_CHUNK") * in_chunks:
+        monkeypatch.setattr(tiling, name, 2)
+    for launch in check(f, draw(4, B, H, K, V), *HEADS):
+        assert max(v.aval.size for v in (*launch.invars, *launch.outvars)) < B * T * H * K * V
+
+
+def test_a_last_state_that_is_the_total_takes_no_registers(kernels):
+    def f(_, k, v, g):
+        return associative(g[..., None], k[..., None] * v[..., None, :])[:, -1]
+
+    (launch,) = check(f, *HEADS)
+    assert (
+        launch.params["kernel"].problem.step.state_count == 2
+    )  # with the flag that it has started
+
+
 def test_results_repeat_bit_for_bit(kernels):
     step, operands = with_gradients(jc.accelerate(selective_in_body)), selective(16, 300)
     jax.tree.map(np.testing.assert_array_equal, step(*operands), step(*operands))

@@ -17,7 +17,7 @@ from jax_cudnn._jax import jaxprs
 from jax_cudnn._recurrence.codegen import primitives
 from jax_cudnn._scan.associative import planes
 from jax_cudnn._scan.associative.calls import is_operator
-from jax_cudnn._scan.associative.formulas import Apply, Formula, Number, Read
+from jax_cudnn._scan.associative.formulas import Apply, Formula, Number, Read, leaves
 from jax_cudnn._scan.associative.spans import Span, joined, require
 from jax_cudnn._scan.ir.body import NotACell
 from jax_cudnn._scan.ir.signature import Kind, Ties, signature_of
@@ -127,7 +127,7 @@ class _Reader:
 
     def _total_of(self, term: Any) -> Any:
         if isinstance(term, Apply) and term not in self._sealed:
-            spans = {leaf.span for leaf in _leaves(term) if isinstance(leaf, _Total)}
+            spans = {leaf.span for leaf in leaves(term) if isinstance(leaf, _Total)}
             require(len(spans) == 2)
             earlier, later = sorted(spans, key=lambda span: span.ends[0])
             require(earlier.precedes(later))
@@ -283,14 +283,3 @@ def _each(function: Callable[..., Any], grids: Sequence[np.ndarray]) -> np.ndarr
 
 def _applying(function: Any) -> Callable[..., Apply]:
     return lambda *operands: Apply(function, operands)
-
-
-def _leaves(term: Apply) -> Iterator[Any]:
-    waiting, seen = [term], {term}
-    while waiting:
-        for operand in set(waiting.pop().operands) - seen:
-            seen.add(operand)
-            if isinstance(operand, Apply):
-                waiting.append(operand)
-            else:
-                yield operand

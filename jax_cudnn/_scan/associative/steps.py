@@ -11,6 +11,7 @@ from jax.extend.core import JaxprEqn
 
 from jax_cudnn._errors import UnsupportedError
 from jax_cudnn._jax import jaxprs
+from jax_cudnn._scan.associative import trials
 from jax_cudnn._scan.associative.formulas import Operator
 from jax_cudnn._scan.associative.planes import MOST_VALUES, TOO_MANY
 from jax_cudnn._scan.associative.proof import Plane, Proof, prove
@@ -23,9 +24,15 @@ from jax_cudnn._transforms.kernel import Arrays
 from jax_cudnn._transforms.sharding import vary_alike
 
 
-def core_of_call(call: Sequence[JaxprEqn], is_read: set[int]) -> Core:
-    """`is_read` has the ids of the variables that anything but the call reads."""
-    results = [v for equation in call for v in equation.outvars if id(v) in is_read]
+def core_of_call(
+    equations: Sequence[JaxprEqn], outputs: Sequence[Any], call: Sequence[JaxprEqn], is_named: bool
+) -> Core:
+    """Reads one of `calls_in(equations)`, of a jaxpr with these outputs."""
+    own = set(map(id, call))
+    is_read = {*map(id, outputs), *(id(v) for e in equations if id(e) not in own for v in e.invars)}
+    results: list[Any] = [v for equation in call for v in equation.outvars if id(v) in is_read]
+    if not all(result.aval.size for result in results):
+        raise NotACell("it has an empty array")
     for aval in itertools.chain.from_iterable(map(jaxprs.operand_types, call)):
         if is_symbolic(*aval.shape) or aval.sharding.mesh.explicit_axes:
             raise NotACell("its sizes are symbolic, or it is sharded explicitly")
@@ -34,18 +41,39 @@ def core_of_call(call: Sequence[JaxprEqn], is_read: set[int]) -> Core:
         dtypes = [operations.working_dtype(plane.atom.aval) for plane in proof.sources]
     except UnsupportedError as error:
         raise error if isinstance(error, NotACell) else NotACell(f"it holds {error}") from None
-    own = dtypes[: len(proof.formulas)]
-    if sum(dtype.itemsize // 4 for dtype in own if dtype.kind in "fc") > MOST_VALUES:
+    floats = (dtype for dtype in dtypes[: len(proof.formulas)] if dtype.kind in "fc")
+    if sum(dtype.itemsize // 4 for dtype in floats) > MOST_VALUES:
         raise NotACell(TOO_MANY)
     operator = Operator(proof.formulas, dtypes)
-    if not operator.seems_associative():
-        raise NotACell("its operator is not associative, so its result depends on JAX's order")
-    steps = _Steps(proof, operator)
-    join = Join(operator, operator.accumulates(n for _, grid in proof.results for n in grid.flat))
-    inputs, outputs = (list(map(steps.timed, atoms)) for atoms in (steps.atoms, results))
-    return Core(
-        call, proof.steps, proof.reverse, inputs, outputs, steps, steps.carry_types, join=join
+    makers = {id(v): equation for equation in equations for v in equation.outvars}
+    flags = {n for n, plane in enumerate(proof.sources) if trials.is_flag(plane.atom, makers)}
+    steps, components = _Steps(proof, operator), [n for _, grid in proof.results for n in grid.flat]
+    join = Join(
+        operator,
+        len(dtypes),
+        operator.accumulates(components),
+        _has_free_slopes(operator, flags, is_named),
     )
+    given, made = (list(map(steps.timed, atoms)) for atoms in (steps.atoms, results))
+    return Core(call, proof.steps, proof.reverse, given, made, steps, steps.carry_types, join=join)
+
+
+def _has_free_slopes(operator: Operator, flags: set[int], is_named: bool) -> bool:
+    """Whether its gradients are the same in any order. Raises `NotACell` unless its values are."""
+    found = trials.verdict(operator, flags)
+    if found.values:
+        return found.slopes
+    others = (
+        n for n in range(len(operator.formulas)) if n not in flags and len(operator.formulas) > 1
+    )
+    if not any(trials.verdict(operator, {n, *flags}).values for n in others):
+        raise NotACell("its operator is not associative, so its result depends on JAX's order")
+    if not is_named:
+        raise NotACell(
+            "its operator is associative only if one of its arrays holds nothing but 0 and 1; if "
+            "that is so, pass the array as booleans, and cast it just before the scan"
+        )
+    return False
 
 
 class _Steps:

@@ -46,9 +46,12 @@ class TiledRecurrence(NamedTuple):
     constants: Sequence[Operand]
     inputs: Sequence[Operand]
     step: Step
+    # For each carry, the step's state that gives its final value. A carry that only copies another
+    # has none of its own.
+    owners: Sequence[int]
 
     @property
-    def states(self) -> list[Operand]:
+    def carries(self) -> list[Operand]:
         return [Operand(value, self.aligned.labels[value]) for value in self.aligned.cycle.old]
 
     @property
@@ -66,6 +69,6 @@ class TiledRecurrence(NamedTuple):
         return self.row is not None and bool(self.inputs) and shares_row and is_larger
 
     def __str__(self) -> str:
-        roles = "constants", "states", "inputs", "outputs"
+        roles = "constants", "carries", "inputs", "outputs"
         lines = (f"{role} {names(getattr(self, role))}" for role in roles)
         return "\n".join([f"row {self.row}", *lines, str(self.step.program)])

@@ -118,6 +118,7 @@ class _Axes:
         try:
             with node.blamed():
                 wider.add(node)
+            wider._tie_new_axes(node.outvars[0])
             wider.check()
         except NotACell:
             self.too_long = wider.too_long
@@ -150,10 +151,11 @@ class _Axes:
             )
             for node in cycle.nodes
         }
-        sizes = tuple(size for size in self._largest.aval.shape if size > 1)
         has_sum = any(self.nodes[node].summed for node in cycle.nodes)
         row = numbers[self.ties.find(_ROW)] if has_sum else None
-        return Aligned(partition, cycle, sizes, row, labels, operands, self.too_long)
+        return Aligned(
+            partition, cycle, _sizes(self._largest), row, labels, operands, self.too_long
+        )
 
     @property
     def _largest(self) -> Value:
@@ -161,6 +163,14 @@ class _Axes:
 
     def _of_state(self, state: Value) -> list[Hashable]:
         return [label for label in self.ties.labels(state, state.aval.shape) if label]
+
+    def _tie_new_axes(self, value: Value) -> None:
+        """Takes a value that has the largest state's shape, as a decay times a first state has."""
+        own, known = self._of_state(value), self._of_state(self._largest)
+        if _sizes(value) == _sizes(self._largest):
+            for label, other in zip(own, known, strict=True):
+                if label not in known and other not in own:
+                    self.ties.join(other, label)
 
     def _try_to_tie(self, first: Hashable, second: Hashable) -> bool:
         tied = self._copy()
@@ -177,6 +187,10 @@ class _Axes:
         other.values, other.nodes, other.ties = set(self.values), dict(self.nodes), self.ties.copy()
         other.row_size, other.too_long = self.row_size, self.too_long
         return other
+
+
+def _sizes(value: Value) -> tuple[int, ...]:
+    return tuple(size for size in value.aval.shape if size > 1)
 
 
 def _size_of(node: Node, signature: Signature, index: int) -> int:

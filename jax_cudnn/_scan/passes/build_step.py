@@ -18,6 +18,7 @@ from jax_cudnn._scan.ir.tiled import Aligned, Labels, Operand, TiledRecurrence
 from jax_cudnn._tiled import emit, operations, tiling
 from jax_cudnn._tiled.problem import MOST_ROW_SIZE, MOST_VALUES
 from jax_cudnn._tiled.step import Step, trace_unit
+from jax_cudnn._transforms.derivatives import only
 
 
 def build_step(aligned: Aligned) -> TiledRecurrence:
@@ -27,6 +28,8 @@ def build_step(aligned: Aligned) -> TiledRecurrence:
     outputs = [Operand(value, aligned.labels[value]) for value in cycle.outputs]
     for result in (*new, *outputs):
         graph.visit(result)
+    owners, is_own = _owners(graph, states, new, outputs)
+    states, new = only(is_own, states), only(is_own, new)
     constants = [operand for operand in graph.externals if not operand.value.per_step]
     inputs = [operand for operand in graph.externals if operand.value.per_step]
     operands, row = [*constants, *states, *inputs], _row_of(aligned, inputs)
@@ -56,7 +59,7 @@ def build_step(aligned: Aligned) -> TiledRecurrence:
         found = _checked(Step(program, len(constants), len(states)))
     except UnsupportedError as error:
         raise NotACell(f"the recurrence holds {error}") from None
-    return TiledRecurrence(aligned, row, constants, inputs, found)
+    return TiledRecurrence(aligned, row, constants, inputs, found, owners)
 
 
 class _Graph:
@@ -97,13 +100,30 @@ class _Graph:
         return None
 
 
+def _owners(
+    graph: _Graph, old: Sequence[Operand], new: Sequence[Operand], outputs: Sequence[Operand]
+) -> tuple[list[int], tuple[bool, ...]]:
+    """Numbers each carry's state, and says if it is its own. An unread copy shares another's."""
+
+    def origin(value: Operand) -> Operand:
+        node, sources = graph.made.get(value, (None, []))
+        is_copy = node and signature_of(node.equation).kind == Kind.MOVE
+        return origin(sources[0]) if is_copy else value
+
+    read = {*new, *outputs, *(x for _, sources in graph.made.values() for x in sources)}
+    keys = [(origin(value), {*value.labels, None}) for value in new]
+    firsts = [n if old[n] in read else keys.index(key) for n, key in enumerate(keys)]
+    is_own = tuple(first == n for n, first in enumerate(firsts))
+    return [sum(is_own[:first]) for first in firsts], is_own
+
+
 def _row_of(aligned: Aligned, inputs: Sequence[Operand]) -> int | None:
     """With no sum, an axis that the largest input lacks is still best kept within a unit."""
     if aligned.row is not None or not inputs:
         return aligned.row
     largest = max(inputs, key=lambda x: (x.value.aval.size, max(n or 0 for n in (0, *x.labels))))
     lacking = [n for n, size in enumerate(aligned.sizes) if n not in largest.labels]
-    fitting = [n for n in lacking if n and aligned.sizes[n] <= MOST_ROW_SIZE]
+    fitting = [n for n in lacking if aligned.sizes[n] <= MOST_ROW_SIZE]
     return fitting[-1] if fitting else None
 
 

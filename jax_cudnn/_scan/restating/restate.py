@@ -39,8 +39,10 @@ class Restated:
     ) -> None:
         self._core, self._around, self._is_named = core, around, is_named
         self.operands = [*(timed.atom for timed in around.externals), *core.initial]
-        self.results = [*core.final, *(timed.atom for timed in around.outputs)]
-        self.replaced = [*core.equations, *(moved.equation for moved in around.after)]
+        self._lasts = [moved.result.atom for moved in around.lasts]  # Each becomes a carry.
+        self.results = [*core.final, *self._lasts, *(timed.atom for timed in around.outputs)]
+        later = (moved.equation for moved in (*around.after, *around.lasts))
+        self.replaced = [*core.equations, *later]
         held = {*map(id, self.replaced), *(id(moved.equation) for moved in around.before)}
         atoms = [timed.atom for timed in (*around.externals, *(m.result for m in around.before))]
         if any(atoms.count(timed.atom) > 1 for timed in around.externals):
@@ -67,12 +69,12 @@ class Restated:
 
         members = Members([equation], loop, self._is_named, outer=self._outer, original=original)
         results = run_fused(members, [given[n] for n in places])
-        count, outputs = len(self._core.carry_types), self._around.outputs
-        pairs = zip(results[count:], outputs, strict=True)
-        found = [
-            *results[: len(self._core.final)],
-            *(move_in_place(y, 0, t.axis) for y, t in pairs),
-        ]
+        own, outputs = len(self._core.carry_types), self._around.outputs
+        count = own + len(self._lasts)
+        found = [*results[: len(self._core.final)], *results[own:count]]
+        found += (
+            move_in_place(y, 0, t.axis) for y, t in zip(results[count:], outputs, strict=True)
+        )
         found = [typed_like(v.aval, array) for v, array in zip(self.results, found, strict=True)]
         if [jax.typeof(array) for array in found] != [v.aval for v in self.results]:
             raise NotACell(_UNFIT)
@@ -105,10 +107,9 @@ class Restated:
         count, core = len(self._around.externals), self._core
         pairs = zip(operands, self._around.externals, strict=False)
         externals = [a if t.axis is None else move_in_place(a, t.axis, 0) for a, t in pairs]
-        if core.initial:
-            return [*externals, *operands[count:]]
-        zeros = [jnp.zeros(aval.shape, aval.dtype) for aval in core.carry_types]
-        return [*externals, *vary_alike((zeros, list(operands)))[0]]
+        types = *core.carry_types[len(core.initial) :], *(atom.aval for atom in self._lasts)
+        zeros = vary_alike(([jnp.zeros(t.shape, t.dtype) for t in types], list(operands)))[0]
+        return [*externals, *operands[count:], *zeros]
 
     def _as_scan(self, *operands: jax.Array) -> Arrays:
         externals, core = self._around.externals, self._core
@@ -128,10 +129,13 @@ class Restated:
                     values[moved.result.key] = moved.on_one_step(*map(read, moved.operands))
 
             run(self._around.before)
-            carries, outputs = core.step(carries, list(map(read, core.inputs)))
+            carries, outputs = core.step(
+                carries[: len(core.carry_types)], list(map(read, core.inputs))
+            )
             values.update(zip((timed.key for timed in core.outputs), outputs, strict=True))
             run(self._around.after)
-            return list(carries), [jnp.squeeze(read(t), t.axis) for t in self._around.outputs]
+            lasts = [read(*moved.operands) for moved in self._around.lasts]
+            return [*carries, *lasts], [jnp.squeeze(read(t), t.axis) for t in self._around.outputs]
 
         inputs = [given[timed.key] for timed in streams]
         initial = list(operands[len(externals) :])
@@ -144,7 +148,7 @@ class Restated:
         externals, core = self._around.externals, self._core
         pairs = zip(operands, externals, strict=False)
         arrays = [a if t.axis is None else move_in_place(a, 0, t.axis) for a, t in pairs]
-        carries = operands[len(externals) :]
+        carries = operands[len(externals) :][: len(core.carry_types)]
         values = {id(timed.atom): array for timed, array in zip(externals, arrays, strict=True)}
         scope = functools.partial(jax.named_scope, TREE if core.join else "jax_cudnn_as_written")
         for equation in self._original:
@@ -158,4 +162,5 @@ class Restated:
                 results = jaxprs.evaluate(equation, *given)
             values.update(zip(map(id, equation.outvars), results, strict=True))
         outputs = (move_in_place(values[id(t.atom)], t.axis, 0) for t in self._around.outputs)
-        return [*([values[id(v)] for v in core.final] or carries), *outputs]
+        finals = [values[id(v)] for v in core.final] or carries
+        return [*finals, *(values[id(v)] for v in self._lasts), *outputs]

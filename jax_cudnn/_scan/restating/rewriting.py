@@ -44,9 +44,7 @@ def fuse_call(
     equations: Sequence[JaxprEqn], results: Sequence[Any], call: Sequence[JaxprEqn], is_named: bool
 ) -> Rewritten:
     """Fuses one of `calls_in(equations)`, or raises `NotACell`."""
-    own = set(map(id, call))
-    is_read = {*map(id, results), *(id(v) for e in equations if id(e) not in own for v in e.invars)}
-    core = core_of_call(call, is_read)
+    core = core_of_call(equations, results, call, is_named)
     widest, narrowest = (surroundings(equations, results, core, flag) for flag in (True, False))
     if len(widest.externals) > len(narrowest.externals):
         with contextlib.suppress(NotACell):  # It may have too many operands.

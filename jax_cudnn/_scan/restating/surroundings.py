@@ -14,6 +14,7 @@ from jax_cudnn._jax import editing, jaxprs
 from jax_cudnn._jax.sources import is_from_jax
 from jax_cudnn._notes import notes_on
 from jax_cudnn._recurrence.codegen.primitives import IDENTITIES
+from jax_cudnn._scan.associative.calls import is_operator
 from jax_cudnn._scan.ir.signature import Kind, Signature, signature_of
 from jax_cudnn._scan.restating.core import Core, Timed
 from jax_cudnn._tiled import operations
@@ -42,16 +43,18 @@ class Surroundings(NamedTuple):
     externals: list[Timed]  # all that they and the loop read of the rest
     before: list[Moved]
     after: list[Moved]
+    lasts: list[Moved]  # slices that take the last step of what the loop or those give
     outputs: list[Timed]  # all that the rest reads of them, with an axis of time
 
 
 def inlined(equations: Sequence[JaxprEqn], steps: set[Any]) -> list[JaxprEqn]:
-    """Inlines the functions of JAX's, such as `where`, that work on arrays of such a length."""
+    """Inlines operators, and JAX's functions such as `where`, on arrays of such a length."""
     found = []
     for equation in equations:
         called = equation.primitive.name == "jit" and jaxprs.called_program(equation)
         sizes = {n for aval in jaxprs.all_types(equation) for n in getattr(aval, "shape", ())}
-        if called and is_from_jax(jaxprs.file_of(called)) and not steps.isdisjoint(sizes):
+        is_part = called and (is_from_jax(jaxprs.file_of(called)) or is_operator(equation))
+        if is_part and not steps.isdisjoint(sizes):
             with contextlib.suppress(UnsupportedError):
                 if not jaxprs.must_keep_its_place(equation) and not _has_loop(equation):
                     atoms = equation.invars, equation.outvars
@@ -74,11 +77,13 @@ def surroundings(
     for timed in core.inputs:
         search.read(timed)
     search.follow_outputs()
-    inside = {id(e) for e in (*core.equations, *(moved.equation for moved in search.after))}
+    later = (moved.equation for moved in (*search.after, *search.lasts))
+    inside = set(map(id, (*core.equations, *later)))
     read = {id(v) for e in equations if id(e) not in inside for v in e.invars} | {*map(id, results)}
     made = *core.outputs, *(moved.result for moved in search.after)
     outputs = [timed for timed in made if id(timed.atom) in read]
-    return Surroundings([*search.externals.values()], search.before, search.after, outputs)
+    externals = list(search.externals.values())
+    return Surroundings(externals, search.before, search.after, search.lasts, outputs)
 
 
 class _Search:
@@ -96,6 +101,7 @@ class _Search:
         self.externals: dict[Any, Timed] = {}
         self.before: list[Moved] = []
         self.after: list[Moved] = []
+        self.lasts: list[Moved] = []
 
     def read(self, timed: Timed) -> None:
         if timed.key in self._seen or isinstance(timed.atom, Literal):
@@ -124,8 +130,19 @@ class _Search:
                         self.read(operand)
                 self.after.append(moved)
                 axes[id(moved.result.atom)] = moved.result.axis
-            else:
-                later.update(map(id, equation.outvars))
+                continue
+            later.update(map(id, equation.outvars))
+            if ids[0] in axes and self._takes_last_state(equation, axis := axes[ids[0]]):
+                whole, last = equation.invars[0], equation.outvars[0]
+                self.lasts.append(Moved(equation, [Timed(whole, axis)], Timed(last, axis)))
+
+    def _takes_last_state(self, equation: JaxprEqn, time: int) -> bool:
+        if equation.primitive.name != "slice" or not self._is_large(equation.invars[0]):
+            return False
+        whole, part = (list(aval.shape) for aval in jaxprs.all_types(equation))
+        last = 0 if self._core.reverse else self._core.steps - 1
+        whole[time] = 1
+        return part == whole and equation.params["start_indices"][time] == last
 
     def _as_reader(self, equation: JaxprEqn, axes: dict[int, Any]) -> Moved | None:
         if not (signature := _movable(equation)):
@@ -135,6 +152,8 @@ class _Search:
         times = {indices[axes[id(atom)]] for atom, indices in own}
         has_new_axis = set(signature.indices).difference(*(indices for _, indices in own))
         is_large = any(self._is_large(atom) for atom, _ in own)
+        if not is_large and jaxprs.result_types(equation)[0].size == self._core.all_states:
+            has_new_axis, is_large = set(signature.summed), True
         if has_new_axis or len(times) > 1 or not times <= set(signature.result):
             return None
         if not is_large and (signature.summed or not self._is_cheap(equation, signature)):
