@@ -198,6 +198,11 @@ def test_resets_that_only_some_arrays_are_mapped_over(passes):
     check(jax.vmap(f, (None, 1, 1)), gates(0, D), draw(1, T, 3, D), flags(2, T, 3, 1))
 
 
+def test_values_that_alone_are_mapped(passes):
+    f = jax.vmap(lambda *elements: lax.associative_scan(with_resets, elements)[1], (None, 0, None))
+    check(f, gates(0, T, 1), draw(1, 3, T, D), flags(2, T, 1))
+
+
 def test_the_same_call_in_a_python_loop(passes):
     def f(a, x):
         for _ in range(3):

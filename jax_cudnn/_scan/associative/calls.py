@@ -49,4 +49,7 @@ def _origin(equation: JaxprEqn) -> _Origin | None:
     if "associative_scan" not in names:
         return None
     depth = names.index("associative_scan")
-    return _Origin(frames[depth + 1 :], frames[: depth + 1], "combine" in names[:depth])
+    # `vmap` adds frames of its own for some arrays, and not for others.
+    file = frames[depth][0].co_filename
+    place = [frame for frame in frames[: depth + 1] if frame[0].co_filename == file]
+    return _Origin(frames[depth + 1 :], place, "combine" in names[:depth])
