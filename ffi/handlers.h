@@ -19,8 +19,7 @@ void Backward(Call& call);
 }  // namespace recurrence
 
 namespace tiled {
-void Forward(Call& call);
-void Backward(Call& call);
+void Launch(Call& call);
 }  // namespace tiled
 
 namespace conv {

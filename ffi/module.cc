@@ -44,8 +44,7 @@ nb::dict Handlers() {
   handlers["jax_cudnn_rnn_backward"] = Handler<rnn::Backward>();
   handlers["jax_cudnn_fused_forward"] = Handler<recurrence::Forward>();
   handlers["jax_cudnn_fused_backward"] = Handler<recurrence::Backward>();
-  handlers["jax_cudnn_tiled_forward"] = Handler<tiled::Forward>();
-  handlers["jax_cudnn_tiled_backward"] = Handler<tiled::Backward>();
+  handlers["jax_cudnn_tiled_launch"] = Handler<tiled::Launch>();
   handlers["jax_cudnn_conv_forward"] = Handler<conv::Forward>();
   handlers["jax_cudnn_conv_backward_data"] = Handler<conv::BackwardData>();
   handlers["jax_cudnn_conv_backward_weights"] = Handler<conv::BackwardWeights>();

@@ -23,7 +23,7 @@ TARGETS = tuple(
     for operation, handlers in {
         "rnn": ("inference", "forward", "backward"),
         "fused": ("forward", "backward"),
-        "tiled": ("forward", "backward"),
+        "tiled": ("launch",),
         "conv": ("forward", "backward_data", "backward_weights"),
         "depthwise": ("forward", "backward"),
         "ctc": ("loss",),

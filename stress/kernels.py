@@ -29,7 +29,7 @@ from tests.rnn.cases import Case
 from tests.rnn.test_fused import DTYPES, TILINGS, WITH_ONE_MATMUL
 from tests.scan import bodies, test_in_place
 from tests.test_ctc import batch, loss_and_gradient
-from tests.tiled import support, test_matrix_states
+from tests.tiled import support, test_causal, test_matrix_states
 from tests.transforms.operations import OPERATIONS
 
 STEPS, DEPTHWISE_PROBLEMS = 6, 24
@@ -156,6 +156,11 @@ def tiled_chunks(dtype: str, reverse: bool) -> None:
     tiled(f"tiled chunks of {dtype}", program, a / a.dtype.type(4), b, **changes)
 
 
+def causal() -> None:
+    run = functools.partial(test_causal.convolve, "fused", resets=support.flags(3, 2, 37))
+    check_finite("causal", with_gradients(run)(*test_causal.operands(37, 6, 4, "bfloat16")))
+
+
 def depthwise(seeds: Iterable[int]) -> None:
     for seed in seeds:
         run, operands, _ = depthwise_cases.random_problem(seed)
@@ -194,6 +199,7 @@ SMALL_PARTS: dict[str, Callable[[], None]] = {
     "small-chunks": functools.partial(scan, "min-gru", "chunks_32", 140, 20),  # past one round
     "small-batch-first": functools.partial(in_place, "heads", "gru reversed", "separate gates"),
     "small-broadcast": functools.partial(in_place, "one signal", "one gate", "only a norm"),
+    "small-tiled-causal": causal,
     "small-tiled-selective": tiled_selective,
     "small-tiled-delta-rule": tiled_delta_rule,
     "small-tiled-chunks": functools.partial(tiled_chunks, "bfloat16", reverse=True),

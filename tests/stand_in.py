@@ -17,6 +17,7 @@ from jax.interpreters import mlir
 
 import jax_cudnn as jc
 from jax_cudnn import _extension
+from jax_cudnn._conv import causal
 from jax_cudnn._ctc import xla as ctc_xla
 from jax_cudnn._lrn import xla as lrn_xla
 from jax_cudnn._recurrence import passes
@@ -33,7 +34,6 @@ calls = []
 # The kernels that were compiled for each size of batch.
 batches = collections.defaultdict(set)
 _passes, _real_attributes = [], passes.Pass.attributes
-_real_tiled_call = tiled.Pass._call
 _launching = []  # as opposed to finding the types of the results
 
 
@@ -55,7 +55,8 @@ def installed():
         with (
             mock.patch.object(_extension, "call", _call),
             mock.patch.object(passes.Pass, "attributes", _attributes),
-            mock.patch.object(tiled.Pass, "_call", _tiled_call),
+            mock.patch.object(tiled.Pass, "_call", _noting(tiled.Pass._call)),
+            mock.patch.object(causal._Pass, "_launch", _noting(causal._Pass._launch)),
             jax.default_device(jax.devices("cpu")[0]),
         ):
             yield
@@ -159,19 +160,28 @@ def _fused_pass(kernel, types, operands, source):
     return kernel.reference(*operands)
 
 
-def _tiled_call(kernel, *arguments):
-    _passes.append(kernel)
-    return _real_tiled_call(kernel, *arguments)
+def _noting(method):
+    def noted(kernel, *arguments):
+        _passes.append(kernel)
+        return method(kernel, *arguments)
+
+    return functools.wraps(method)(noted) if not hasattr(method, "__wrapped__") else method
 
 
-def _tiled(types, *operands, **attributes):
+def _tiled_launch(types, *operands, **attributes):
     return _tiled_pass(_passes.pop(), types, operands, attributes)
 
 
-_tiled_forward = _tiled_backward = _tiled
+def _causal_pass(kernel, types, x, weights, resets, *dy):
+    arrays = x[:, :, 0], weights[0, 0], resets[..., 0, 0], *(each[:, :, 0] for each in dy)
+    first, *dweights = kernel.reference(*arrays)
+    shares = (jnp.zeros(types[1].shape).at[:, 0].set(each) for each in dweights)
+    return [first[:, :, None], *shares]
 
 
 def _tiled_pass(kernel, types, operands, attributes):
+    if isinstance(kernel, causal._Pass):
+        return _causal_pass(kernel, types, *operands)
     results = kernel.reference(*operands)
     return list(itertools.compress(results, getattr(kernel, "is_made", [True] * len(results))))
 

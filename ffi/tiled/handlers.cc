@@ -75,7 +75,9 @@ class Arrays {
   size_t rank_;
 };
 
-void Run(Call& call, const std::string& name) {
+}  // namespace
+
+void Launch(Call& call) {
   const auto text = [&](const char* key) {
     return std::string(call.Attribute<std::string_view>(key));
   };
@@ -85,8 +87,8 @@ void Run(Call& call, const std::string& name) {
   const Arrays arrays(call);
   const jit::Grid grid = {arrays.Blocks(number("unit_blocks")), 1, number("threads"),
                           number("shared_bytes"), false};
-  const jit::Source source = {name, text("source")};
-  const jit::Kernel kernel = jit::PlanFor(source.code, [&] {
+  const jit::Source source = {text("name"), text("source")};
+  const jit::Kernel kernel = jit::PlanFor(source.Text(), [&] {
     // While executing, XLA may be recording the stream, which then can't be waited for.
     const cudaStream_t awaited = call.is_initializing ? call.stream : nullptr;
     const jit::Kernel loaded(source, Concat("sm_", jit::Architecture()), awaited);
@@ -95,10 +97,5 @@ void Run(Call& call, const std::string& name) {
   });
   if (!call.is_initializing) kernel.Launch(grid, &arrays.arguments, call.stream);
 }
-
-}  // namespace
-
-void Forward(Call& call) { Run(call, "tiled_scan_forward"); }
-void Backward(Call& call) { Run(call, "tiled_scan_backward"); }
 
 }  // namespace jax_cudnn::tiled

@@ -12,7 +12,6 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_cudnn._arguments import (
-    accumulator_dtype,
     as_count,
     as_flag,
     as_real_array,
@@ -21,13 +20,11 @@ from jax_cudnn._arguments import (
     product_dtype,
     read_flags,
 )
-from jax_cudnn._conv import arguments, choice, cudnn, packed, xla
+from jax_cudnn._conv import arguments, causal_choice, choice, cudnn, xla
 from jax_cudnn._conv.geometry import Axis
 from jax_cudnn._conv.problem import Problem, channels_last_numbers, is_depthwise, lax_arguments
-from jax_cudnn._errors import UnsupportedError
 from jax_cudnn._notes import Note
 from jax_cudnn._precision import resolve_precision
-from jax_cudnn._select.decision import Decision
 from jax_cudnn._shapes import as_size
 from jax_cudnn._transforms import Use, is_on_mesh, per_shard, run_best
 from jax_cudnn._tuning import Tuning, auto_select
@@ -99,11 +96,7 @@ def conv(
         for axis, (before, after) in zip(axes, pairs, strict=True)
     ]
     options = (dtype, precision, implementation, tuning)
-    relu = activation == "relu"
-    y = _convolve("conv", x, w, bias, residual, axes, groups, relu, *options, resets)
-    if activation == "silu":
-        return jax.nn.silu(y.astype(accumulator_dtype(y.dtype))).astype(y.dtype)
-    return y
+    return _convolve("conv", x, w, bias, residual, axes, groups, activation, *options, resets)
 
 
 def conv_transpose(
@@ -151,7 +144,7 @@ def conv_transpose(
         outputs_first = jnp.moveaxis(w, (-1, -2), (0, 1))
         w = jnp.moveaxis(cudnn.transpose_kernel(outputs_first, groups), (0, 1), (-1, -2))
     options = (dtype, precision, implementation, tuning)
-    return _convolve("conv_transpose", x, w, bias, None, axes, groups, False, *options)
+    return _convolve("conv_transpose", x, w, bias, None, axes, groups, None, *options)
 
 
 def _unpadded_axes(x: jax.Array, w: jax.Array, stride: Any, dilation: Any) -> list[Axis]:
@@ -177,7 +170,7 @@ def _convolve(
     residual: Any,
     axes: Sequence[Axis],
     groups: int,
-    relu: bool,
+    activation: str | None,
     dtype: DTypeLike | None,
     precision: PrecisionLike,
     implementation: str | None,
@@ -194,7 +187,7 @@ def _convolve(
         precision=resolve_precision(precision, dtype),
         tuning=tuning,
         implementation_is_named=implementation is not None,
-        relu=relu,
+        relu=activation == "relu",
         auto_select=auto_select(implementation, tuning),
     )
     shape = (*x.shape[: -1 - len(axes)], *(axis.output_size for axis in axes), w.shape[-1])
@@ -205,8 +198,19 @@ def _convolve(
     if residual is not None:
         residual = as_real_array("residual", residual)
         check_shape("residual", residual, shape, "that of the result")
-    if resets is not None:
-        return _convolve_packed(problem, implementation, x, w, bias, residual, resets)
+    operands = x, w, bias, residual
+    plain = functools.partial(_convolve_plain, name, problem, implementation, shape, *operands)
+    if resets is None and activation != "silu":
+        return plain()
+    return causal_choice.run(
+        problem, implementation, activation == "silu", plain, *operands, resets
+    )
+
+
+def _convolve_plain(
+    name: str, problem: Problem, implementation: str | None, shape: Any, *operands: Any
+) -> jax.Array:
+    x, w, bias, residual = operands
     chosen = choice.first_choice(problem, implementation)
     choice_for = choice.by_use(problem, implementation, w.shape, shape, is_on_mesh(x, w))
 
@@ -223,15 +227,6 @@ def _convolve(
         return run_best(best, lambda *arrays: [_run(xla, problem, *arrays)], w, x, bias, residual)[
             0
         ]
-
-
-def _convolve_packed(problem: Problem, implementation: str | None, *operands: Any) -> jax.Array:
-    check_choice("implementation", implementation, (*choice.IMPLEMENTATIONS, None))
-    if implementation not in ("xla", None) or problem.tuning.algorithm:
-        raise UnsupportedError(f"{packed.REFUSAL}: pass implementation=None, with no algorithm.")
-    choice.first_choice(problem, "xla")  # It refuses a precision that it can't honour.
-    with jax.named_scope(Note("conv", lambda _: Decision("xla", packed.REFUSAL))):
-        return packed.run(problem, *operands)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

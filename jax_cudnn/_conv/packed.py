@@ -8,8 +8,6 @@ from jax_cudnn._conv import accuracy, xla
 from jax_cudnn._conv.geometry import Axis
 from jax_cudnn._conv.problem import Problem
 
-REFUSAL = "only 'xla' takes resets"
-
 
 def run(
     problem: Problem,

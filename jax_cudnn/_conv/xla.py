@@ -57,6 +57,10 @@ def epilogue(
     return (_relu(y) if problem.relu else y).astype(problem.dtype)
 
 
+def silu(y: jax.Array) -> jax.Array:
+    return jax.nn.silu(y.astype(accumulator_dtype(y.dtype))).astype(y.dtype)
+
+
 def _relu(y: jax.Array) -> jax.Array:
     """`jax.nn.relu`, in a form that XLA doesn't hand to cuDNN, whose ReLU turns a NaN into 0."""
     return jnp.where(y > 0, y, jax.lax.stop_gradient(jnp.where(jnp.isnan(y), y, 0)))

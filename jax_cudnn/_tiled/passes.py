@@ -9,15 +9,13 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.interpreters import ad
 
-from jax_cudnn import _dumps, _extension
-from jax_cudnn._dispatch import local_gpus
 from jax_cudnn._shapes import is_symbolic
 from jax_cudnn._tiled import reference, source, tiling
+from jax_cudnn._tiled.launch import Grid, Source, launch
 from jax_cudnn._tiled.problem import Problem
-from jax_cudnn._tiled.source import Source, Stream
+from jax_cudnn._tiled.source import Stream
 from jax_cudnn._tiled.step import Flags, Flow
 from jax_cudnn._transforms import apply, derivatives
 from jax_cudnn._transforms.derivatives import only, spread
@@ -48,13 +46,7 @@ class Pass(Kernel):
     def source(self, types: Sequence[Any]) -> Source: ...
 
     def prepare(self, *types: Any) -> None:
-        name = f"tiled_scan_{self.name}"
-        text = f"#define JC_KERNEL_NAME {name}\n{self.source(types).code}"
-        if folder := _dumps.folder():
-            _dumps.write(folder / "kernels" / f"{name}-{_dumps.digest(text)}.cu", text)
-        for capability in {gpu.compute_capability for gpu in local_gpus()}:
-            with _extension.reporting_compilation():
-                _extension.load().jit.compile(text, f"sm_{capability.replace('.', '')}")
+        self.source(types).compile_ahead()
 
     def for_vmap(self, operands: Arrays, dims: BatchAxes) -> tuple[Kernel, Arrays]:
         """Shares the inputs that neither the batch nor the `vmap` reaches, and no others."""
@@ -92,26 +84,14 @@ class Pass(Kernel):
         return tuple(Stream(x.dtype, x.shape[-2] == self.problem.units) for x in inputs)
 
     def _call(self, results: Sequence[Any], operands: Arrays, steps: Sequence[int]) -> Arrays:
-        problem, (code, shared_bytes) = self.problem, self.source(operands)
-        sizes = (math.prod(a.shape[-2:]) * a.dtype.itemsize for a in (*operands, *results))
-        numbers: dict[str, Any] = {
-            "steps": problem.steps,
-            "chunk_steps": problem.tiling.chunk_steps,
-            "time_axis": problem.time_axis,
-            "unit_blocks": problem.unit_blocks,
-            "threads": problem.tiling.threads,
-            "shared_bytes": shared_bytes,
-        }
-        return _extension.call(
-            f"tiled_{self.name}",
-            results,
-            *operands,
-            source=code,
-            description=f"tiled scan {self.name}, {problem.units} units x {problem.step.row_size}",
-            tiling=str(problem.tiling),
-            entry_bytes=np.array(list(sizes), np.int64),
-            entry_steps=np.array(steps, np.int64),
-            **jax.tree.map(np.int64, numbers),
+        problem, sizes = self.problem, self.problem.tiling
+        grid = Grid(
+            problem.steps, sizes.chunk_steps, problem.time_axis, problem.unit_blocks, sizes.threads
+        )
+        description = f"tiled scan {self.name}, {problem.units} units x {problem.step.row_size}"
+        arrays = operands, results, steps
+        return launch(
+            self.source(operands), grid, *arrays, description=description, tiling=str(sizes)
         )
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_cudnn._tiled import emit, tiling
+from jax_cudnn._tiled.launch import Source
 from jax_cudnn._tiled.problem import Problem
 from jax_cudnn._tiled.step import Flow
 from jax_cudnn._transforms.derivatives import only
@@ -21,11 +22,6 @@ class Stream(NamedTuple):
 
     dtype: np.dtype
     has_units: bool = True
-
-
-class Source(NamedTuple):
-    code: str
-    shared_bytes: int
 
 
 @functools.lru_cache(maxsize=256)
@@ -116,4 +112,4 @@ class _Lists:
             f'#include "tiled/values.cuh"\nstruct Step {{\n{self._text}{functions}}};\n'
             f'#include "tiled/{name}.cuh"\n'
         )
-        return Source(code, stages * self._stage_bytes + self._result_bytes)
+        return Source(f"tiled_scan_{name}", code, stages * self._stage_bytes + self._result_bytes)

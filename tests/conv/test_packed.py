@@ -70,7 +70,8 @@ def test_silu_follows_the_bias_and_the_residual(implementation):
     [
         ({"padding": "SAME"}, ValueError, "needs padding='CAUSAL'"),
         ({"resets": RESETS[0]}, ValueError, "resets must"),
-        ({"implementation": "fused"}, jc.UnsupportedError, "only 'xla' takes resets"),
+        ({"implementation": "fused"}, jc.UnsupportedError, "the fused kernels are depthwise"),
+        ({"implementation": "cudnn"}, jc.UnsupportedError, "cuDNN takes no resets"),
     ],
 )
 def test_a_call_that_cannot_reset_is_refused(options, error, message):

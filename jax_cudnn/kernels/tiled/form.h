@@ -20,3 +20,9 @@ struct Array {
   static constexpr int kIndex = kPlace, kOffset = kStart, kPitch = kBytes;
   static constexpr bool kHasRow = kRow, kHasUnits = kUnits;
 };
+
+struct CausalForm {
+  int channels, taps;
+  int vector, threads;  // the channels of a thread, and the threads of a block
+  bool is_backward, has_silu, has_resets;
+};

@@ -5,7 +5,7 @@ extern "C" void Launch(const Arguments* arguments, unsigned blocks, int shared_b
   static const Arguments* given;
   static int finished;
   given = arguments;
-  shared_memory = static_cast<char*>(aligned_alloc(16, shared_bytes));
+  shared_memory = static_cast<char*>(aligned_alloc(16, shared_bytes ? shared_bytes : 16));
   char* stacks = static_cast<char*>(malloc(kForm.threads * kStackBytes));
   for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
     memset(shared_memory, 0xff, shared_bytes);
