@@ -97,10 +97,12 @@ def _decide(call: Call, moves: Flags | None, shares_launch: bool) -> Decision:
         return whole if is_whole else estimated(call.forward(schedule))
 
     schedule = schedule._replace(recomputes=is_training and bool(loop.policies))
-    xla, ours, least_gain = cost(None), cost(schedule), Scan.LEAST_GAIN_MICROSECONDS
+    xla, ours = cost(None), cost(schedule)
+    margins = Scan.MOST_TIME, Scan.LEAST_GAIN_MICROSECONDS
     if is_tree := loop.body.source.join is not None:
         xla = xla._replace(microseconds=Scan.TREE_SHARE * xla.microseconds)
-        least_gain = Scan.TREE_GAIN_IN_TRAINING if is_training else Scan.TREE_GAIN_MICROSECONDS
+        gain = Scan.TREE_GAIN_IN_TRAINING if is_training else Scan.TREE_GAIN_MICROSECONDS
+        margins = Scan.MOST_TIME_OF_TREE, gain
     most = Scan.MOST_GROWTH * xla.scratch + Scan.SPARE_BYTES
     if ours.residuals > Scan.MOST_GROWTH * xla.residuals + Scan.SPARE_RESIDUAL_BYTES:
         ours = cost(schedule := schedule._replace(recomputes=True))
@@ -120,7 +122,7 @@ def _decide(call: Call, moves: Flags | None, shares_launch: bool) -> Decision:
             f"the kernels would need {ours.scratch / 1e6:,.0f} MB of scratch memory, where XLA's "
             f"loop needs {xla.scratch / 1e6:,.0f}"
         )
-    elif not reasons and not _gains(ours, xla, least_gain):
+    elif not reasons and not _gains(ours, xla, *margins):
         cause = "the scan is small" if is_tree else "its steps are large or unrolled"
         reasons.append(
             f"XLA's loop is about as fast, as {cause}: an estimated "
@@ -133,8 +135,8 @@ def _decide(call: Call, moves: Flags | None, shares_launch: bool) -> Decision:
     return decision
 
 
-def _gains(ours: Cost, xla: Cost, least_gain: float) -> bool:
-    most = min(Scan.MOST_TIME * xla.microseconds, xla.microseconds - least_gain)
+def _gains(ours: Cost, xla: Cost, most_time: float, least_gain: float) -> bool:
+    most = min(most_time * xla.microseconds, xla.microseconds - least_gain)
     return ours.microseconds <= most
 
 

@@ -73,6 +73,7 @@ class Scan:
     MOST_TIME, LEAST_GAIN_MICROSECONDS = 0.55, 25
     # XLA fuses some levels of an associative scan, and launches the rest as one graph. So it takes
     # only this part of its estimate, and our launches cost the host this much more in each mode.
+    MOST_TIME_OF_TREE = 0.7  # That part is at most 1.5 times too high.
     TREE_SHARE, TREE_GAIN_MICROSECONDS, TREE_GAIN_IN_TRAINING = 0.35, 50, 150
     # The promise is 1.5 times the scratch memory plus 256 MiB.
     MOST_GROWTH, SPARE_BYTES = 1.35, 176 << 20

@@ -86,7 +86,11 @@ class Pass(Kernel):
     def _call(self, results: Sequence[Any], operands: Arrays, steps: Sequence[int]) -> Arrays:
         problem, sizes = self.problem, self.problem.tiling
         grid = Grid(
-            problem.steps, sizes.chunk_steps, problem.time_axis, problem.unit_blocks, sizes.threads
+            problem.steps,
+            sizes.chunk_steps,
+            problem.time_axis,
+            problem.unit_blocks,
+            sizes.threads + sizes.copiers,
         )
         description = f"tiled scan {self.name}, {problem.units} units x {problem.step.row_size}"
         arrays = operands, results, steps

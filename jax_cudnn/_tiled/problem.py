@@ -37,10 +37,11 @@ class Join(NamedTuple):
 
 class Tiling(NamedTuple):
     lanes: int  # the threads that share a unit's row
-    threads: int  # of a block
+    threads: int  # of a block, that step units
     run: int  # the steps of a tile
     segment_runs: int  # the runs between two states that training keeps
     chunk_steps: int  # Each chunk of time starts from a state of its own.
+    copiers: int = 0  # a block's further threads, which only help to move its tiles
 
     @property
     def segment_steps(self) -> int:

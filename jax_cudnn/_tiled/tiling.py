@@ -69,7 +69,10 @@ def choose(
     kept = groups * units * steps * sum(t.size * t.dtype.itemsize for t in states) / run
     allowed = max(_FREE_BYTES, 1.25 * copies * sum(x.size * x.dtype.itemsize for x in inputs))
     runs = next((n for n in (1, 2, 4, 8) if kept / n <= allowed), 16)
-    return Tiling(lanes, threads, run, runs, chunk + -chunk % (run * runs))
+    # With under a warp for each scheduler, a step takes as long as its warp has instructions.
+    warps = groups * -(-steps // chunk) * -(-units * lanes // 32)
+    copiers = max(128 - threads, 0) if warps <= 2 * MULTIPROCESSORS else 0
+    return Tiling(lanes, threads, run, runs, chunk + -chunk % (run * runs), copiers)
 
 
 def _lanes(step: Step, groups: int, units: int) -> int:

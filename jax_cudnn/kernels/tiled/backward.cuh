@@ -66,7 +66,7 @@ struct Unit {
   Step::ConstantGradients dconstants = {};
 };
 
-extern "C" __global__ void __launch_bounds__(kForm.threads)
+extern "C" __global__ void __launch_bounds__(kForm.AllThreads())
     JC_KERNEL_NAME(const __grid_constant__ Arguments arguments) {
   const Block block(arguments);
   Visit visit(block.runs), fetched = visit;
@@ -92,16 +92,19 @@ extern "C" __global__ void __launch_bounds__(kForm.threads)
     fetch(StageBefore(stage));
     if (is_new_segment) {  // The next one's state is loaded a whole segment early.
       starts[0] = kept;
-      if (visit.run > 0) block.Load<Step::kKept>(block.SegmentOf(visit.run) - 1, kept);
+      const int segment = block.SegmentOf(visit.run);
+      if (visit.run > 0) block.Load<Step::kKept>(segment - 1, kept);
+      // With no row, a segment takes less time than a load from memory.
+      if (kForm.row_size == 1 && segment >= 4) block.Prefetch<Step::kKept>(segment - 4, kept);
     }
     Step::States states = starts[visit.Place()];
     if (kForm.segment_runs > 1 && !visit.goes_back) {
-      unit.Advance(block, stage, states);
+      if (block.Steps()) unit.Advance(block, stage, states);
       starts[(visit.run + 1) % kForm.segment_runs] = states;
     } else {
-      if (const int count = block.StepsOf(visit.run); count == kRun) {
+      if (const int count = block.StepsOf(visit.run); block.Steps() && count == kRun) {
         unit.GoBack<true>(block, stage, count, states);
-      } else {
+      } else if (block.Steps()) {
         unit.GoBack<false>(block, stage, count, states);
       }
       block.Flush<Step::InputGradients>(visit.run);

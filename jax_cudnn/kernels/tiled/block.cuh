@@ -9,7 +9,8 @@ using jax_cudnn::tiled::Arguments;
 constexpr int kRun = kForm.run, kWarps = kForm.threads / 32;
 constexpr int kBlockUnits = Least(kForm.threads / kForm.lanes, kForm.units);
 constexpr int kUnitBlocks = DivideUp(kForm.units, kBlockUnits);
-constexpr bool kAllThreadsWork = kForm.units % (kForm.threads / kForm.lanes) == 0;
+constexpr bool kAllThreadsWork =
+    kForm.copiers == 0 && kForm.units % (kForm.threads / kForm.lanes) == 0;
 
 class Block {
  public:
@@ -24,14 +25,22 @@ class Block {
     runs = (steps_ - 1) / kRun + 1;
   }
 
+  static bool Steps() { return kForm.copiers == 0 || threadIdx.x < kForm.threads; }
   int StepsOf(int run) const { return Least(kRun, steps_ - run * kRun); }
   int SegmentOf(int run) const { return (first_step_ / kRun + run) / kForm.segment_runs; }
 
-  // These two serve the lists that have no tiles, whose arrays start at `kFirst`.
+  // These three serve the lists that have no tiles, whose arrays start at `kFirst`.
   template <int kFirst, typename List>
   void Load(int entry, List& list) const {
     list.Each([&]<typename A>(A, auto& value) {
       ReadValue<A>(Piece<A>(kFirst + A::kIndex, entry), unit_, value);
+    });
+  }
+
+  template <int kFirst, typename List>
+  void Prefetch(int entry, List& list) const {
+    list.Each([&]<typename A>(A, auto&) {
+      PrefetchToL2(Piece<A>(kFirst + A::kIndex, entry) + unit_ * kUnitBytes<A>);
     });
   }
 
@@ -145,7 +154,7 @@ class Block {
     static_assert(kBytes >= 4);
     const int count = StepsOf(run), start = first_step_ + run * kRun;
 #pragma unroll
-    for (int first = 0; first < kRun * kParts; first += kForm.threads) {
+    for (int first = 0; first < kRun * kParts; first += kForm.AllThreads()) {
       const int i = (first + threadIdx.x) / kParts,
                 offset = (first + threadIdx.x) % kParts * kBytes;
       const int entry = kForm.is_reversed ? arguments_.steps - 1 - start - i : start + i;

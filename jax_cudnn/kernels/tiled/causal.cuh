@@ -2,6 +2,7 @@
 // a window along one chunk of time, for a few channels. The source defines `kForm` and `Stored`.
 #pragma once
 
+#include "common/pack.cuh"
 #include "tiled/arguments.h"
 #include "tiled/machine.cuh"
 
@@ -15,32 +16,7 @@ constexpr int kAhead = 8;  // the steps whose loads are in flight at once
 enum { kX, kWeights, kResets, kY, kDy = kY, kDx, kDweights };
 
 template <typename T>
-struct alignas(sizeof(T) * kVector) Vector {
-  T values[kVector];
-};
-
-template <typename T>
-float ToFloat(T value) {
-  if constexpr (sizeof(T) == 2) {
-    return Widen(value);
-  } else {
-    return value;
-  }
-}
-
-template <typename T>
-Vector<T> Rounded(const float (&values)[kVector]) {
-  Vector<T> rounded;
-#pragma unroll
-  for (int v = 0; v < kVector; ++v) {
-    if constexpr (sizeof(T) == 2) {
-      rounded.values[v] = RoundTo<T>(values[v]);
-    } else {
-      rounded.values[v] = values[v];
-    }
-  }
-  return rounded;
-}
+using Vector = Pack<T, kVector>;
 
 class Window {
  public:
@@ -54,8 +30,9 @@ class Window {
                                                               : first_ + arguments.chunk_steps) {
 #pragma unroll
     for (int tap = 0; tap <= kTaps; ++tap) {
-      const Vector<float> row = At<float>(kWeights, 0, tap);
-      Copy<kVector>(row.values, weights_[tap]);
+      const auto row = Vector<float>::Load(At<float>(kWeights, tap));
+#pragma unroll
+      for (int v = 0; v < kVector; ++v) weights_[tap][v] = row[v];
     }
   }
 
@@ -63,23 +40,27 @@ class Window {
   void Run() {
     const int stop = end_ + (kForm.is_backward ? kTaps - 1 : 0);
     for (int start = first_ - (kTaps - 1); start < stop; start += kAhead) {
-      Vector<Stored> x[kAhead] = {}, dy[kAhead] = {};
-      char resets[kAhead] = {};
+      Vector<Stored> x[kAhead], dy[kAhead];
+      int resets[kAhead] = {};
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) {
-        if (const int t = start + i; 0 <= t && t < stop && t < arguments_.steps) {
-          x[i] = At<Stored>(kX, t);
-          if constexpr (kForm.is_backward) dy[i] = At<Stored>(kDy, t);
-          if constexpr (kForm.has_resets) resets[i] = *Entry(kResets, t);
-        }
+        const int t = start + i;
+        const bool is_read = 0 <= t && t < stop && t < arguments_.steps;
+        x[i] = Vector<Stored>::LoadIf(is_read, At<Stored>(kX, t));
+        if constexpr (kForm.is_backward)
+          dy[i] = Vector<Stored>::LoadIf(is_read, At<Stored>(kDy, t));
+        // A step that isn't read has zeros, or counts for nothing, so any flag will do for it.
+        if constexpr (kForm.has_resets) resets[i] = Sequence(kResets)[is_read ? t : 0];
       }
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) Step(start + i, x[i], dy[i], resets[i]);
     }
     if constexpr (kForm.is_backward) {
 #pragma unroll
-      for (int tap = 0; tap <= kTaps; ++tap)
-        At<float>(kDweights, chunk_, tap) = Rounded<float>(dweights_[tap]);
+      for (int tap = 0; tap <= kTaps; ++tap) {
+        const auto share = Vector<float>::Of([&](int v) { return dweights_[tap][v]; });
+        share.StoreIf(true, At<float>(kDweights, chunk_ * (kTaps + 1) + tap));
+      }
     }
   }
 
@@ -94,21 +75,20 @@ class Window {
 #pragma unroll
       for (int tap = 0; tap < kTaps; ++tap) {
         // This selects zeros, so that no NaN crosses a reset.
-        inputs_[tap][v] = tap == kTaps - 1 ? ToFloat(x.values[v])
-                          : resets         ? 0
-                                           : inputs_[tap + 1][v];
+        inputs_[tap][v] = tap == kTaps - 1 ? x[v] : resets ? 0 : inputs_[tap + 1][v];
         sum += weights_[tap][v] * inputs_[tap][v];
       }
       const float gate = kForm.has_silu ? Sigmoid<sizeof(Stored) == 4>(sum) : 1;
       results[v] = sum * gate;
       if constexpr (kForm.is_backward) {
         const float slope = kForm.has_silu ? gate + results[v] * (1 - gate) : 1;
-        results[v] = PassBack(v, slope * ToFloat(dy.values[v]), is_own, is_real);
+        results[v] = PassBack(v, slope * dy[v], is_own, is_real);
       }
     }
     const int written = t - (kForm.is_backward ? kTaps - 1 : 0);
-    if (first_ <= written && written < end_)
-      At<Stored>(kForm.is_backward ? kDx : kY, written) = Rounded<Stored>(results);
+    Vector<Stored>::Of([&](int v) { return results[v]; })
+        .StoreIf(first_ <= written && written < end_,
+                 At<Stored>(kForm.is_backward ? kDx : kY, written));
   }
 
   // Returns the gradient of the window's oldest input.
@@ -124,15 +104,15 @@ class Window {
     return dinputs_[0][v];
   }
 
-  char* Entry(int array, int entry) const {
+  unsigned char* Sequence(int array) const {
     const auto& address = arguments_.arrays[array];
-    return address.data + sequence_ * address.group_strides[0] + entry * address.time_stride;
+    return reinterpret_cast<unsigned char*>(address.data) + sequence_ * address.group_strides[0];
   }
 
+  // This thread's channels in one row of its sequence.
   template <typename T>
-  Vector<T>& At(int array, int entry, int row = 0) const {
-    T* first = reinterpret_cast<T*>(Entry(array, entry));
-    return *reinterpret_cast<Vector<T>*>(first + row * kForm.channels + channel_);
+  T* At(int array, int64_t row) const {
+    return reinterpret_cast<T*>(Sequence(array)) + row * kForm.channels + channel_;
   }
 
   const Arguments& arguments_;

@@ -13,7 +13,7 @@ void StepRun(const Block& block, int stage, int count, const Step::Constants& co
   });
 }
 
-extern "C" __global__ void __launch_bounds__(kForm.threads)
+extern "C" __global__ void __launch_bounds__(kForm.AllThreads())
     JC_KERNEL_NAME(const __grid_constant__ Arguments arguments) {
   const Block block(arguments);
   const auto fetch = [&](int run, int stage) {
@@ -33,9 +33,9 @@ extern "C" __global__ void __launch_bounds__(kForm.threads)
     if constexpr (Step::kKept >= 0) {
       if (run % kForm.segment_runs == 0) block.Store<Step::kKept>(block.SegmentOf(run), states);
     }
-    if (const int count = block.StepsOf(run); count == kRun) {
+    if (const int count = block.StepsOf(run); block.Steps() && count == kRun) {
       StepRun<true>(block, stage, count, constants, states);
-    } else {
+    } else if (block.Steps()) {
       StepRun<false>(block, stage, count, constants, states);
     }
     block.Flush<Step::Outputs>(run);

@@ -28,6 +28,8 @@ void StartCopy(char* to, const char* from) {
   }
 }
 
+inline void PrefetchToL2(const char* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
 inline void EndGroupOfCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kGroupsLeft>

@@ -38,7 +38,8 @@ def installed():
 
 @functools.cache
 def _compiled(source):
-    folders = _HERE, _HERE.parents[1] / "recurrence", Path(jax_cudnn.__file__).parent / "kernels"
+    kernels = Path(jax_cudnn.__file__).parent / "kernels"
+    folders = _HERE, *(_HERE.parents[1] / each for each in ("recurrence", "conv/on_host")), kernels
     with tempfile.TemporaryDirectory() as folder:
         command = ["c++", "-std=c++20", "-shared", "-fPIC", "-fno-gnu-unique", "-Wl,-Bsymbolic"]
         command += [*os.environ.get("CXXFLAGS", "").split(), *(f"-I{each}" for each in folders)]

@@ -20,10 +20,17 @@
 struct {
   unsigned x;
 } threadIdx, blockIdx;
+constexpr int kThreads = kForm.AllThreads();
 char* shared_memory;
-ucontext_t scheduler, fibers[kForm.threads];
+ucontext_t scheduler, fibers[kThreads];
 
-inline void __syncthreads() { swapcontext(fibers + threadIdx.x, &scheduler); }
+inline void Yield() { swapcontext(fibers + threadIdx.x, &scheduler); }
+
+inline void __syncthreads() {
+  static long arrivals;
+  const long awaited = (arrivals++ / kThreads + 1) * kThreads;
+  while (arrivals < awaited) Yield();
+}
 
 inline float Widen(BFloat16 stored) { return FromBits(uint32_t{stored.bits} << 16); }
 inline float Widen(Half stored) { return __builtin_bit_cast(_Float16, stored); }
@@ -36,11 +43,11 @@ Stored RoundTo(float value) {
 }
 
 inline float Swap(float value, int lane_bit) {
-  static float posted[2][kForm.threads];
-  static bool phases[kForm.threads];
+  static float posted[2][kThreads];
+  static bool phases[kThreads];
   const bool phase = phases[threadIdx.x] ^= true;
   posted[phase][threadIdx.x] = value;
-  __syncthreads();
+  Yield();
   return posted[phase][threadIdx.x ^ lane_bit];
 }
 
@@ -50,8 +57,8 @@ struct Pending {
   const char* from;
   int bytes, group;
 };
-Pending pending[kForm.threads][4096];
-int pending_count[kForm.threads], group_count[kForm.threads];
+Pending pending[kThreads][4096];
+int pending_count[kThreads], group_count[kThreads];
 
 template <int kBytes>
 void StartCopy(char* to, const char* from) {
@@ -60,6 +67,8 @@ void StartCopy(char* to, const char* from) {
   memset(to, 0xff, kBytes);
   pending[threadIdx.x][count++] = {to, from, kBytes, group_count[threadIdx.x]};
 }
+
+inline void PrefetchToL2(const char* from) { (void)*static_cast<const volatile char*>(from); }
 
 inline void EndGroupOfCopies() { ++group_count[threadIdx.x]; }
 
