@@ -173,8 +173,8 @@ def _tiled_launch(types, *operands, **attributes):
 
 
 def _causal_pass(kernel, types, x, weights, resets, *dy):
-    arrays = x[:, :, 0], weights[0, 0], resets[..., 0, 0], *(each[:, :, 0] for each in dy)
-    first, *dweights = kernel.reference(*arrays)
+    arrays = x[:, :, 0], weights[0, 0, :-1], weights[0, 0, -1], resets[..., 0, 0]
+    first, *dweights = kernel.reference(*arrays, *(each[:, :, 0] for each in dy))
     shares = (jnp.zeros(types[1].shape).at[:, 0].set(each) for each in dweights)
     return [first[:, :, None], *shares]
 

@@ -1,6 +1,7 @@
 """A short causal depthwise convolution with SiLU or resets, as one kernel in each direction."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -40,17 +41,16 @@ def run(
     problem: Problem, has_silu: bool, x: jax.Array, w: jax.Array, bias: Any, resets: Any
 ) -> jax.Array:
     """`x` is `[batch, steps, channels]`."""
-    last = jnp.zeros_like(w[0, 0]) if bias is None else bias
-    rows = w[:, 0].astype(problem.dtype), last[None]
-    weights = jnp.concatenate([row.astype(jnp.float32) for row in rows])
+    taps = w[:, 0].astype(problem.dtype).astype(jnp.float32)
+    bias = jnp.zeros(x.shape[-1], jnp.float32) if bias is None else bias.astype(jnp.float32)
     flags = jnp.zeros(x.shape[:2], bool) if resets is None else resets
     kernel = Forward(problem, has_silu, resets is not None)
-    return apply(kernel, x.astype(problem.dtype), weights, flags)[0]
+    return apply(kernel, x.astype(problem.dtype), taps, bias, flags)[0]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Pass(Kernel):
-    """Its operands start with `x`, the taps with the bias as their last row, and the resets."""
+    """Its operands start with `x`, the taps and the bias in float32, and the resets."""
 
     problem: Problem
     has_silu: bool
@@ -62,9 +62,9 @@ class _Pass(Kernel):
     def mapped(self, operands: Arrays, dims: BatchAxes, size: int) -> Arrays:
         return jax.vmap(self.reference, dims)(*operands)
 
-    def _convolve(self, x: jax.Array, weights: jax.Array, resets: jax.Array) -> jax.Array:
-        wide = dataclasses.replace(self.problem, dtype=weights.dtype)
-        y = packed.run(wide, x, weights[:-1, None], weights[-1], None, resets)
+    def _convolve(self, x: jax.Array, taps: jax.Array, bias: jax.Array, resets: Any) -> jax.Array:
+        wide = dataclasses.replace(self.problem, dtype=taps.dtype)
+        y = packed.run(wide, x, taps[:, None], bias, None, resets)
         return xla.silu(y).astype(x.dtype) if self.has_silu else y.astype(x.dtype)
 
     @property
@@ -83,10 +83,10 @@ class _Pass(Kernel):
         )
         return Source(f"depthwise_causal_{'backward' if is_backward else 'forward'}", code)
 
-    def _launch(
-        self, x: jax.Array, weights: jax.Array, resets: jax.Array, *dy: jax.Array
-    ) -> Arrays:
-        (batch, steps, channels), taps = x.shape, len(weights) - 1
+    def _launch(self, *operands: jax.Array) -> Arrays:
+        x, w, bias, resets, *dy = operands
+        (batch, steps, channels), taps = x.shape, len(w)
+        weights = jnp.concatenate([w, bias[None]])
         threads = (1 if is_symbolic(batch) else batch) * channels // self._vector
         chunk = next((n for n in _CHUNK_STEPS if threads * steps >= n * _FULL_THREADS), 32)
         grid = Grid(steps, chunk, 1, -(-channels // (self._vector * _THREADS)), _THREADS)
@@ -105,7 +105,7 @@ class _Pass(Kernel):
 
 @dataclasses.dataclass(frozen=True)
 class Forward(_Pass, DifferentiableKernel):
-    operand_axes = (0, None, 0)
+    operand_axes = (0, None, None, 0)
     result_axes = (0,)
 
     def launch(self, *operands: jax.Array) -> Arrays:
@@ -120,23 +120,23 @@ class Forward(_Pass, DifferentiableKernel):
     def backward(self, wanted: tuple[bool, ...], residuals: Any, cotangents: Arrays) -> Gradients:
         kernel = Backward(self.problem, self.has_silu, self.has_resets)
         dx, dweights = apply(kernel, *residuals, *cotangents)
-        return dx, dweights.sum(0), None
+        total = dweights.sum(0)
+        return dx, total[:-1], total[-1], None
 
     def transpose(self, operands: Any, cotangents: Arrays) -> Gradients:
-        if self.has_silu or (operands[0] is None) == (operands[1] is None):
+        (x, taps, _, resets), (dy,) = operands, cotangents
+        if self.has_silu or (x is None and taps is None):
             return super().transpose(operands, cotangents)
-        (dy,), (x, weights, resets) = cotangents, operands
-        rows = self.problem.axes[0].window + 1
-        x = jnp.zeros_like(dy) if x is None else x
-        weights = jnp.zeros((rows, dy.shape[-1]), jnp.float32) if weights is None else weights
-        return self.backward((), (x, weights, resets), cotangents)
+        zeros = jnp.zeros((self.problem.axes[0].window, dy.shape[-1]), jnp.float32)
+        known = jnp.zeros_like(dy) if x is None else x, zeros if taps is None else taps
+        return self.backward((), (*known, zeros[0], resets), cotangents)
 
 
 @dataclasses.dataclass(frozen=True)
 class Backward(_Pass):
-    """Also takes `dy`. It gives `dx`, and each sequence's gradient of the weights."""
+    """Also takes `dy`. It gives `dx`, and each sequence's gradients of the taps and the bias."""
 
-    operand_axes = (0, None, 0, 0)
+    operand_axes = (0, None, None, 0, 0)
     result_axes = (0, 0)
 
     def launch(self, *operands: jax.Array) -> Arrays:
@@ -144,7 +144,11 @@ class Backward(_Pass):
         return dx[:, :, 0], shares.sum(1)
 
     def reference(self, *operands: jax.Array) -> Arrays:
-        def of_sequence(x: jax.Array, weights: jax.Array, resets: jax.Array, dy: jax.Array) -> Any:
-            return jax.vjp(lambda x, w: self._convolve(x, w, resets), x, weights)[1](dy)
+        x, taps, bias, resets, dy = operands
 
-        return jax.vmap(of_sequence, (0, None, 0, 0))(*operands)
+        def of_sequence(x: jax.Array, resets: jax.Array, dy: jax.Array) -> Any:
+            convolve = functools.partial(self._convolve, resets=resets)
+            dx, dtaps, dbias = jax.vjp(convolve, x, taps, bias)[1](dy)
+            return dx, jnp.concatenate([dtaps, dbias[None]])
+
+        return jax.vmap(of_sequence)(x, resets, dy)

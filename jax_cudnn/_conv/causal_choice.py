@@ -48,8 +48,12 @@ def run(
         return Decision("xla" if reason else "fused", reason)
 
     def on_xla(w: jax.Array, x: jax.Array, bias: Any, resets: Any) -> list[jax.Array]:
-        flags = jnp.zeros(x.shape[:-1], bool) if resets is None else resets
-        y = packed.run(problem, x, w, bias, residual, flags)
+        def run_shard(w: jax.Array, x: jax.Array, bias: Any, residual: Any, resets: Any) -> Any:
+            flags = jnp.zeros(x.shape[:-1], bool) if resets is None else resets
+            return (packed.run(problem, x, w, bias, residual, flags),)
+
+        arrays = w, x, bias, residual, resets
+        (y,) = per_shard(run_shard, arrays, (None, 0, None, 0, 0), (0,), x.ndim - 2)
         return [xla.silu(y) if has_silu else y]
 
     def best(use: Use) -> Callable[..., Any]:

@@ -260,6 +260,7 @@ DECLINED = {
     "operator is not associative": (lambda a, b: jnp.minimum(a * b, 100.0), gates(0, T, D)),
     "depends on JAX's order": (lambda a, b: jnp.clip(a + b, -1e6, 1e6), draw(0, T, D)),
     "its result depends": (lambda a, b: jnp.where(a + b > 1e-4, a + b, 0), draw(0, T, D)),
+    "so its result": (lambda a, b: jnp.where(jnp.isnan(a), 0, a) + b, draw(0, T, D)),
     "an empty array": (with_counts, (draw(0, T, D), draw(1, T, 0))),
     "more than 8 values": (jnp.matmul, draw(0, T, 4, 4) / 2),
     "unit by unit": (lambda a, b: a + b.swapaxes(1, 2), draw(0, T, 3, 3)),

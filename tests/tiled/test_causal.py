@@ -73,12 +73,24 @@ def test_transformations(passes, name):
 
 
 def test_without_silu_it_can_be_transposed(passes):
-    (x, w, _), resets = operands(), flags(3, 2, 70)
+    (x, w, bias), resets = operands(), flags(3, 2, 70)
 
     def transposed(name, x):
-        return jax.linear_transpose(lambda x: convolve(name, x, w, None, resets, None), x)(x)
+        return jax.linear_transpose(lambda x, b: convolve(name, x, w, b, resets, None), x, bias)(x)
 
     assert_same(transposed("fused", x), on_cpu(functools.partial(transposed, "xla"), x))
+
+
+@pytest.mark.parametrize("name", [None, "xla", "fused"])
+def test_explicitly_sharded_channels(as_on_a_gpu, name):
+    (x, w, bias), resets = operands(), flags(3, 2, 70)
+    mesh = jax.make_mesh(
+        (2,), ("a",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")
+    )
+    expected = convolve("xla", x, w, bias, resets)
+    with jax.set_mesh(mesh):
+        x, w = (jax.device_put(each, jax.P(None, None, "a")) for each in (x, w))
+        assert_same(jax.jit(functools.partial(convolve, name))(x, w, bias, resets), expected)
 
 
 def test_the_default_takes_it_unless_it_is_small(as_on_a_gpu):

@@ -45,8 +45,8 @@ def core_of_call(
     if sum(dtype.itemsize // 4 for dtype in floats) > MOST_VALUES:
         raise NotACell(TOO_MANY)
     operator = Operator(proof.formulas, dtypes)
-    makers = {id(v): equation for equation in equations for v in equation.outvars}
-    flags = {n for n, plane in enumerate(proof.sources) if trials.is_flag(plane.atom, makers)}
+    is_flag = trials.flags_among(equations)
+    flags = {n for n, plane in enumerate(proof.sources) if is_flag(plane.atom)}
     steps, components = _Steps(proof, operator), [n for _, grid in proof.results for n in grid.flat]
     join = Join(
         operator,

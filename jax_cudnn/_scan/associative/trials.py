@@ -2,7 +2,7 @@
 
 import concurrent.futures
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,17 +23,21 @@ class Verdict(NamedTuple):
     slopes: bool
 
 
-def is_flag(atom: Any, makers: dict[int, JaxprEqn]) -> bool:
-    """Whether an array can hold only 0 and 1, as a cast of booleans does."""
-    if isinstance(atom, Literal):
-        return bool(np.isin(atom.val, (0, 1)).all())
-    if atom.aval.dtype == np.bool_ or not (equation := makers.get(id(atom))):
-        return atom.aval.dtype == np.bool_
-    name, first = jaxprs.name_of(equation), next(iter(equation.invars), None)
-    is_negation = name == "sub" and isinstance(first, Literal) and np.all(first.val == 1)
-    return (name in _KEEP_FLAGS or bool(is_negation)) and all(
-        is_flag(v, makers) for v in equation.invars
-    )
+def flags_among(equations: Sequence[JaxprEqn]) -> Callable[[Any], bool]:
+    """Makes a test of whether an array can hold only 0 and 1, as a cast of booleans does."""
+    found: set[int] = set()
+
+    def is_flag(atom: Any) -> bool:
+        if isinstance(atom, Literal):
+            return bool(np.isin(atom.val, (0, 1)).all())
+        return id(atom) in found or getattr(atom.aval, "dtype", None) == np.bool_
+
+    for equation in equations:
+        name, first = jaxprs.name_of(equation), next(iter(equation.invars), None)
+        is_negation = name == "sub" and isinstance(first, Literal) and np.all(first.val == 1)
+        if (name in _KEEP_FLAGS or is_negation) and all(map(is_flag, equation.invars)):
+            found.update(map(id, equation.outvars))
+    return is_flag
 
 
 def verdict(operator: Operator, flags: Collection[int]) -> Verdict:
@@ -53,8 +57,11 @@ def _verdict(operator: Operator, flags: Collection[int]) -> Verdict:
         steps, tangents = _draw(operator, flags)
         lowered = jax.jit(functools.partial(jax.jvp, both_orders)).lower(steps, tangents)
         if (key := (lowered.as_text(), frozenset(flags))) not in _verdicts:
-            found = jax.device_get(lowered.compile()(steps, tangents))
-            _verdicts[key] = Verdict(*(all(map(_agree, *orders)) for orders in found))
+            values, slopes = jax.device_get(lowered.compile()(steps, tangents))
+            floor = 1e-9 * np.repeat([1, 1, 1, 1, *np.minimum(_scales(operator), 1)], _TRIES)
+            # Where an operand isn't finite, even `logaddexp` has only conventions for slopes.
+            slopes = jax.tree.map(lambda slope: slope[_TRIES:], slopes)
+            _verdicts[key] = Verdict(_agree(values, floor), _agree(slopes, 1e-9))
     return _verdicts[key]
 
 
@@ -62,12 +69,13 @@ def _draw(operator: Operator, flags: Collection[int]) -> tuple[Any, Any]:
     """Three steps, and their tangents. A constant is the same in all three."""
     random, values, tangents = np.random.default_rng(0), [], []
     for n, dtype in enumerate(operator.dtypes):
-        drawn: Any = np.hstack(list(_families(random, operator.scales[:_MOST_SCALES])))
+        drawn: Any = np.hstack(list(_families(random, _scales(operator))))
         if dtype.kind == "c":
-            drawn = drawn * np.exp(6j * random.random(drawn.shape))
+            with np.errstate(invalid="ignore"):
+                drawn = drawn * np.exp(6j * random.random(drawn.shape))
         if n in flags or dtype.kind == "b":
             drawn = random.integers(0, 2, drawn.shape)
-        drawn = drawn.clip(-1e9, 1e9).round() if dtype.kind == "i" else drawn
+        drawn = np.nan_to_num(drawn).clip(-1e9, 1e9).round() if dtype.kind == "i" else drawn
         moves: Any = random.normal(size=drawn.shape) * (n not in flags)
         if n >= len(operator.formulas):
             drawn, moves = drawn[[0, 0, 0]], moves[[0, 0, 0]]
@@ -79,20 +87,29 @@ def _draw(operator: Operator, flags: Collection[int]) -> tuple[Any, Any]:
     return tuple(zip(*values, strict=True)), tuple(zip(*tangents, strict=True))
 
 
+def _scales(operator: Operator) -> list[float]:
+    return [1, *operator.scales[:_MOST_SCALES]]
+
+
 def _families(random: np.random.Generator, scales: Sequence[float]) -> Iterator[np.ndarray]:
-    """Values that are positive, of any size, equal, and near each number in the formulas."""
+    """Values that aren't all finite, are positive, of any size, equal, and near each scale."""
     size = 3, _TRIES
+    wild = random.choice([np.nan, np.inf, -np.inf], size)
+    yield np.where(random.random(size) < 0.25, wild, random.normal(size=size))
     yield np.exp(random.uniform(-3, 3, size))
     yield np.exp(random.uniform(-10, 10, size)) * random.choice([-1, 1], size)
     yield random.integers(-1, 3, size)
-    for scale in (1, *scales):
+    for scale in scales:
         yield scale * random.normal(size=size)
 
 
-def _agree(first: np.ndarray, second: np.ndarray) -> bool:
-    """Values outside a function's domain are ignored."""
-    if first.dtype == jax.float0:
-        return True
-    is_finite = np.isfinite(first) & np.isfinite(second)
-    is_close = np.allclose(first[is_finite], second[is_finite], rtol=1e-5, atol=1e-9)
-    return bool(is_finite.sum() >= _TRIES / 2 and is_close)
+def _agree(orders: Any, floor: Any) -> bool:
+    """Compares what is finite in both orders. A total may overflow in only one."""
+
+    def is_close(first: np.ndarray, second: np.ndarray) -> bool:
+        is_finite = np.isfinite(first) & np.isfinite(second)
+        is_near = np.isclose(first, second, rtol=1e-5, atol=floor)
+        return bool(is_finite.sum() >= _TRIES / 2 and is_near[is_finite].all())
+
+    pairs = zip(*orders, strict=True)
+    return all(is_close(*pair) for pair in pairs if pair[0].dtype != jax.float0)
