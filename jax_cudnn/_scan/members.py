@@ -74,7 +74,9 @@ class Members:
         if maps_matrix or not isinstance(size, int) or not is_narrow:
             return self
         source = self.loop.body.source
-        loop = compile_loop(self.equations[0], source.copies * size, source.join)
+        loop = compile_loop(
+            self.equations[0], source.copies * size, source.join, source.names_tiling
+        )
         assert isinstance(loop, Loop)
         return dataclasses.replace(self, loop=loop)
 

@@ -72,10 +72,12 @@ def source_of_scan(equation: JaxprEqn, copies: int = 1, join: Join | None = None
     return Source(scan.body, scan.constant_count, packing, copies, join, is_large)
 
 
-def compile_loop(equation: JaxprEqn, copies: int = 1, join: Join | None = None) -> Loop | str:
+def compile_loop(
+    equation: JaxprEqn, copies: int = 1, join: Join | None = None, names_tiling: bool = False
+) -> Loop | str:
     """Compiles a scan's body, or returns why it can't be fused."""
-    source, folder = source_of_scan(equation, copies, join), _dumps.folder()
-    if folder:
+    source = source_of_scan(equation, copies, join)._replace(names_tiling=names_tiling)
+    if folder := _dumps.folder():
         line = Path(source_of([equation], or_caller=True)).name.replace(":", "-")
         folder /= f"{line}-{_dumps.digest(f'{source} {copies}')}"
     # JAX may call a backward rule anew for the same body, and it may then read other settings.
@@ -116,8 +118,11 @@ class _Driver:
 
     def loop(self, body: Body) -> Loop:
         parts = self.run([partition], body)
-        if body.source.join or any(_is_complex(value.aval) for value in body.old):
+        states = (value for cycle in parts.cycles if cycle.needs_kernel for value in cycle.old)
+        if body.source.join or any(_is_complex(state.aval) for state in states):
             return self._as_loop(self._tiled(parts))
+        if body.source.names_tiling:
+            return self._of_cells(parts)
         try:
             # Most loops are cells, whose dumps should show only their own passes.
             if _is_better_tiled(_Driver(None)._tiled(parts)):

@@ -47,7 +47,7 @@ def _loop_or_reason(
         return EMPTY
     if not is_named and nominal(scan.length) < Fused.FEWEST_CHEAP_STEPS:
         return f"it has fewer than {Fused.FEWEST_CHEAP_STEPS} steps"
-    if isinstance(loop := compile_loop(equation, join=join), str):
+    if isinstance(loop := compile_loop(equation, 1, join, bool(tiling)), str):
         return loop
     if isinstance(loop, TiledLoop):
         if any(float(gpu.compute_capability) < 8 for gpu in local_gpus()):

@@ -11,7 +11,16 @@ from jax import lax
 import jax_cudnn as jc
 from jax_cudnn._tiled import tiling
 from tests.accelerate.support import equations_of
-from tests.tiled.support import check, compose, draw, flags, gates, launches, with_gradients
+from tests.tiled.support import (
+    assert_same,
+    check,
+    compose,
+    draw,
+    flags,
+    gates,
+    launches,
+    with_gradients,
+)
 
 B, T, H, K, V = 2, 19, 3, 4, 10
 
@@ -215,6 +224,20 @@ def test_a_complex_scan(kernels, reverse):
     first, x = draw(0, B, V, dtype="complex64"), draw(3, 40, B, V, dtype="complex64")
     ours = functools.partial(f, functools.partial(jc.lax.scan, implementation="fused"))
     check(functools.partial(f, lax.scan), first, gates(1, V), draw(2, V), x, ours=ours)
+
+
+def test_a_named_tiling_still_takes_a_cell_s_kernels(as_on_a_gpu):
+    def f(k, v, tuning):
+        def step(s, x):
+            s = 0.9 * s + x[0][:, None] * x[1]
+            return s, s.sum(0)
+
+        return jc.lax.scan(step, jnp.zeros((K, V)), (k, v), implementation="fused", tuning=tuning)
+
+    operands = draw(0, T, K), draw(1, T, V)
+    named, free = (functools.partial(f, tuning=jc.Tuning(algorithm=n)) for n in ("pointwise", None))
+    assert [len(launches(each, *operands)) for each in (named, free)] == [0, 1]
+    assert_same(named(*operands), free(*operands))
 
 
 def floats(*shape):

@@ -48,6 +48,7 @@ class Source(NamedTuple):
     copies: int = 1  # An outer `vmap` makes this many of each sequence.
     join: Any = None  # the `Join` of an associative scan
     is_large: bool = False  # whether all steps' states would cost more to keep than to find again
+    names_tiling: bool = False  # Only a cell has tilings that can be named.
 
     @property
     def carry_count(self) -> int:
