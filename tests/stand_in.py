@@ -19,6 +19,7 @@ import jax_cudnn as jc
 from jax_cudnn import _extension
 from jax_cudnn._conv import causal
 from jax_cudnn._ctc import xla as ctc_xla
+from jax_cudnn._generic import kernel as generic
 from jax_cudnn._lrn import xla as lrn_xla
 from jax_cudnn._recurrence import passes
 from jax_cudnn._rnn import xla
@@ -56,6 +57,7 @@ def installed():
             mock.patch.object(_extension, "call", _call),
             mock.patch.object(passes.Pass, "attributes", _attributes),
             mock.patch.object(tiled.Pass, "_call", _noting(tiled.Pass._call)),
+            mock.patch.object(generic.Scan, "_call", _noting(generic.Scan._call)),
             mock.patch.object(causal._Pass, "_launch", _noting(causal._Pass._launch)),
             jax.default_device(jax.devices("cpu")[0]),
         ):

@@ -37,13 +37,15 @@ class Arrays {
       Take(n, n < operands ? call.Operand(n) : call.Result(n - operands), n < operands);
   }
 
-  int Blocks(int64_t unit_blocks) const {
+  int Blocks(int64_t unit_blocks, int block_groups) const {
+    Require(block_groups > 0, "block_groups must be positive");
     const char* name = "the number of blocks";
     const int64_t chunks = Narrow(int64_t{Narrow(unit_blocks, name)} * arguments.chunks, name);
-    return Narrow(chunks * Narrow(Elements(groups_), name), name);
+    return Narrow(chunks * ((Narrow(Elements(groups_), name) - 1) / block_groups + 1), name);
   }
 
-  Arguments arguments{};
+  // A kernel's parameter may be only the start of this.
+  ArgumentsOf<kMaxArrays> arguments{};
 
  private:
   void Take(size_t n, const Buffer& buffer, bool may_be_shared) {
@@ -85,8 +87,8 @@ void Launch(Call& call) {
   const std::string description = text("description");
   call.describe = [description] { return description; };
   const Arrays arrays(call);
-  const jit::Grid grid = {arrays.Blocks(number("unit_blocks")), 1, number("threads"),
-                          number("shared_bytes"), false};
+  const jit::Grid grid = {arrays.Blocks(number("unit_blocks"), number("block_groups")), 1,
+                          number("threads"), number("shared_bytes"), false};
   const jit::Source source = {text("name"), text("source")};
   const jit::Kernel kernel = jit::PlanFor(source.Text(), [&] {
     // While executing, XLA may be recording the stream, which then can't be waited for.

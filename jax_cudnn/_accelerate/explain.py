@@ -29,7 +29,7 @@ from jax_cudnn._shapes import Size
 from jax_cudnn._transforms import Use, use_of
 
 Calls = tuple[JaxprEqn, ...]  # those that lead to an equation, and then itself
-_TRAINING = "; training is fused"
+_TRAINING = "; training is "
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Entry:
     Attributes:
         operation: `"scan"`, `"associative_scan"`, `"while"`, `"conv"`, or the name of one of our
             functions.
-        implementation: `"fused"`, `"cudnn"` or `"xla"`.
+        implementation: `"fused"`, `"cudnn"`, `"rescheduled"` or `"xla"`.
         reason: Why it doesn't take a faster one; else empty.
         source: The user's file and line.
     """
@@ -84,7 +84,7 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
 
 def _unconfirmed(entry: Entry) -> Entry:
     """Adds a doubt to a fused entry, since only the extension knows how much a chip holds."""
-    is_fused = entry.implementation == "fused" or entry.reason.endswith(_TRAINING)
+    is_fused = entry.implementation == "fused" or entry.reason.endswith(f"{_TRAINING}fused")
     if not is_fused or entry.operation == "conv":
         return entry
     doubt = "whether its weights fit is unknown without the extension"
@@ -160,7 +160,7 @@ def _of_call(path: Calls, copies: Size, note: Note) -> Iterator[Entry]:
 
 def _entry(operation: str, decision: Decision, path: Calls) -> Entry:
     source = source_of(path, or_caller=True)
-    reason = decision.reason + _TRAINING * decision.is_fused_in_training
+    reason = decision.reason + (decision.in_training and _TRAINING + decision.in_training)
     return Entry(operation, decision.implementation, reason, source)
 
 

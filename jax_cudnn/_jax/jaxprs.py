@@ -73,9 +73,12 @@ def _upgraded_program(equation: JaxprEqn) -> Any:
     return None if any(isinstance(const, jax.core.Tracer) for const in program.consts) else program
 
 
-def unknown_parameter(equation: JaxprEqn) -> str | None:
-    """Returns `name=value` for a parameter that is set and that we don't know the meaning of."""
-    if (names := _PARAMETERS.get(equation.primitive.name)) is None:
+def unknown_parameter(equation: JaxprEqn, names: str | None = None) -> str | None:
+    """Returns `name=value` for a parameter that is set and that we don't know the meaning of.
+
+    `names` are those that the caller knows, if the primitive is not listed here.
+    """
+    if (names := _PARAMETERS.get(equation.primitive.name, names)) is None:
         return None
     known = "sharding", "out_sharding", *names.split()
     given = equation.params.items()
@@ -160,6 +163,13 @@ def called_program(equation: JaxprEqn) -> Any:
         return _upgraded_program(equation)
     program = next((equation.params[name] for name in names if name in equation.params), None)
     return program and (program if hasattr(program, "consts") else ClosedJaxpr(program, ()))
+
+
+def branch_for_gpus(equation: JaxprEqn) -> Any:
+    """The branch that a `platform_dependent` takes on a GPU, if it takes the same on a CPU."""
+    platforms = equation.params.get("branches_platforms") or ()
+    taken = [n for n, own in enumerate(platforms) if own is None or {"cpu", "cuda", "gpu"} & {*own}]
+    return equation.params["branches"][taken[0]] if taken and platforms[taken[0]] is None else None
 
 
 def with_inner_program(equation: JaxprEqn, rewrite: Callable[[Any], Any]) -> JaxprEqn:

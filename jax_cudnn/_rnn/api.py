@@ -205,11 +205,13 @@ def _recur(
         decision = decide_among(candidates, implementation, problem, faster)
         takes_loop = "loop" in faster and not any(loop.refusals(problem))
         is_plain = implementation is None and decision.implementation == "xla"
-        return decision._replace(is_rescheduled=is_plain and takes_loop)
+        return (
+            decision._replace(implementation="rescheduled") if is_plain and takes_loop else decision
+        )
 
     def best(use: Use) -> Callable[..., Any]:
         decision = decide(use)
-        fastest = loop if decision.is_rescheduled else IMPLEMENTATIONS[decision.implementation]
+        fastest = IMPLEMENTATIONS.get(decision.implementation, loop)
         return functools.partial(_run, fastest, problem)
 
     with jax.named_scope(Note(cell, decide)):

@@ -18,7 +18,7 @@ from jax_cudnn._scan.members import Members
 from jax_cudnn._scan.primitive import run_fused
 from jax_cudnn._scan.storage import outer_shape_of
 from jax_cudnn._select.decision import ASKED_FOR_XLA, Decision
-from jax_cudnn._select.scans import EMPTY, loop_or_reason
+from jax_cudnn._select.scans import EMPTY, loop_or_reason, rescheduled_or_reason
 from jax_cudnn._tuning import Tuning, resolve_tuning
 
 
@@ -34,20 +34,20 @@ def scan(
     implementation: str | None = None,
     tuning: Tuning | None = None,
 ) -> tuple[Any, Any]:
-    """`jax.lax.scan`, with a recurrent cell compiled to one kernel forward and one backward.
+    """`jax.lax.scan`, with its step compiled to one kernel forward and one backward.
 
     Args:
         f, init, xs, length, reverse: As in `jax.lax.scan`.
         unroll, _split_transpose: As in `jax.lax.scan`. The kernels ignore them, but an unrolled
             loop gains less, and so may be left to XLA.
-        implementation: `"fused"`; `"xla"`, which is `jax.lax.scan`; or None, which takes the
-            kernels where `f` is a cell and they are faster. `jax_cudnn.explain` says which.
+        implementation: `"fused"`; `"rescheduled"`, which is XLA's loop with less in it; `"xla"`,
+            which is `jax.lax.scan`; or None, which takes the fastest. `jax_cudnn.explain` says which.
         tuning: With `"fused"`, its `algorithm` may name a tiling.
 
     Raises:
         UnsupportedError: The implementation that was named can't run this loop.
     """
-    tiling = checked_tiling(implementation, tuning)
+    tiling = checked_tiling(None if implementation == "rescheduled" else implementation, tuning)
     if tiling and implementation != "fused":
         raise UnsupportedError(
             f"A scan takes algorithm={tiling!r} only with implementation='fused'."
@@ -66,7 +66,7 @@ def scan(
     def apply(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         if equation.primitive.name != "scan":
             return jaxprs.evaluate(equation, *operands)
-        return _run(equation, operands, implementation is not None, tiling)
+        return _run(equation, operands, implementation, tiling)
 
     results = jaxprs.interpret(program, (), apply, lambda value, _: value)
     return jax.tree.unflatten(jax.tree.structure(shapes), map(jax.numpy.asarray, results))
@@ -85,16 +85,20 @@ def checked_tiling(implementation: str | None, tuning: Tuning | None) -> str | N
 
 
 def _run(
-    equation: JaxprEqn, operands: list[Any], is_named: bool, tiling: str | None
+    equation: JaxprEqn, operands: list[Any], implementation: str | None, tiling: str | None
 ) -> Sequence[Any]:
-    loop = loop_or_reason(equation, is_named, tiling)
+    is_named = implementation is not None
+    if implementation == "rescheduled":
+        loop = rescheduled_or_reason(equation)
+    else:
+        loop = loop_or_reason(equation, is_named, tiling)
     if not isinstance(loop, str):
         with contextlib.suppress(NotACell), jax.named_scope(fused_note([equation])):
             outer = outer_shape_of(jaxprs.scan_of(equation).split_operands(operands)[2])
             return run_fused(Members([equation], loop, is_named, tiling, outer=outer), operands)
     if is_named and loop != EMPTY:
         raise UnsupportedError(
-            f"implementation='fused' can't run this loop: {loop}. Pass implementation=None to "
+            f"implementation={implementation!r} can't run this loop: {loop}. Pass implementation=None to "
             "run it as jax.lax.scan."
         )
     return jaxprs.evaluate(equation, *operands)

@@ -13,8 +13,9 @@ from jax_cudnn._jax import jaxprs
 from jax_cudnn._jax.forwarding import enclosing_copies, is_in_forward_mode, is_linearizing
 from jax_cudnn._jax.sources import source_of
 from jax_cudnn._notes import Note
-from jax_cudnn._scan.loop import Flags
+from jax_cudnn._scan.loop import Flags, WholeLoop
 from jax_cudnn._scan.members import Members, Plan
+from jax_cudnn._scan.pipeline import reschedule
 from jax_cudnn._select.costs import Backward, nominal
 from jax_cudnn._select.decision import Decision, Schedule
 from jax_cudnn._shapes import Size
@@ -66,6 +67,19 @@ class Call:
 
         return self._mapped(self.members.wrap(marked))
 
+    @functools.cached_property
+    def rescheduled(self) -> "Call | None":
+        """The same call as XLA's loop with less in it, if it has weights that it could gain by."""
+        members, source = self.members, self.members.loop.body.source
+        if members.loop.is_rescheduled or source.join or members.original:
+            return self if members.loop.is_rescheduled else None
+        loop = reschedule(members.equations[0], "the kernels are no faster", source.copies)
+        return loop and dataclasses.replace(self, members=dataclasses.replace(members, loop=loop))
+
+    def on(self, schedule: Schedule | None) -> "Call":
+        """The form of the call that a schedule is for."""
+        return (schedule and schedule.unroll and self.rescheduled) or self
+
     def fused(self, plan: Plan, schedule: Schedule) -> Function:
         return self._mapped(functools.partial(self.members.run, plan, schedule))
 
@@ -111,6 +125,8 @@ class Call:
         first, shapes = jax.make_jaxpr(forward, return_shape=True)(*self.types)
         pullback, cotangents, _ = jax.tree.unflatten(jax.tree.structure(shapes), first.out_avals)
         second = jax.make_jaxpr(lambda f, given: f(given))(pullback, cotangents)
+        if isinstance(self.members.loop, WholeLoop):  # The zeros of its products are never read.
+            first = jaxprs.with_jaxpr(first, jaxprs.pruned)
         return first, Backward(jaxprs.pruned(second.jaxpr), len(jax.tree.leaves(pullback)))
 
     def attempt(self, task: Callable[[], Any], fallback: Callable[[Function], Any]) -> Any:

@@ -1,5 +1,6 @@
 """Runs a partitioned body: each cycle as a whole, and all else on all steps at once."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,15 +8,18 @@ import jax
 import jax.numpy as jnp
 
 from jax_cudnn._dispatch import scan_unroll
+from jax_cudnn._generic.launch import Step
 from jax_cudnn._jax import jaxprs
 from jax_cudnn._recurrence import Problem
 from jax_cudnn._scan.ir.body import Cycle, Node, Partition, Value
 from jax_cudnn._scan.ir.step import Recurrence
-from jax_cudnn._scan.loop import Loop, TiledLoop, Variant
+from jax_cudnn._scan.launch import Launch
+from jax_cudnn._scan.loop import Loop, TiledLoop, Variant, WholeLoop
 from jax_cudnn._scan.operands import run_kernel
 from jax_cudnn._scan.storage import OuterShape, over_time
-from jax_cudnn._scan.tiled import Launch, run_tiled
-from jax_cudnn._shapes import typed_like
+from jax_cudnn._scan.tiled import run_tiled
+from jax_cudnn._scan.whole import Run, trace_step
+from jax_cudnn._shapes import is_symbolic, typed_like
 from jax_cudnn._transforms import mapping
 
 
@@ -53,8 +57,12 @@ def run(
         elif isinstance(loop, TiledLoop) and cycle is loop.cycles[0]:
             results = run_tiled(loop.tiled, launch, scan, outer, initial, values.get)
             found = cycle.outputs
+        elif isinstance(loop, WholeLoop) and cycle is loop.cycles[0]:
+            settings = Run(scan.length, scan.reverse, launch.is_named, launch.unroll, launch.wrap)
+            results = loop.recurrence.run(variant and variant.moving, settings, initial, values.get)
+            found = cycle.outputs
         else:
-            results, found = _run_without_kernels(cycle, values, initial), cycle.old
+            results, found = _run_simple(cycle, values, initial, launch), cycle.old
         for n, array in zip(cycle.carries, results, strict=False):
             final[n] = array
         values.arrays.update(zip(found, results[len(initial) :], strict=True))
@@ -109,37 +117,42 @@ class _Values:
         return list(over_time(function, dims, len(outer) * has_outer_axes)(*operands))
 
 
-def _run_without_kernels(cycle: Cycle, values: _Values, initial: list[Any]) -> list[jax.Array]:
-    """Runs a cycle in XLA. Returns the final carries, and then the old ones at each step."""
+def _run_simple(
+    cycle: Cycle, values: _Values, initial: list[Any], launch: Launch
+) -> list[jax.Array]:
+    """Runs a delay, a sum or a cycle of integers. Returns the final carries, and the old ones."""
     reverse = values.scan.reverse
     if cycle.is_delay:
         new = values.at_each_step(cycle.new[0])
-    elif cycle.increment and jnp.issubdtype(initial[0].dtype, jnp.integer):
+    elif cycle.increment and initial[0].dtype != bool:
         increments, shape = values.at_each_step(cycle.increment), initial[0].shape
         increments = jax.vmap(lambda step: jnp.broadcast_to(step, shape))(increments)
         new = initial[0][None] + jax.lax.cumsum(increments, reverse=reverse)
     else:
-        return _scan_alone(cycle, values, initial)
+        return _scan_alone(cycle, values, initial, launch)
     first, last = initial[0][None], new[0 if reverse else -1]
     old = jnp.concatenate([new[1:], first] if reverse else [first, new[:-1]])
     return [typed_like(cycle.old[0].aval, last), old]
 
 
-def _scan_alone(cycle: Cycle, values: _Values, initial: list[Any]) -> list[jax.Array]:
+def _scan_alone(
+    cycle: Cycle, values: _Values, initial: list[Any], launch: Launch
+) -> list[jax.Array]:
     """Runs a cycle of keys or integers as a loop of its own."""
-    own = set(cycle.values)
-    read = [v for v in dict.fromkeys(v for n in cycle.nodes for v in n.invars) if v not in own]
-    fixed = {v: values.get(v) for v in read if not v.per_step}
-    moving = [v for v in read if v.per_step]
-
-    def step(carries: list[Any], inputs: list[Any]) -> Any:
-        now = fixed | dict(zip((*cycle.old, *moving), (*carries, *inputs), strict=True))
-        for node in cycle.nodes:
-            results = jaxprs.evaluate(node.equation, *(now[v] for v in node.invars))
-            now.update(zip(node.outvars, results, strict=True))
-        return [now[v] for v in cycle.new], carries
-
+    constants, inputs, step = _step_of(tuple(cycle.old), tuple(cycle.new), tuple(cycle.nodes))
+    operands = [*map(values.get, constants), *initial, *map(values.get, inputs)]
     length, reverse = values.scan.length, values.scan.reverse
-    inputs = list(map(values.get, moving))
-    final, old = jax.lax.scan(step, initial, inputs, length, reverse, scan_unroll(length))
-    return [*final, *old]
+    has_mesh = any(not aval.sharding.mesh.empty for aval in map(jax.typeof, operands))
+    if launch.unroll or has_mesh or is_symbolic(length, *(n for a in operands for n in a.shape)):
+        return list(step.run_on_xla(operands, length, reverse, scan_unroll(length)))
+    return list(step.run(operands, length, reverse, is_named=False))
+
+
+@functools.lru_cache(maxsize=64)
+def _step_of(
+    old: tuple[Value, ...], new: tuple[Value, ...], nodes: tuple[Node, ...]
+) -> tuple[list[Value], list[Value], Step]:
+    own = {*old, *(value for node in nodes for value in node.outvars)}
+    read = [v for v in dict.fromkeys(v for n in nodes for v in n.invars) if v not in own]
+    constants, inputs = ([v for v in read if v.per_step == flag] for flag in (False, True))
+    return constants, inputs, trace_step(nodes, constants, old, inputs, [*new, *old])

@@ -65,6 +65,11 @@ def runs_step_by_step(node: Node, copies: int) -> bool:
     return not names <= _NAMES or any(needs_all_digits(held, None, copies) for held in inner)
 
 
+def is_total(equation: JaxprEqn) -> bool:
+    """Whether it may run on values that the program would have kept from it."""
+    return jaxprs.name_of(equation) in _NAMES | {"cond"}
+
+
 def may_be_mapped(node: Node) -> bool:
     """Whether `vmap` leaves its meaning alone, whichever operands are mapped."""
     return _names_in(node.equation) <= _NAMES

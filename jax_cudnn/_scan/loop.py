@@ -12,6 +12,7 @@ from jax_cudnn._scan.ir.body import Body, Cycle, Partition, Value
 from jax_cudnn._scan.ir.region import Flow
 from jax_cudnn._scan.ir.step import Recurrence
 from jax_cudnn._scan.ir.tiled import TiledRecurrence
+from jax_cudnn._scan.whole import WholeRecurrence
 
 Flags = tuple[bool, ...]  # for each of a scan's operands, or each of its results
 Carries = tuple[int, ...]
@@ -45,7 +46,12 @@ class Loop:
         """The policy of each `jax.checkpoint` in the step. None is the one that saves nothing."""
         per_step = (node for node in self.body.nodes if node.outvars[0].per_step)
         calls = (call for node in per_step for call in node.calls)
-        return {jaxprs.policy_of(call) for call in calls if jaxprs.name_of(call) == "remat2"}
+        own = {jaxprs.policy_of(call) for call in calls if jaxprs.name_of(call) == "remat2"}
+        return own | self.body.source.policies
+
+    @property
+    def is_rescheduled(self) -> bool:
+        return bool(self.body.source.rescheduled_for)
 
     def variant(self, moves: Flags, is_used: Flags) -> Variant:
         moving, reached = self._moving(moves), self._reached(is_used)
@@ -105,6 +111,23 @@ class TiledLoop(Loop):
 
     def variant(self, moves: Flags, is_used: Flags) -> Variant:
         return Variant(frozenset(), ())
+
+    def needs_operands(self, moves: Flags) -> bool:
+        return True
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class WholeLoop(Loop):
+    """Its cycles are one step, for the generic kernels or for XLA. Both keep symbolic zeros."""
+
+    recurrence: WholeRecurrence
+
+    @property
+    def cycles(self) -> list[Cycle]:
+        return [self.recurrence.whole.cycle]
+
+    def variant(self, moves: Flags, is_used: Flags) -> Variant:
+        return Variant(frozenset(self._moving(moves)), ())
 
     def needs_operands(self, moves: Flags) -> bool:
         return True

@@ -15,11 +15,11 @@ from jax_cudnn._jax import jaxprs
 from jax_cudnn._recurrence import Problem, Runner
 from jax_cudnn._scan import execute
 from jax_cudnn._scan.ir.step import Recurrence
+from jax_cudnn._scan.launch import Launch
 from jax_cudnn._scan.loop import Flags, Loop, Variant
 from jax_cudnn._scan.pipeline import compile_loop
 from jax_cudnn._scan.segments import in_segments
 from jax_cudnn._scan.storage import OuterShape
-from jax_cudnn._scan.tiled import Launch
 from jax_cudnn._select.decision import Schedule
 from jax_cudnn._shapes import Size, typed_like
 from jax_cudnn._transforms.kernel import Function
@@ -74,9 +74,8 @@ class Members:
         if maps_matrix or not isinstance(size, int) or not is_narrow:
             return self
         source = self.loop.body.source
-        loop = compile_loop(
-            self.equations[0], source.copies * size, source.join, source.names_tiling
-        )
+        settings = source.join, source.names_tiling, source.rescheduled_for
+        loop = compile_loop(self.equations[0], source.copies * size, *settings)
         assert isinstance(loop, Loop)
         return dataclasses.replace(self, loop=loop)
 
@@ -127,7 +126,8 @@ class Members:
         def function_for(steps: Size) -> Function:
             # Stacked members and segments are copies, which put time first.
             outer = self.outer if len(equations) == 1 and steps == scan.length else None
-            kernels = functools.partial(self._problem, scan), Launch(self.is_named, schedule.copies)
+            launch = Launch(self.is_named, schedule.copies, schedule.unroll, self.wrap)
+            kernels = functools.partial(self._problem, scan), launch
             settings = scan._replace(length=steps), *kernels, outer
             return self.wrap(functools.partial(execute.run, self.loop, variant, *settings))
 

@@ -12,6 +12,8 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jax_cudnn import _dumps
+from jax_cudnn._errors import UnsupportedError
+from jax_cudnn._generic.source import TooLarge
 from jax_cudnn._jax import jaxprs
 from jax_cudnn._jax.sources import source_of
 from jax_cudnn._recurrence.codegen.emit import emit_cell
@@ -20,12 +22,14 @@ from jax_cudnn._scan.ir.body import Body, NotACell, Packing, Partition, Source
 from jax_cudnn._scan.ir.region import Flow, Region
 from jax_cudnn._scan.ir.step import Recurrence
 from jax_cudnn._scan.ir.tiled import TiledRecurrence
-from jax_cudnn._scan.loop import Loop, TiledLoop
+from jax_cudnn._scan.ir.whole import WholeStep
+from jax_cudnn._scan.loop import Loop, TiledLoop, WholeLoop
 from jax_cudnn._scan.passes.align_axes import RowTooLong, align_axes
 from jax_cudnn._scan.passes.batch_axes import batch_axes
 from jax_cudnn._scan.passes.build_cell import build_cell
 from jax_cudnn._scan.passes.build_step import build_step
 from jax_cudnn._scan.passes.canonicalize import canonicalize
+from jax_cudnn._scan.passes.check_generic import check_generic
 from jax_cudnn._scan.passes.check_operations import check_operations
 from jax_cudnn._scan.passes.custom_derivatives import custom_derivatives
 from jax_cudnn._scan.passes.element_graph import element_graph
@@ -34,9 +38,12 @@ from jax_cudnn._scan.passes.find_units import find_units
 from jax_cudnn._scan.passes.fold_sums import fold_sums
 from jax_cudnn._scan.passes.fuse_producers import fuse_producers
 from jax_cudnn._scan.passes.index_maps import index_maps
+from jax_cudnn._scan.passes.merge_cycles import merge_cycles
 from jax_cudnn._scan.passes.partition import partition
 from jax_cudnn._scan.passes.scalarize import scalarize
+from jax_cudnn._scan.passes.unbranch import unbranch
 from jax_cudnn._scan.passes.unpack_carries import unpack_carries
+from jax_cudnn._scan.whole import WholeRecurrence
 from jax_cudnn._select.thresholds import Scan
 from jax_cudnn._shapes import exceeds
 from jax_cudnn._tiled.problem import Join
@@ -62,6 +69,16 @@ TILED_PASSES: tuple[Pass, ...] = (
     align_axes,  # Aligned
     build_step,  # TiledRecurrence
 )
+# Any other loop takes these, for the generic kernels or to be rescheduled.
+WHOLE_PASSES: tuple[Pass, ...] = (
+    unbranch,  # Source
+    canonicalize,  # Body
+    partition,  # Partition
+    merge_cycles,  # WholeStep
+)
+MOST_RECURRENCES = 16
+_LOOPS = {"scan", "while", "jax_cudnn", "jax_cudnn_choice", "jax_cudnn_loop"}
+_NO_FLOAT_STATE = "the body has no float state that feeds back into itself"
 
 
 def source_of_scan(equation: JaxprEqn, copies: int = 1, join: Join | None = None) -> Source:
@@ -73,10 +90,15 @@ def source_of_scan(equation: JaxprEqn, copies: int = 1, join: Join | None = None
 
 
 def compile_loop(
-    equation: JaxprEqn, copies: int = 1, join: Join | None = None, names_tiling: bool = False
+    equation: JaxprEqn,
+    copies: int = 1,
+    join: Join | None = None,
+    names_tiling: bool = False,
+    rescheduled_for: str = "",
 ) -> Loop | str:
-    """Compiles a scan's body, or returns why it can't be fused."""
-    source = source_of_scan(equation, copies, join)._replace(names_tiling=names_tiling)
+    """Compiles a scan's body, or returns why it can't be. Given a reason, it stays XLA's loop."""
+    source = source_of_scan(equation, copies, join)
+    source = source._replace(names_tiling=names_tiling, rescheduled_for=rescheduled_for)
     if folder := _dumps.folder():
         line = Path(source_of([equation], or_caller=True)).name.replace(":", "-")
         folder /= f"{line}-{_dumps.digest(f'{source} {copies}')}"
@@ -85,18 +107,21 @@ def compile_loop(
     return (_compile.__wrapped__ if may_change else _compile)(source, folder)
 
 
+def reschedule(equation: JaxprEqn, reason: str, copies: int = 1) -> WholeLoop | None:
+    """The loop with less in it, if it has products with constant weights and holds no other."""
+    names = set(map(jaxprs.name_of, jaxprs.inner_equations(equation)))
+    if names.isdisjoint({"dot_general", "conv_general_dilated"}) or names & _LOOPS:
+        return None
+    loop = compile_loop(equation, copies, rescheduled_for=reason)
+    return loop if isinstance(loop, WholeLoop) and loop.recurrence.whole.products else None
+
+
 @functools.lru_cache(maxsize=64)
 def _compile(source: Source, folder: Path | None) -> Loop | str:
     driver = _Driver(folder)
     driver.dump("jaxpr.txt", source)
     try:
-        body = driver.run([canonicalize], source)
-        try:
-            return driver.loop(body)
-        except NotACell:
-            with contextlib.suppress(NotACell):
-                return driver.loop(driver.run([unpack_carries, canonicalize], source))
-            raise
+        return driver.rescheduled(source) if source.rescheduled_for else driver.fused(source)
     except NotACell as reason:
         driver.dump("declined.txt", reason)
         return str(reason)
@@ -116,8 +141,50 @@ class _Driver:
             self.dump(f"{apply.__name__}.txt", form)
         return form
 
-    def loop(self, body: Body) -> Loop:
+    def fused(self, source: Source) -> Loop:
+        body = self.run([canonicalize], source)
+        try:
+            return self._special(body)
+        except NotACell as reason:
+            with contextlib.suppress(NotACell):
+                return self._special(self.run([unpack_carries, canonicalize], source))
+            if source.join or source.names_tiling:
+                raise
+            try:
+                return self._generic(source)
+            except UnsupportedError as other:
+                raise _most_telling(reason, other) from None
+
+    def rescheduled(self, source: Source) -> WholeLoop:
+        return self._as_whole(self.run(WHOLE_PASSES, source))
+
+    def _generic(self, source: Source) -> WholeLoop:
+        parts = self.run(WHOLE_PASSES[:-1], source)
+        whole: WholeStep = self.run(WHOLE_PASSES[-1:], parts)
+        try:
+            return self._in_kernels(whole)
+        except UnsupportedError:
+            least = merge_cycles(parts, takes_readouts=False)
+            if least.cycle.nodes == whole.cycle.nodes:
+                raise
+            return self._in_kernels(least)
+
+    def _in_kernels(self, whole: WholeStep) -> WholeLoop:
+        loop = self._as_whole(whole)
+        check_generic(whole, loop.recurrence.step)
+        return loop
+
+    def _as_whole(self, whole: WholeStep) -> WholeLoop:
+        return WholeLoop(whole.partition, {}, _never, self.dump, WholeRecurrence(whole))
+
+    def _special(self, body: Body) -> Loop:
+        """Compiles a loop of cells, or a linear recurrence."""
         parts = self.run([partition], body)
+        count = sum(cycle.needs_kernel for cycle in parts.cycles)
+        if not count:
+            raise NotACell(_NO_FLOAT_STATE)
+        if count > MOST_RECURRENCES:
+            raise NotACell(f"the body has more than {MOST_RECURRENCES} separate recurrences")
         states = (value for cycle in parts.cycles if cycle.needs_kernel for value in cycle.old)
         if body.source.join or any(_is_complex(state.aval) for state in states):
             return self._as_loop(self._tiled(parts))
@@ -148,7 +215,7 @@ class _Driver:
         return found
 
     def _as_loop(self, tiled: TiledRecurrence) -> TiledLoop:
-        return TiledLoop(tiled.aligned.partition, {}, lambda *_: NotImplemented, self.dump, tiled)
+        return TiledLoop(tiled.aligned.partition, {}, _never, self.dump, tiled)
 
     def _of_cells(self, parts: Partition) -> Loop:
         cycles = {cycle.carries: cycle for cycle in parts.cycles if cycle.needs_kernel}
@@ -172,6 +239,16 @@ class _Driver:
                 with contextlib.suppress(NotACell):
                     return self.run(CELL_PASSES, region._replace(joins_heads=True))
             raise
+
+
+def _never(*_: Any) -> Any:
+    raise AssertionError("only a loop of cells is compiled again")
+
+
+def _most_telling(as_cell: NotACell, as_whole: UnsupportedError) -> NotACell:
+    """A whole step may hold all that a cell may, so what is in its way is in a cell's too."""
+    is_about_size = isinstance(as_whole, TooLarge) and str(as_cell) != _NO_FLOAT_STATE
+    return NotACell(f"{as_cell}, and {as_whole}" if is_about_size else str(as_whole))
 
 
 def _is_better_tiled(recurrence: TiledRecurrence) -> bool:

@@ -63,18 +63,21 @@ def _first_decision(call: Call) -> Decision:
     """The decision for inference, which says so if only training gains."""
     decision, moves = decide(call), tuple(map(jaxprs.is_float, call.types))
     with contextlib.suppress(Exception):  # JAX may have no derivative of the loop.
-        if not decision.schedule and decide(call, moves).schedule:
-            return decision._replace(is_fused_in_training=True)
+        if not decision.schedule and (training := decide(call, moves)).schedule:
+            return decision._replace(in_training=training.implementation)
     return decision
 
 
 def _program(call: Call, schedule: Schedule | None) -> ClosedJaxpr:
-    return call.forward(schedule) if schedule else jax.make_jaxpr(call.declined)(*call.types)
+    if schedule:
+        return call.on(schedule).forward(schedule)
+    return jax.make_jaxpr(call.declined)(*call.types)
 
 
 def _bind(call: Call, decision: Decision, operands: Sequence[Any]) -> Arrays:
-    members, schedule = call.members, decision.schedule
-    function = call.fused(members.plan(), schedule) if schedule else call.declined
+    schedule = decision.schedule
+    members = call.on(schedule).members
+    function = call.on(schedule).fused(members.plan(), schedule) if schedule else call.declined
     if any(isinstance(operand, jax.core.Tracer) for operand in operands):
         with _recording(decision):
             return loop_p.bind(*operands, call=call, program=_program(call, schedule))
@@ -119,8 +122,8 @@ def _jvp(primals: Arrays, tangents: Sequence[Any], *, call: Call, program: Close
     def decided() -> Any:
         decision = decide(call, tuple(map(derivatives.moves, tangents)))
         with _recording(decision):
-            if decision.schedule:
-                return differentiate(call, decision.schedule, program, primals, tangents)
+            if schedule := decision.schedule:
+                return differentiate(call.on(schedule), schedule, program, primals, tangents)
             return derivatives.push_forward(call.declined, primals, tangents)
 
     return call.attempt(decided, lambda f: derivatives.push_forward(f, primals, tangents))

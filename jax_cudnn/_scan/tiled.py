@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ import numpy as np
 from jax_cudnn._jax import jaxprs
 from jax_cudnn._scan.ir.body import Value
 from jax_cudnn._scan.ir.tiled import Labels, Operand, TiledRecurrence
+from jax_cudnn._scan.launch import Launch
 from jax_cudnn._scan.storage import OuterShape
 from jax_cudnn._shapes import move_in_place, typed_like
 from jax_cudnn._tiled import chunks, passes, tiling
@@ -18,11 +19,6 @@ from jax_cudnn._tiled.problem import Problem
 
 _TIME = -1  # the label of time
 _FEWEST_UNITS = 16  # of a group, since each group takes whole warps
-
-
-class Launch(NamedTuple):
-    is_named: bool
-    copies: int  # that `vmap`s will make
 
 
 def run_tiled(

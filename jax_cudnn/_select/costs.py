@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.lax import Precision
 
+from jax_cudnn._generic.kernel import Scan
 from jax_cudnn._jax import jaxprs
 from jax_cudnn._precision import resolve_precision
 from jax_cudnn._recurrence.codegen.primitives import IDENTITIES
@@ -178,8 +179,8 @@ class _Timeline:
             return self.run(called, operands)
         if _is_view(equation):
             return operands
-        if name == "scan" and _unroll_of(equation) == equation.params["length"] <= _MOST_STEPS:
-            return self.steps(jaxprs.scan_of(equation), _unroll_of(equation), operands)
+        if name == "scan" and unroll_of(equation) == equation.params["length"] <= _MOST_STEPS:
+            return self.steps(jaxprs.scan_of(equation), unroll_of(equation), operands)
         if name == "dynamic_update_slice" and operands[0].buffer:  # XLA updates it in place.
             self._launch([*operands[1:], _part_of(operands[0], operands[1].size)], [])
             return operands[:1]
@@ -227,7 +228,7 @@ class _Timeline:
         return [*carries, *stacked]
 
 
-def _unroll_of(equation: JaxprEqn) -> int:
+def unroll_of(equation: JaxprEqn) -> int:
     steps = max(nominal(equation.params["length"]), 1)
     return min(nominal(equation.params["unroll"]) or steps, steps)
 
@@ -269,7 +270,7 @@ def _what_matmul_becomes(equation: JaxprEqn) -> str:
 
 def _arithmetic_microseconds(equation: JaxprEqn, copies: int) -> float:
     types = jaxprs.operand_types(equation)
-    if isinstance(kernel := equation.params.get("kernel"), Pass):
+    if isinstance(kernel := equation.params.get("kernel"), Pass | Scan):
         return kernel.microseconds(types, copies)
     if kernel:
         return recurrence.kernel_microseconds(kernel.problem, types, copies)
@@ -285,7 +286,7 @@ def _arithmetic_microseconds(equation: JaxprEqn, copies: int) -> float:
 def _scan_cost(equation: JaxprEqn, copies: int) -> Cost:
     """XLA fuses across the steps that are unrolled together, and stores the carries after them."""
     scan, timeline = jaxprs.scan_of(equation), _Timeline(copies)
-    steps, unroll = nominal(scan.length), _unroll_of(equation)
+    steps, unroll = nominal(scan.length), unroll_of(equation)
     fused = min(unroll, _MOST_STEPS)
     results = timeline.steps(scan, fused, list(map(_given, jaxprs.operand_types(equation))))
     timeline.store(*results)

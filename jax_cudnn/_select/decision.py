@@ -6,24 +6,24 @@ from jax_cudnn._shapes import Size
 
 
 class Schedule(NamedTuple):
-    """How a fused loop goes through time."""
+    """How a fused or rescheduled loop goes through time."""
 
     steps: Size  # of each segment
     recomputes: bool = False  # whether the backward pass runs each segment forward again
     shares_launch: bool = False  # whether loops that are alike run as one
     copies: int = 1  # that all `vmap`s make of a tiled scan, whose tiling depends on that
+    unroll: int = 0  # of a rescheduled loop; 0 for the kernels
 
 
 class Decision(NamedTuple):
     implementation: str
     reason: str = ""  # why it is not a faster one
-    schedule: Schedule | None = None  # for a fused scan
-    is_rescheduled: bool = False  # whether "xla" takes the matrices' gradients after its loop
-    is_fused_in_training: bool = False  # if the reason holds only for inference
+    schedule: Schedule | None = None  # for a scan that is not left to "xla"
+    in_training: str = ""  # the implementation, if training takes a faster one than inference
 
     @property
     def may_be_fused(self) -> bool:
-        return self.implementation == "fused" or self.is_fused_in_training
+        return self.implementation in ("fused", "rescheduled") or bool(self.in_training)
 
 
 ASKED_FOR_XLA = Decision("xla", "implementation='xla' was passed")

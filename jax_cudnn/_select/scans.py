@@ -12,16 +12,22 @@ from jax_cudnn._jax import jaxprs
 from jax_cudnn._recurrence import device
 from jax_cudnn._recurrence.arrays import Sizes
 from jax_cudnn._scan.call import Call
-from jax_cudnn._scan.loop import Flags, Loop, TiledLoop
-from jax_cudnn._scan.pipeline import compile_loop
-from jax_cudnn._select.costs import Cost, estimate, nominal
+from jax_cudnn._scan.loop import Flags, Loop, TiledLoop, WholeLoop
+from jax_cudnn._scan.passes.partition import cycles_of
+from jax_cudnn._scan.pipeline import compile_loop, reschedule
+from jax_cudnn._select.costs import Cost, estimate, nominal, unroll_of
 from jax_cudnn._select.decision import Decision, Schedule
 from jax_cudnn._select.recurrence import reasons_xla_is_faster
 from jax_cudnn._select.thresholds import Fused, Scan
 from jax_cudnn._shapes import Size, is_symbolic
 from jax_cudnn._tiled.problem import Join
 
-EMPTY = "it is empty"
+
+class _Final(str):
+    """A reason that holds against rescheduling too."""
+
+
+EMPTY = _Final("it is empty")
 
 
 def loop_or_reason(
@@ -29,27 +35,39 @@ def loop_or_reason(
 ) -> Loop | str:
     """Compiles a scan that the kernels can run, unless it plainly can't gain and wasn't named."""
     try:
-        return _loop_or_reason(equation, is_named, tiling, join)
+        loop = _loop_or_reason(equation, is_named, tiling, join)
+        may_gain = isinstance(loop, str) and not (is_named or join or isinstance(loop, _Final))
+        return (may_gain and reschedule(equation, str(loop))) or loop
     except Exception as error:
         warn_of_fault(equation, error)
         return f"jax_cudnn failed to read it: {error!r}"
+
+
+def rescheduled_or_reason(equation: JaxprEqn) -> Loop | str:
+    if jaxprs.scan_of(equation).length == 0:
+        return EMPTY
+    return compile_loop(equation, rescheduled_for="implementation='rescheduled' was passed")
 
 
 def _loop_or_reason(
     equation: JaxprEqn, is_named: bool, tiling: str | None, join: Join | None
 ) -> Loop | str:
     if unknown := jaxprs.unknown_parameter(equation):
-        return f"it has {unknown}, which is new to this version of jax_cudnn"
+        return _Final(f"it has {unknown}, which is new to this version of jax_cudnn")
     scan = jaxprs.scan_of(equation)
     _, carries, _ = scan.split_operands(jaxprs.operand_types(equation))
     sizes = [aval.size for aval in carries if jaxprs.is_float(aval)]
     if scan.length == 0 or (sizes and all(size == 0 for size in sizes)):
         return EMPTY
     if not is_named and nominal(scan.length) < Fused.FEWEST_CHEAP_STEPS:
-        return f"it has fewer than {Fused.FEWEST_CHEAP_STEPS} steps"
+        return _Final(f"it has fewer than {Fused.FEWEST_CHEAP_STEPS} steps")
     if isinstance(loop := compile_loop(equation, 1, join, bool(tiling)), str):
         return loop
-    if isinstance(loop, TiledLoop):
+    if not is_named and not isinstance(loop, TiledLoop) and _only_sums(loop):
+        return _Final(
+            "its state is only a running sum, whose terms may be meant to come one at a time"
+        )
+    if isinstance(loop, TiledLoop | WholeLoop):
         if any(float(gpu.compute_capability) < 8 for gpu in local_gpus()):
             return "the fused kernels need compute capability 8.0 or later"
         return f"it has no tilings to name, got {tiling!r}" if tiling else loop
@@ -60,9 +78,12 @@ def _loop_or_reason(
         if not is_named:
             warn_of_fallback(error)
         return str(error)
-    if not is_named and all(cycle.increment for cycle in loop.cycles):
-        return "its state is only a running sum, whose terms may be meant to come one at a time"
     return "; ".join(dict.fromkeys(reasons)) or loop
+
+
+def _only_sums(loop: Loop) -> bool:
+    cycles = [cycle for cycle in cycles_of(loop.body) if cycle.needs_kernel]
+    return bool(cycles) and all(cycle.increment for cycle in cycles)
 
 
 def decide(call: Call, moves: Flags | None = None) -> Decision:
@@ -72,6 +93,16 @@ def decide(call: Call, moves: Flags | None = None) -> Decision:
     join = call.members.loop.body.source.join
     if moves is not None and join and not join.has_free_slopes and not call.members.is_named:
         return Decision("xla", "its gradients depend on JAX's order, as those of equal maxima do")
+    decision = Decision("xla", call.members.loop.body.source.rescheduled_for)
+    if not call.members.loop.is_rescheduled:
+        decision = _decide_on_kernels(call, moves)
+    if not decision.schedule and call.rescheduled:
+        other = _decide(call.rescheduled, moves, shares_launch=False)
+        return other._replace(reason=decision.reason) if other.schedule else decision
+    return decision
+
+
+def _decide_on_kernels(call: Call, moves: Flags | None) -> Decision:
     if len(call.members.equations) > 1:
         # Sharing a launch takes a copy of all steps' inputs and outputs, which no segment bounds.
         together = _decide(call, moves, shares_launch=True)
@@ -83,12 +114,17 @@ def decide(call: Call, moves: Flags | None = None) -> Decision:
 def _decide(call: Call, moves: Flags | None, shares_launch: bool) -> Decision:
     loop, length = call.members.loop, call.members.scan.length
     copies = call.seen_copies * call.unseen_copies if isinstance(loop, TiledLoop) else 1
-    is_training, schedule = moves is not None, Schedule(length, False, shares_launch, copies)
+    is_training, schedule = (
+        moves is not None,
+        Schedule(length, False, shares_launch, copies, _unroll(call)),
+    )
     program = call.forward(schedule)
     estimated = functools.partial(estimate, copies=call.unseen_copies if is_training else 1)
     whole = estimated(program)
     # A derivative takes long to trace, and a small loop's costs only more launches on both sides.
-    is_small = whole.scratch + whole.results <= Scan.MOST_SMALL_BYTES
+    is_small = whole.scratch + whole.results <= Scan.MOST_SMALL_BYTES and not isinstance(
+        loop, WholeLoop
+    )
 
     def cost(schedule: Schedule | None) -> Cost:
         if moves is not None and not is_small:
@@ -99,6 +135,8 @@ def _decide(call: Call, moves: Flags | None, shares_launch: bool) -> Decision:
     schedule = schedule._replace(recomputes=is_training and bool(loop.policies))
     xla, ours = cost(None), cost(schedule)
     margins = Scan.MOST_TIME, Scan.LEAST_GAIN_MICROSECONDS
+    if loop.is_rescheduled:
+        margins = Scan.MOST_TIME_RESCHEDULED, Scan.LEAST_GAIN_MICROSECONDS
     if is_tree := loop.body.source.join is not None:
         xla = xla._replace(microseconds=Scan.TREE_SHARE * xla.microseconds)
         gain = Scan.TREE_GAIN_IN_TRAINING if is_training else Scan.TREE_GAIN_MICROSECONDS
@@ -113,7 +151,7 @@ def _decide(call: Call, moves: Flags | None, shares_launch: bool) -> Decision:
             break
         # The first guess takes all scratch to grow with the steps.
         steps = _even_part(length, schedule.steps * aim / ours.scratch / 2**attempt)
-        ours = cost(schedule := Schedule(steps, recomputes=is_training, copies=copies))
+        ours = cost(schedule := schedule._replace(steps=steps, recomputes=is_training))
 
     fits = ours.scratch <= most
     reasons = _reasons_of_cells(program, loop, schedule.steps if fits else length, is_training)
@@ -129,10 +167,20 @@ def _decide(call: Call, moves: Flags | None, shares_launch: bool) -> Decision:
             f"{xla.microseconds:,.0f} µs, against the kernels' {ours.microseconds:,.0f}"
         )
     is_fused = call.members.is_named or not reasons
-    decision = Decision("fused", "", schedule) if is_fused else Decision("xla", "; ".join(reasons))
+    name = "rescheduled" if loop.is_rescheduled else "fused"
+    decision = Decision(name, "", schedule) if is_fused else Decision("xla", "; ".join(reasons))
     mode = "training" if is_training else "inference"
     loop.dump(f"{mode}-{length}-steps.txt", f"{decision}\n{ours=}\n{xla=}")
     return decision
+
+
+def _unroll(call: Call) -> int:
+    """How many steps of a rescheduled loop share a turn. Each takes as long again to compile."""
+    loop, own = call.members.loop, unroll_of(call.members.equations[0])
+    if not loop.is_rescheduled:
+        return 0
+    count = len(loop.cycles[0].nodes)
+    return max(own, next((n for n in (8, 4, 2) if n * count <= Scan.MOST_UNROLLED), 1))
 
 
 def _gains(ours: Cost, xla: Cost, most_time: float, least_gain: float) -> bool:

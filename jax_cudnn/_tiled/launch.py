@@ -32,13 +32,14 @@ class Source(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """Each group and each chunk of time has `unit_blocks` blocks."""
+    """Each `block_groups` groups and each chunk of time have `unit_blocks` blocks."""
 
     steps: int
     chunk_steps: int
     time_axis: int
     unit_blocks: int
     threads: int
+    block_groups: int = 1
 
 
 def launch(

@@ -30,6 +30,8 @@ def without_stacking(
     """
     own = set(map(id, cell.equation.outvars))
     picks = [equation for equation in equations if not own.isdisjoint(map(id, equation.invars))]
+    if not cell.loop.recurrences:
+        return None
     if not picks or not own.isdisjoint(map(id, results)) or not all(map(jaxprs.is_pick, picks)):
         return None
     makers = {id(v): equation for equation in equations for v in equation.outvars}

@@ -11,6 +11,7 @@ from jax.extend.core import JaxprEqn, jaxpr_as_fun
 from jax_cudnn._accelerate import signatures
 from jax_cudnn._accelerate.rules.convolutions import is_convolution
 from jax_cudnn._dispatch import warn_of_fault
+from jax_cudnn._generic.kernel import Problem as GenericProblem
 from jax_cudnn._jax import editing, jaxprs
 from jax_cudnn._notes import notes_on
 from jax_cudnn._recurrence import Problem
@@ -95,7 +96,7 @@ def gains(equation: JaxprEqn) -> bool:
     is_layer = any(note.operation in ("lstm", "gru", "rnn") for note in notes_on(equation))
     return (
         is_layer
-        or isinstance(problem, Problem | TiledProblem)
+        or isinstance(problem, Problem | TiledProblem | GenericProblem)
         or bool(decision and decision.may_be_fused)
     )
 

@@ -49,6 +49,8 @@ class Source(NamedTuple):
     join: Any = None  # the `Join` of an associative scan
     is_large: bool = False  # whether all steps' states would cost more to keep than to find again
     names_tiling: bool = False  # Only a cell has tilings that can be named.
+    rescheduled_for: str = ""  # If it is to stay XLA's loop, this says why.
+    policies: frozenset[Any] = frozenset()  # of the checkpoints that a pass has inlined
 
     @property
     def carry_count(self) -> int:

@@ -29,12 +29,19 @@ _STEP_BY_STEP = {
 
 
 def canonicalize(source: Source) -> Body:
+    _check_order_is_free(source.program.jaxpr.eqns)
+    body = _inlined(source, ())
+    # A carry that comes back as it was, such as a weight, is a constant.
+    fixed = [n for n, old in enumerate(body.old) if body.new[n] is old]
+    return _inlined(source, fixed) if fixed else body
+
+
+def _inlined(source: Source, fixed: Sequence[int]) -> Body:
     jaxpr, nodes = source.program.jaxpr, list[Node]()
-    _check_order_is_free(jaxpr.eqns)
     given = [Value(variable.aval) for variable in jaxpr.invars]
     constants, old, inputs = jaxprs.split_operands(given, source.constant_count, source.carry_count)
     for n, value in enumerate(old):
-        if jaxpr.outvars[n] is not jaxpr.invars[len(constants) + n]:
+        if n not in fixed:
             value.per_step, value.carries = True, 1 << n
     for value in inputs:
         value.per_step = True

@@ -3,19 +3,12 @@
 from jax_cudnn._jax import jaxprs
 from jax_cudnn._jax.derivative_rules import has_linear_rules
 from jax_cudnn._scan import hoisting
-from jax_cudnn._scan.ir.body import Body, Cycle, NotACell, Partition
-
-MOST_RECURRENCES = 16
+from jax_cudnn._scan.ir.body import Body, Cycle, Partition
 
 
 def partition(body: Body) -> Partition:
-    cycles = _cycles(body)
-    recurrences = [cycle for cycle in cycles if cycle.needs_kernel]
-    if not recurrences:
-        raise NotACell("the body has no float state that feeds back into itself")
-    if len(recurrences) > MOST_RECURRENCES:
-        raise NotACell(f"the body has more than {MOST_RECURRENCES} separate recurrences")
-    in_kernels = {node for cycle in recurrences for node in cycle.nodes}
+    cycles = cycles_of(body)
+    in_kernels = {node for cycle in cycles if cycle.needs_kernel for node in cycle.nodes}
     hoisted = [node for node in body.nodes if node not in in_kernels]
     for node in hoisted:
         if not node.outvars[0].per_step:
@@ -27,7 +20,7 @@ def partition(body: Body) -> Partition:
     return Partition(body, cycles, stepwise, nonlinear, may_be_mapped)
 
 
-def _cycles(body: Body) -> list[Cycle]:
+def cycles_of(body: Body) -> list[Cycle]:
     """Finds the cycles, each after those that it needs. A carry that never changes is in none."""
     moving = [n for n, value in enumerate(body.old) if value.carries]
     needs = {n: body.new[n].carries | 1 << n for n in moving}

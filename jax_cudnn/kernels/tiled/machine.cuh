@@ -1,4 +1,4 @@
-// All that a tiled scan needs of the GPU. The tests put a CPU in its place.
+// All that a tiled or generic scan needs of the GPU. The tests put a CPU in its place.
 #pragma once
 
 using Element = float;
@@ -25,6 +25,22 @@ void StartCopy(char* to, const char* from) {
   } else {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(address), "l"(from), "n"(kBytes)
                  : "memory");
+  }
+}
+
+// What isn't to stay in L1 passes it by, and so evicts nothing.
+template <bool kIsCached, int kCount>
+void LoadWeights(const float* from, float (&to)[kCount]) {
+  if constexpr (kCount != 4) {
+    for (int n = 0; n < kCount; ++n) to[n] = __ldg(from + n);
+  } else if constexpr (kIsCached) {
+    asm("ld.global.nc.L1::evict_last.v4.f32 {%0, %1, %2, %3}, [%4];"
+        : "=f"(to[0]), "=f"(to[1]), "=f"(to[2]), "=f"(to[3])
+        : "l"(from));
+  } else {
+    asm("ld.global.nc.L1::no_allocate.v4.f32 {%0, %1, %2, %3}, [%4];"
+        : "=f"(to[0]), "=f"(to[1]), "=f"(to[2]), "=f"(to[3])
+        : "l"(from));
   }
 }
 

@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 import jax_cudnn
+from jax_cudnn._generic.source import MOST_ARRAYS
 from jax_cudnn._tiled.problem import MOST_GROUP_AXES
 from tests import stand_in
 
@@ -27,7 +28,7 @@ class _Address(ctypes.Structure):
 
 
 class _Arguments(ctypes.Structure):
-    _fields_ = ("sizes", ctypes.c_int * (3 + MOST_GROUP_AXES)), ("arrays", _Address * 60)
+    _fields_ = ("sizes", ctypes.c_int * (3 + MOST_GROUP_AXES)), ("arrays", _Address * MOST_ARRAYS)
 
 
 @contextlib.contextmanager
@@ -59,7 +60,7 @@ def _call(kernel, types, operands, attributes):
         assert array.shape[axis] == -(-steps // entry_steps)
 
     def run(*operands):
-        results = [np.empty(like.shape, like.dtype) for like in types]
+        results = [np.empty(like.shape, like.dtype) for like in packed]
         arrays = [*(np.array(each, order="C") for each in operands), *results]
         arguments = _Arguments((steps, chunk_steps, chunks, *groups))
         for address, array in zip(arguments.arrays, arrays, strict=False):
@@ -68,9 +69,24 @@ def _call(kernel, types, operands, attributes):
             address.strides[: array.ndim - 2] = [strides.pop(axis), *strides]
         for result in results:
             result.view(np.uint8).fill(0xFF)
-        blocks = math.prod(groups) * chunks * int(attributes["unit_blocks"])
+        blocks = -(-math.prod(groups) // int(attributes["block_groups"]))
+        blocks *= chunks * int(attributes["unit_blocks"])
         with _lock:
             library.Launch(ctypes.byref(arguments), blocks, int(attributes["shared_bytes"]))
         return results
 
-    return jax.pure_callback(run, types, *operands)
+    def words(array):
+        is_wide = array.dtype.itemsize == 8 and array.dtype.kind != "c"
+        return (
+            jax.lax.bitcast_convert_type(array, np.uint32).reshape(*array.shape[:-1], -1)
+            if is_wide
+            else array
+        )
+
+    def unpacked(array, like):
+        pairs = array if array.shape == like.shape else array.reshape(*like.shape, 2)
+        return array if pairs is array else jax.lax.bitcast_convert_type(pairs, like.dtype)
+
+    # A callback would narrow 64 bits, so they travel as pairs of words.
+    packed = [jax.eval_shape(words, like) for like in types]
+    return list(map(unpacked, jax.pure_callback(run, packed, *map(words, operands)), types))

@@ -68,6 +68,25 @@ void StartCopy(char* to, const char* from) {
   pending[threadIdx.x][count++] = {to, from, kBytes, group_count[threadIdx.x]};
 }
 
+template <bool, int kCount>
+void LoadWeights(const float* from, float (&to)[kCount]) {
+  if (size_t(from) % sizeof(to) != 0) abort();
+  memcpy(to, from, sizeof(to));
+}
+
+template <typename T>
+T __ldg(const T* from) {
+  return *from;
+}
+
+inline double rsqrt(double x) { return 1 / sqrt(x); }
+
+inline double erfinv(double y) {
+  double low = -6, high = 6;
+  for (int n = 0; n < 60; ++n) (erf((low + high) / 2) < y ? low : high) = (low + high) / 2;
+  return fabs(y) < 1 ? low : fabs(y) == 1 ? y * INFINITY : NAN;
+}
+
 inline void PrefetchToL2(const char* from) { (void)*static_cast<const volatile char*>(from); }
 
 inline void EndGroupOfCopies() { ++group_count[threadIdx.x]; }

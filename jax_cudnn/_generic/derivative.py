@@ -1,0 +1,164 @@
+"""A scan's gradient as a second scan, whose step is JAX's own pullback of the first one's."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import JaxprEqn
+
+from jax_cudnn._arguments import accumulator_dtype
+from jax_cudnn._generic import products
+from jax_cudnn._generic.kernel import Flags
+from jax_cudnn._generic.launch import Step
+from jax_cudnn._jax import jaxprs
+from jax_cudnn._recurrence.codegen.primitives import with_slope_of
+from jax_cudnn._transforms.derivatives import hold_others, only, spread
+from jax_cudnn._transforms.kernel import Arrays
+from jax_cudnn._transforms.sharding import vary_alike
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Differentiable:
+    """Training keeps each step's old carries, and the results of its large products.
+
+    Attributes:
+        moves: Which operands have tangents, at any step.
+        has_tangent: Which results do.
+        reach: From the results that have gradients, to the operands that then get one.
+    """
+
+    step: Step
+    moves: Flags
+    has_tangent: Flags
+    reach: Callable[[Flags], Flags]
+    _backward: dict[Flags, Step] = dataclasses.field(default_factory=dict, init=False)
+
+    def run(self, operands: Arrays, steps: int, reverse: bool, is_named: bool) -> Arrays:
+        step, count = self.step, len(self.has_tangent)
+        function = jax.custom_vjp(lambda *given: step.run(given, steps, reverse, is_named))
+
+        def forward(*given: Any) -> Any:
+            operands = [operand.value for operand in given]
+            results = self._keeping.run(operands, steps, reverse, is_named)
+            constants, _, inputs = step.split(operands)
+            residuals = [*constants, *inputs, *spread(self._is_kept, results[count:])]
+            return results[:count], spread(self._is_needed, only(self._is_needed, residuals))
+
+        def backward(residuals: Sequence[Any], cotangents: Sequence[Any]) -> Any:
+            pairs = zip(self.has_tangent, cotangents, strict=True)
+            is_given = tuple(flag and not isinstance(c, SymbolicZero) for flag, c in pairs)
+            with jax.enable_x64(step.has_x64):
+                return self._pull_back(
+                    residuals, cotangents, is_given, (steps, not reverse, is_named)
+                )
+
+        function.defvjp(forward, backward, symbolic_zeros=True)
+        return function(*vary_alike(list(operands)))
+
+    def _wanted(self, is_given: Flags) -> Flags:
+        return tuple(map(all, zip(self.moves, self.reach(is_given), strict=True)))
+
+    def _pull_back(
+        self, residuals: Sequence[Any], cotangents: Sequence[Any], is_given: Flags, settings: Any
+    ) -> tuple[Any, ...]:
+        step, wanted = self.step, self._wanted(is_given)
+        if not any(wanted):
+            return (None,) * len(wanted)
+        flags, count = list(map(tuple, step.split(wanted))), step.carry_count
+        constants = only(flags[0], step.program.in_avals[: step.constant_count])
+        dfinal = [
+            jnp.zeros(c.shape, c.dtype) if isinstance(c, SymbolicZero) else c
+            for c in only(flags[1], cotangents[:count])
+        ]
+        totals = [jnp.zeros(t.shape, accumulator_dtype(t.dtype)) for t in constants]
+        doutputs = only(is_given[count:], cotangents[count:])
+        fixed, stacked = residuals[: step.constant_count], residuals[step.constant_count :]
+        found = self.backward(is_given).run(
+            [*fixed, *dfinal, *totals, *stacked, *doutputs], *settings
+        )
+        dinitial, totals, dinputs = jaxprs.split_operands(found, len(dfinal), len(totals))
+        dconstants = [total.astype(t.dtype) for total, t in zip(totals, constants, strict=True)]
+        return tuple(spread(wanted, [*dconstants, *dinitial, *dinputs]))
+
+    def backward(self, is_given: Flags) -> Step:
+        """Its carries are the carries' gradients and the constants'. It gives the inputs'."""
+        if is_given not in self._backward:
+            self._backward[is_given] = self._trace_backward(is_given)
+        return self._backward[is_given]
+
+    def _trace_backward(self, is_given: Flags) -> Step:
+        step, wanted, count = self.step, self._wanted(is_given), self.step.carry_count
+        flags = list(map(tuple, step.split(wanted)))
+        has_gradient = (*flags[1], *is_given[count:])
+
+        def body(constants: Any, dnew: Any, totals: Any, inputs: Any, kept: Any, given: Any) -> Any:
+            operands = [*constants, *kept[:count], *inputs]
+            saved = dict(zip(map(id, self._products), kept[count:], strict=True))
+
+            def apply(equation: JaxprEqn, operands: list[Any]) -> Arrays:
+                results = _evaluate(equation, operands)
+                return (
+                    [with_slope_of(saved[id(equation)], *results)]
+                    if id(equation) in saved
+                    else results
+                )
+
+            def results(*operands: jax.Array) -> Arrays:
+                return only(
+                    has_gradient, jaxprs.interpret(step.program, operands, apply, _constant)
+                )
+
+            pullback = jax.vjp(hold_others(results, wanted, operands), *only(wanted, operands))[1]
+            gradients = pullback([*dnew, *given])
+            terms, dold, dinputs = jaxprs.split_operands(gradients, len(totals), len(dnew))
+            return (
+                dold,
+                [a + b.astype(a.dtype) for a, b in zip(totals, terms, strict=True)],
+                dinputs,
+            )
+
+        constants, old, inputs = step.split(step.program.in_avals)
+        totals = [t.update(dtype=accumulator_dtype(t.dtype)) for t in only(flags[0], constants)]
+        kept = [*old, *(equation.outvars[0].aval for equation in self._products)]
+        dnew, given = only(flags[1], old), only(is_given[count:], step.program.out_avals[count:])
+        with jax.enable_x64(step.has_x64):
+            program = jax.make_jaxpr(body)(constants, dnew, totals, inputs, kept, given)
+        counts = len(constants), len(dnew) + len(totals), len(dnew)
+        return Step(program, *counts, "backward", step.has_x64)
+
+    @functools.cached_property
+    def _products(self) -> list[JaxprEqn]:
+        jaxpr = self.step.program.jaxpr
+        constants = set(map(id, self.step.split(jaxpr.invars)[0]))
+        return [equation for equation in jaxpr.eqns if products.with_constant(equation, constants)]
+
+    @functools.cached_property
+    def _is_needed(self) -> Flags:
+        """Which of the constants, the inputs, the old carries and the products any gradient needs."""
+        step = self.backward(self.has_tangent)
+        constants, _, stacked = step.split(step.is_used)
+        return (*constants, *stacked)[: len(self.moves) + len(self._products)]
+
+    @property
+    def _is_kept(self) -> Flags:
+        return self._is_needed[len(self.moves) - self.step.carry_count :]
+
+    @functools.cached_property
+    def _keeping(self) -> Step:
+        jaxpr = self.step.program.jaxpr
+        kept = *self.step.split(jaxpr.invars)[1], *(e.outvars[0] for e in self._products)
+        more = jaxpr.replace(outvars=[*jaxpr.outvars, *only(self._is_kept, kept)])
+        return dataclasses.replace(self.step, program=self.step.program.replace(jaxpr=more))
+
+
+def _evaluate(equation: JaxprEqn, operands: list[Any]) -> Arrays:
+    with jaxprs.as_written([equation]):
+        return jaxprs.evaluate(equation, *operands)
+
+
+def _constant(value: Any, _: Any) -> Any:
+    return value

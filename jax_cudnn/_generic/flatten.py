@@ -1,0 +1,133 @@
+"""Restates a scan's step with no inner program, and with as few kinds of primitive as it can."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from jax_cudnn._jax import jaxprs
+from jax_cudnn._recurrence.codegen.primitives import IDENTITIES
+
+_MOST_UNROLLED = 2000  # equations of an inner scan
+_RUNNING = {"cumsum": lax.add, "cumprod": lax.mul, "cummax": lax.max, "cummin": lax.min}
+_RESTATED = {"squeeze", "stack", "unstack", "split", "tile", "stop_gradient", "reduce_precision"}
+NAMES = {*_RESTATED, *IDENTITIES, *_RUNNING, "custom_linear_solve", "empty2", "platform_index"}
+
+
+def flatten(program: Any) -> Any:
+    """The same values, from a closed jaxpr. Derivative rules are dropped, and all branches run."""
+    flat = jax.make_jaxpr(functools.partial(_run, program))(*map(plain_type, program.in_avals))
+    return jaxprs.with_jaxpr(flat, jaxprs.pruned)
+
+
+def plain_type(aval: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype)
+
+
+def _run(program: Any, *operands: jax.Array) -> list[jax.Array]:
+    return jaxprs.interpret(program, operands, _apply, _constant)
+
+
+def _constant(value: Any, aval: Any) -> Any:
+    return value if hasattr(value, "dtype") else np.asarray(value, aval.dtype)
+
+
+def _apply(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+    with jaxprs.as_written([equation]):
+        restated = None if jaxprs.unknown_parameter(equation) else _restated(equation, operands)
+        if restated is not None:
+            return restated
+        return bind(equation, operands)
+
+
+def bind(equation: JaxprEqn, operands: Sequence[Any], **changes: Any) -> list[Any]:
+    """Applies an equation's primitive outside the mesh that it may have been traced on."""
+    unplaced = {key: None for key in ("sharding", "out_sharding") if key in equation.params}
+    parameters = equation.primitive.get_bind_params(equation.params | unplaced | changes)
+    results = equation.primitive.bind(*operands, **parameters)
+    return list(results) if equation.primitive.multiple_results else [results]
+
+
+def _restated(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any] | None:
+    name, parameters = jaxprs.name_of(equation), equation.params
+    result, axis = equation.outvars[0].aval, parameters.get("axis", 0)
+    if called := jaxprs.called_program(equation):
+        return _run(called, *operands)
+    if name in IDENTITIES or name == "stop_gradient":
+        return operands
+    if name in _RUNNING:
+        return [_running(_RUNNING[name], operands[0], axis, parameters["reverse"])]
+    match name:
+        case "cond" if branch := jaxprs.branch_for_gpus(equation):
+            return _run(branch, *operands[1:])
+        case "cond" if not parameters.get("branches_platforms"):
+            cases = (_run(branch, *operands[1:]) for branch in parameters["branches"])
+            return [lax.select_n(operands[0], *own) for own in zip(*cases, strict=True)]
+        case "scan":
+            return _unrolled(jaxprs.scan_of(equation), operands)
+        case "custom_linear_solve":
+            counts = parameters["const_lengths"]
+            own = operands[counts.matvec + counts.vecmat :][: counts.solve]
+            return _run(parameters["jaxprs"].solve, *own, *operands[sum(counts) :])
+        case "reduce_precision":
+            own, asked = jnp.finfo(result.dtype), parameters
+            loses = asked["exponent_bits"] < own.nexp or asked["mantissa_bits"] < own.nmant
+            return None if loses else operands
+        case "empty2":
+            return [jnp.zeros(result.shape, result.dtype)]
+        case "squeeze":
+            return [lax.reshape(operands[0], result.shape)]
+        case "reshape" if parameters["dimensions"]:
+            return [lax.reshape(lax.transpose(operands[0], parameters["dimensions"]), result.shape)]
+        case "tile":
+            pairs = list(zip(parameters["reps"], jnp.shape(operands[0]), strict=True))
+            shape, axes = list(itertools.chain(*pairs)), range(1, 2 * len(pairs), 2)
+            return [lax.reshape(lax.broadcast_in_dim(operands[0], shape, axes), result.shape)]
+        case "stack":
+            return [lax.concatenate([lax.expand_dims(a, [axis]) for a in operands], axis)]
+        case "unstack":
+            return [_item(operands[0], n, axis) for n in range(len(equation.outvars))]
+        case "split":
+            ends = itertools.pairwise(itertools.accumulate(parameters["sizes"], initial=0))
+            return [lax.slice_in_dim(operands[0], *pair, axis=axis) for pair in ends]
+        case "concatenate" if not all(map(jnp.size, operands)) and result.size:
+            return [lax.concatenate(list(filter(jnp.size, operands)), parameters["dimension"])]
+    return None
+
+
+def _item(array: jax.Array, n: int, axis: int = 0) -> jax.Array:
+    shape = array.shape[:axis] + array.shape[axis + 1 :]
+    return lax.reshape(lax.slice_in_dim(array, n, n + 1, axis=axis), shape)
+
+
+def _running(combine: Callable[..., Any], x: jax.Array, axis: int, reverse: bool) -> jax.Array:
+    x, size = lax.rev(x, [axis]) if reverse else x, x.shape[axis]
+    for shift in (2**n for n in range((size - 1).bit_length())):
+        ends = (0, shift), (0, size - shift), (shift, size)
+        first, earlier, later = (lax.slice_in_dim(x, *pair, axis=axis) for pair in ends)
+        x = lax.concatenate([first, combine(earlier, later)], axis)
+    return lax.rev(x, [axis]) if reverse else x
+
+
+def _unrolled(scan: jaxprs.Scan, operands: list[Any]) -> Sequence[Any] | None:
+    if (
+        not 0
+        < scan.length * sum(1 for _ in jaxprs.all_equations(scan.body.jaxpr))
+        <= _MOST_UNROLLED
+    ):
+        return None
+    (constants, carries, inputs), rows = scan.split_operands(operands), {}
+    for n in range(scan.length)[:: -1 if scan.reverse else 1]:
+        results = _run(scan.body, *constants, *carries, *(_item(x, n) for x in inputs))
+        carries, rows[n] = results[: len(carries)], results[len(carries) :]
+    columns = zip(*(rows[n] for n in range(scan.length)), strict=True)
+    return [
+        *carries,
+        *(lax.concatenate([lax.expand_dims(y, [0]) for y in ys], 0) for ys in columns),
+    ]
