@@ -4,6 +4,7 @@ Axes go by letters: b is the batch, t is time, h the heads, v the units and k a 
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -82,6 +83,42 @@ class Draft:
         )
         return last, jnp.moveaxis(states, 0, self.time)
 
+    def choose_wrapping(self, has_first: bool) -> None:
+        """Chooses what stands between the loop and the work around it, for `wrapped_states`."""
+        self.sizes["t"] = max(self.sizes["t"], 3)  # A shorter loop takes in no first state.
+        self.choose("first state", "as it is", *["added", "set", "joined", "padded"] * has_first)
+        self.choose("flips", False, False, True)
+        self.choose("in a jit", False, False, True)
+
+    def wrapped_states(self, spelling: str, a: Any, b: Any, first: Any) -> Any:
+        """`all_states` between flips, in a `jit`, or with the first state among the inputs."""
+        how = "as it is" if first is None else self.choices["first state"]
+        loop: Any = functools.partial(self.all_states, spelling)
+        loop = jax.jit(loop) if self.choices["in a jit"] else loop
+
+        def turned(x: Any) -> Any:
+            return jnp.flip(x, self.time) if self.choices["flips"] else x
+
+        def at(index: Any) -> tuple[Any, ...]:
+            return *[slice(None)] * self.time, index
+
+        a, b = turned(jnp.broadcast_to(a, b.shape)), turned(b)
+        start, order = (at(-1), -1) if self.reverse else (at(0), 1)
+        if how == "added":
+            b = b.at[start].add(a[start] * first)
+        elif how == "set":
+            b = b.at[start].set(a[start] * first + b[start])
+        elif how != "as it is":
+            b = jnp.concatenate([first[at(None)], b][::order], self.time)
+            if how == "joined":
+                a = jnp.concatenate([jnp.ones_like(a[at(slice(1))]), a][::order], self.time)
+            else:
+                a = jnp.pad(a, [(int(n == self.time), 0)[::order] for n in range(a.ndim)])
+        last, states = loop(a, b, first if how == "as it is" else None)
+        if how in ("joined", "padded"):
+            states = states[at(slice(-1) if self.reverse else slice(1, None))]
+        return last, turned(states)
+
     def draw(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         """A complex array has its two parts along a last axis, as the judge takes real ones."""
         if name == "done":
@@ -122,6 +159,9 @@ def matrix_state(dice: Dice, most_states: int) -> Program:
         d.axes["done"] = d.lead.replace("h", "")
     if d.choose("initial state", False, True):
         d.axes["first"] = d.groups + tail
+    has_twin = spelling != "body" and d.choose("both directions", False, False, False, True)
+    if spelling != "body":
+        d.choose_wrapping("first" in d.axes)
 
     def decays(x: Arrays, to: str) -> Any:
         if decay == "selective":
@@ -166,12 +206,17 @@ def matrix_state(dice: Dice, most_states: int) -> Program:
             zeros = [jnp.zeros(d.shape(d.groups + own), x["key"].dtype) for own in (tail, "k")]
             last, y = d.scan(step, [x.get("first", zeros[0]), zeros[1]][: 1 + has_norm], x)
         else:
-            b = written(x["key"], x["value"])
-            last, s = d.all_states(spelling, decays(x, d.lead + tail), b, x.get("first"))
+            a, b = decays(x, d.lead + tail), written(x["key"], x["value"])
+            last, s = d.wrapped_states(spelling, a, b, x.get("first"))
+            if has_twin:
+                a, b = (jnp.flip(each, d.time) for each in jnp.broadcast_arrays(a, b))
+                twin = jnp.flip(d.all_states(spelling, a, b, None)[1], d.time)
+                # A sum in float16 is left as it is.
+                s = s.astype(jnp.promote_types(s.dtype, "float32")) + twin
             norm = None
             if has_norm:
                 norm = d.all_states(spelling, decays(x, d.lead + "k"), x["key"], None)[1]
-            y = outputs(x, s, norm)
+            y = outputs(x, s, norm).astype(b.dtype)
         return {"outputs": y, "both": (y, last), "last": last}[used]
 
     return Program(d, run)

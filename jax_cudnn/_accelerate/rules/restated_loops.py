@@ -6,6 +6,7 @@ from typing import Any
 from jax.extend.core import JaxprEqn
 
 from jax_cudnn._dispatch import warn_of_fault
+from jax_cudnn._jax import jaxprs
 from jax_cudnn._notes import notes_on
 from jax_cudnn._scan.associative.calls import calls_in
 from jax_cudnn._scan.ir.body import NotACell
@@ -27,22 +28,26 @@ def restated(
     scans = [[equation] for equation in current if rewriting.stacks_matrices(equation)]
     outcomes: Outcomes = []
     for loop in (*calls_in(current), *scans):
-        first, is_scan = loop[0], loop[0].primitive.name == "scan"
-        if not all(may_change(equation) and not notes_on(equation) for equation in loop):
+        # A scan here may be a `jit` around a loop of either kind.
+        first, is_scan = loop[0], len(loop) == 1
+        inner = jaxprs.inner_equations(first) if first.primitive.name == "jit" else ()
+        if not all(may_change(e) and not notes_on(e) for e in (*loop, *inner)):
             continue
+        operation = "associative_scan"
         try:
             if is_scan:
-                current, fused = rewriting.fuse_scan(current, results, first)
+                new, fused = rewriting.fuse_scan(current, results, first)
             else:
-                current, fused = rewriting.fuse_call(current, results, loop, is_named=False)
-            decision = recorded_decision(fused) or _FAILED
+                new, fused = rewriting.fuse_call(current, results, loop, is_named=False)
+            operation, decision = notes_on(fused)[-1].operation, recorded_decision(fused) or _FAILED
         except NotACell as reason:
             decision = Decision("xla", str(reason))
         except Exception as error:
             warn_of_fault(first, error)
             decision = _FAILED
+        if decision.may_be_fused:
+            current = new
         if decision.may_be_fused or not is_scan:
-            outcomes.append((first, "scan" if is_scan else "associative_scan", decision))
-    return current if any(
-        decision.may_be_fused for *_, decision in outcomes
-    ) else equations, outcomes
+            outcomes.append((first, operation, decision))
+    has_gained = any(decision.may_be_fused for *_, decision in outcomes)
+    return current if has_gained else equations, outcomes

@@ -7,19 +7,31 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from jax_cudnn._jax import jaxprs
+from jax_cudnn._shapes import is_symbolic
 from jax_cudnn._tiled.problem import Join
 from jax_cudnn._transforms.kernel import Arrays
 
 
 class Timed(NamedTuple):
-    """An atom of a jaxpr, and its axis of time if it has one."""
+    """An atom of a jaxpr, and its axis of time if it has one.
+
+    Attributes:
+        is_flipped: Whether its steps lie in the other order than the loop's own arrays'.
+        is_short: Whether it lacks the step that the loop takes first.
+    """
 
     atom: Any
     axis: Any  # or None
+    is_flipped: bool = False
+    is_short: bool = False
 
     @property
-    def key(self) -> tuple[int, int | None]:
-        return id(self.atom), self.axis
+    def key(self) -> tuple[Any, ...]:
+        return id(self.atom), *self[1:]
+
+    @property
+    def step_shape(self) -> tuple[int, ...]:
+        return tuple(1 if n == self.axis else size for n, size in enumerate(self.atom.aval.shape))
 
 
 class Core(NamedTuple):
@@ -47,6 +59,17 @@ class Core(NamedTuple):
     def all_states(self) -> int:
         """The number of elements in the largest state at all steps."""
         return self.steps * max((aval.size for aval in self.carry_types), default=0)
+
+    def is_large(self, atom: Any) -> bool:
+        """Whether it is as large as the states of all steps, or of all but one."""
+        size = getattr(atom.aval, "size", 0)
+        return not is_symbolic(size) and size >= self.all_states // self.steps * max(
+            self.steps - 1, 2
+        )
+
+    def first_step(self, timed: Timed) -> int:
+        """Where the step that the loop takes first lies in such an array, or would lie."""
+        return self.steps - 1 if self.reverse != timed.is_flipped else 0
 
 
 def core_of_scan(equation: JaxprEqn) -> Core:

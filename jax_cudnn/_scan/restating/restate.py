@@ -14,6 +14,7 @@ from jax_cudnn._scan.ir.body import NotACell
 from jax_cudnn._scan.loop import TiledLoop
 from jax_cudnn._scan.members import Members
 from jax_cudnn._scan.primitive import run_fused
+from jax_cudnn._scan.restating import splices
 from jax_cudnn._scan.restating.core import Core, Timed
 from jax_cudnn._scan.restating.surroundings import Moved, Surroundings
 from jax_cudnn._scan.storage import OuterShape
@@ -47,6 +48,9 @@ class Restated:
         atoms = [timed.atom for timed in (*around.externals, *(m.result for m in around.before))]
         if any(atoms.count(timed.atom) > 1 for timed in around.externals):
             raise NotACell("it reads one array along two axes")
+        # The scan runs the other way if that leaves less to flip.
+        flipped = (bytes_of(t.atom.aval) * (1 if t.is_flipped else -1) for t in around.streams)
+        self._is_turned = sum(flipped) > 0
         self._original = jaxprs.live_equations(
             [e for e in equations if id(e) in held], self.results
         )
@@ -72,9 +76,7 @@ class Restated:
         own, outputs = len(self._core.carry_types), self._around.outputs
         count = own + len(self._lasts)
         found = [*results[: len(self._core.final)], *results[own:count]]
-        found += (
-            move_in_place(y, 0, t.axis) for y, t in zip(results[count:], outputs, strict=True)
-        )
+        found += (self._as_atom(t, y) for t, y in zip(outputs, results[count:], strict=True))
         found = [typed_like(v.aval, array) for v, array in zip(self.results, found, strict=True)]
         if [jax.typeof(array) for array in found] != [v.aval for v in self.results]:
             raise NotACell(_UNFIT)
@@ -98,18 +100,48 @@ class Restated:
     @property
     def _outer(self) -> OuterShape:
         """Where time lies in the largest array."""
-        arrays = (t for t in (*self._around.externals, *self._around.outputs) if t.axis is not None)
-        atom, axis = max(arrays, key=lambda timed: bytes_of(timed.atom.aval))
-        return atom.aval.shape[:axis] or None
+        largest = max(self._around.streams, key=lambda timed: bytes_of(timed.atom.aval))
+        return largest.atom.aval.shape[: largest.axis] or None
+
+    def _as_stream(self, timed: Timed, array: jax.Array) -> jax.Array:
+        """Gives an atom's array all steps, along its first axis and in the scan's order."""
+        if timed.axis is None:
+            return array
+        if timed.is_short:
+            array = jax.lax.pad(
+                array, jnp.zeros((), array.dtype), splices.padding(timed, self._core)
+            )
+        if timed.is_flipped != self._is_turned:
+            array = jax.lax.rev(array, [timed.axis])
+        return move_in_place(array, timed.axis, 0)
+
+    def _as_atom(self, timed: Timed, array: jax.Array) -> jax.Array:
+        """The inverse of `_as_stream`."""
+        if timed.axis is None:
+            return array
+        array = move_in_place(array, 0, timed.axis)
+        if timed.is_flipped != self._is_turned:
+            array = jax.lax.rev(array, [timed.axis])
+        if timed.is_short:
+            start = 0 if self._core.first_step(timed) else 1
+            array = jax.lax.slice_in_dim(
+                array, start, start + self._core.steps - 1, axis=timed.axis
+            )
+        return array
+
+    @property
+    def _is_reversed(self) -> bool:
+        return self._core.reverse != self._is_turned
 
     def _time_first(self, operands: Arrays) -> list[jax.Array]:
-        """The scan's operands: the externals, and then the carries."""
+        """The scan's operands: the externals, the carries, and maybe a flag on the first step."""
         count, core = len(self._around.externals), self._core
-        pairs = zip(operands, self._around.externals, strict=False)
-        externals = [a if t.axis is None else move_in_place(a, t.axis, 0) for a, t in pairs]
+        externals = list(map(self._as_stream, self._around.externals, operands))
         types = *core.carry_types[len(core.initial) :], *(atom.aval for atom in self._lasts)
-        zeros = vary_alike(([jnp.zeros(t.shape, t.dtype) for t in types], list(operands)))[0]
-        return [*externals, *operands[count:], *zeros]
+        made = [jnp.zeros(t.shape, t.dtype) for t in types]
+        if self._around.marks_first_step:
+            made.append(jax.lax.iota("int32", core.steps) == (core.steps - 1) * self._is_reversed)
+        return [*externals, *operands[count:], *vary_alike((made, list(operands)))[0]]
 
     def _as_scan(self, *operands: jax.Array) -> Arrays:
         externals, core = self._around.externals, self._core
@@ -117,7 +149,11 @@ class Restated:
 
         streams = [timed for timed in externals if timed.axis is not None]
 
-        def step(carries: Arrays, inputs: Arrays) -> Any:
+        initial = list(operands[len(externals) :])
+        flags = initial.pop() if self._around.marks_first_step else None
+
+        def step(carries: Arrays, sliced: Any) -> Any:
+            inputs, is_first = sliced
             now = {t.key: jnp.expand_dims(x, t.axis) for t, x in zip(streams, inputs, strict=True)}
             values = given | now
 
@@ -126,7 +162,8 @@ class Restated:
 
             def run(equations: Sequence[Moved]) -> None:
                 for moved in equations:
-                    values[moved.result.key] = moved.on_one_step(*map(read, moved.operands))
+                    arrays = list(map(read, moved.operands))
+                    values[moved.result.key] = moved.on_one_step(arrays, is_first)
 
             run(self._around.before)
             carries, outputs = core.step(
@@ -137,17 +174,15 @@ class Restated:
             lasts = [read(*moved.operands) for moved in self._around.lasts]
             return [*carries, *lasts], [jnp.squeeze(read(t), t.axis) for t in self._around.outputs]
 
-        inputs = [given[timed.key] for timed in streams]
-        initial = list(operands[len(externals) :])
+        inputs = [given[timed.key] for timed in streams], flags
         with jax.disable_jit(False):
-            carries, outputs = jax.lax.scan(step, initial, inputs, core.steps, core.reverse)
+            carries, outputs = jax.lax.scan(step, initial, inputs, core.steps, self._is_reversed)
         return [*carries, *outputs]
 
     def _as_written(self, *operands: jax.Array) -> Arrays:
         """The user's own equations, with the operands and the results of the scan."""
         externals, core = self._around.externals, self._core
-        pairs = zip(operands, externals, strict=False)
-        arrays = [a if t.axis is None else move_in_place(a, 0, t.axis) for a, t in pairs]
+        arrays = map(self._as_atom, externals, operands)
         carries = operands[len(externals) :][: len(core.carry_types)]
         values = {id(timed.atom): array for timed, array in zip(externals, arrays, strict=True)}
         scope = functools.partial(jax.named_scope, TREE if core.join else "jax_cudnn_as_written")
@@ -161,6 +196,6 @@ class Restated:
             with scope(), jaxprs.as_written([equation]):
                 results = jaxprs.evaluate(equation, *given)
             values.update(zip(map(id, equation.outvars), results, strict=True))
-        outputs = (move_in_place(values[id(t.atom)], t.axis, 0) for t in self._around.outputs)
+        outputs = (self._as_stream(t, values[id(t.atom)]) for t in self._around.outputs)
         finals = [values[id(v)] for v in core.final] or carries
         return [*finals, *(values[id(v)] for v in self._lasts), *outputs]
