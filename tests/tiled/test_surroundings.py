@@ -257,6 +257,13 @@ def test_near_misses_keep_their_values(passes, name, loop):
     assert stacks_states(f, *OPERANDS)
 
 
+def test_a_sum_in_float16_is_left_alone(passes):
+    def halved(loop, a, b, first):
+        return both_ways(loop, a.astype("float16"), b.astype("float16"), first).astype("float32")
+
+    assert stacks_states(model(halved, associative), *OPERANDS)
+
+
 def test_an_update_by_a_function_is_left_alone(passes):
     f = model(lambda loop, a, b, _: loop(a, b.at[:, 0].apply(jnp.sin)), associative)
     assert_same(jax.jit(jc.accelerate(f))(*OPERANDS), f(*OPERANDS))
@@ -267,7 +274,7 @@ def test_a_jit_stays_if_it_has_settings_or_opening_it_saves_nothing(passes):
         equations = jax.make_jaxpr(jc.accelerate(f))(*OPERANDS).eqns
         return [e for e in equations if e.params.get("name") == "associative"]
 
-    placed = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    placed = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], "x"), jax.P())
     assert not jits(model(in_jit, associative))
     assert jits(model(lambda loop, a, b, _: (jax.jit(loop)(a, b),) * 2, associative))
     assert jits(model(lambda loop, a, b, _: jax.jit(loop, out_shardings=placed)(a, b), associative))

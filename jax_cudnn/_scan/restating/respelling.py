@@ -90,10 +90,10 @@ def _readout(
     equations: Sequence[JaxprEqn], results: Sequence[Any], core: Core, states: Any
 ) -> list[JaxprEqn] | None:
     """The linear equations that alone lead from the states to a smaller array."""
-    # A part could overflow float16 where the whole doesn't, or lose more to a narrower type.
-    dtypes = {np.dtype(np.float32), np.dtype(np.complex64), states.aval.dtype} - {
-        np.dtype(np.float16)
-    }
+    # In another type, a part could overflow where the whole doesn't, or the other way round.
+    if states.aval.dtype.name not in ("float32", "complex64", "bfloat16"):
+        return None
+    dtypes = {np.dtype(np.float32), np.dtype(np.complex64), states.aval.dtype}
     found = []
     while core.is_large(states):
         readers = [e for e in equations for atom in e.invars if atom is states]
