@@ -27,6 +27,7 @@ SUITES = (
     "models",
     "accelerate",
     "linear",
+    "other_loops",
 )
 DIAGNOSTIC_SUITES = ("defaults", "loops", "sweep", "scaling", "tilings", "widths")
 MODES = ("inference", "training")
@@ -56,7 +57,10 @@ def main() -> None:
     if options.as_gpu:
         device.pretend(options.as_gpu)
         setting["limits"] = options.as_gpu
-    if options.peers and set(options.suites) != {"linear"}:  # its peers are all in JAX
+    if options.peers and set(options.suites) - {
+        "linear",
+        "other_loops",
+    }:  # their peers are all in JAX
         try:
             setting["torch"] = importlib.import_module("torch").__version__
         except ImportError:

@@ -7,7 +7,7 @@ linear work reads a sum, each sequence may keep its own share, and the shares ar
 import collections
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Literal
 

@@ -13,12 +13,11 @@ from jax.extend.core import JaxprEqn
 from jax_cudnn._arguments import accumulator_dtype
 from jax_cudnn._generic import products
 from jax_cudnn._generic.kernel import Flags
-from jax_cudnn._generic.launch import Step
+from jax_cudnn._generic.launch import Course, Step
 from jax_cudnn._jax import jaxprs
 from jax_cudnn._recurrence.codegen.primitives import with_slope_of
 from jax_cudnn._transforms.derivatives import hold_others, only, spread
 from jax_cudnn._transforms.kernel import Arrays
-from jax_cudnn._transforms.sharding import vary_alike
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,37 +36,25 @@ class Differentiable:
     reach: Callable[[Flags], Flags]
     _backward: dict[Flags, Step] = dataclasses.field(default_factory=dict, init=False)
 
-    def run(self, operands: Arrays, steps: int, reverse: bool, is_named: bool) -> Arrays:
-        step, count = self.step, len(self.has_tangent)
-        function = jax.custom_vjp(lambda *given: step.run(given, steps, reverse, is_named))
-
-        def forward(*given: Any) -> Any:
-            operands = [operand.value for operand in given]
-            results = self._keeping.run(operands, steps, reverse, is_named)
-            constants, _, inputs = step.split(operands)
-            residuals = [*constants, *inputs, *spread(self._is_kept, results[count:])]
-            return results[:count], spread(self._is_needed, only(self._is_needed, residuals))
-
-        def backward(residuals: Sequence[Any], cotangents: Sequence[Any]) -> Any:
-            pairs = zip(self.has_tangent, cotangents, strict=True)
-            is_given = tuple(flag and not isinstance(c, SymbolicZero) for flag, c in pairs)
-            with jax.enable_x64(step.has_x64):
-                return self._pull_back(
-                    residuals, cotangents, is_given, (steps, not reverse, is_named)
-                )
-
-        function.defvjp(forward, backward, symbolic_zeros=True)
-        return function(*vary_alike(list(operands)))
+    def forward(self, operands: Arrays, course: Course) -> tuple[Arrays, list[Any]]:
+        """Gives the results and the residuals."""
+        results, count = self._keeping.run(operands, course), len(self.has_tangent)
+        constants, _, inputs = self.step.split(operands)
+        residuals = [*constants, *inputs, *spread(self._is_kept, results[count:])]
+        return results[:count], spread(self._is_needed, only(self._is_needed, residuals))
 
     def _wanted(self, is_given: Flags) -> Flags:
         return tuple(map(all, zip(self.moves, self.reach(is_given), strict=True)))
 
-    def _pull_back(
-        self, residuals: Sequence[Any], cotangents: Sequence[Any], is_given: Flags, settings: Any
-    ) -> tuple[Any, ...]:
+    def pull_back(
+        self, residuals: Sequence[Any], cotangents: Sequence[Any], course: Course
+    ) -> list[Any]:
+        """Takes cotangents that may be symbolic zeros. An operand that none reaches gets None."""
+        pairs = zip(self.has_tangent, cotangents, strict=True)
+        is_given = tuple(flag and not isinstance(c, SymbolicZero) for flag, c in pairs)
         step, wanted = self.step, self._wanted(is_given)
         if not any(wanted):
-            return (None,) * len(wanted)
+            return [None] * len(wanted)
         flags, count = list(map(tuple, step.split(wanted))), step.carry_count
         constants = only(flags[0], step.program.in_avals[: step.constant_count])
         dfinal = [
@@ -78,11 +65,12 @@ class Differentiable:
         doutputs = only(is_given[count:], cotangents[count:])
         fixed, stacked = residuals[: step.constant_count], residuals[step.constant_count :]
         found = self.backward(is_given).run(
-            [*fixed, *dfinal, *totals, *stacked, *doutputs], *settings
+            [*fixed, *dfinal, *totals, *stacked, *doutputs],
+            course._replace(reverse=not course.reverse),
         )
         dinitial, totals, dinputs = jaxprs.split_operands(found, len(dfinal), len(totals))
         dconstants = [total.astype(t.dtype) for total, t in zip(totals, constants, strict=True)]
-        return tuple(spread(wanted, [*dconstants, *dinitial, *dinputs]))
+        return spread(wanted, [*dconstants, *dinitial, *dinputs])
 
     def backward(self, is_given: Flags) -> Step:
         """Its carries are the carries' gradients and the constants'. It gives the inputs'."""

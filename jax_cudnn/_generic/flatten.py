@@ -11,7 +11,9 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from jax_cudnn._generic import labels
 from jax_cudnn._jax import jaxprs
+from jax_cudnn._jax.indices import Makers, columns_of, counting_axis
 from jax_cudnn._recurrence.codegen.primitives import IDENTITIES
 
 _MOST_UNROLLED = 2000  # equations of an inner scan
@@ -22,12 +24,43 @@ NAMES = {*_RESTATED, *IDENTITIES, *_RUNNING, "custom_linear_solve", "empty2", "p
 
 def flatten(program: Any) -> Any:
     """The same values, from a closed jaxpr. Derivative rules are dropped, and all branches run."""
-    flat = jax.make_jaxpr(functools.partial(_run, program))(*map(plain_type, program.in_avals))
+    types = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in program.in_avals]
+    flat = jax.make_jaxpr(functools.partial(_run, program))(*types)
+    makers = {id(v): equation for equation in flat.eqns for v in equation.outvars}
+    if any(_own_row(makers, equation) for equation in flat.eqns):
+        first, apply = flat, functools.partial(_with_batched_picks, makers)
+        flat = jax.make_jaxpr(lambda *a: jaxprs.interpret(first, a, apply, _constant))(*types)
     return jaxprs.with_jaxpr(flat, jaxprs.pruned)
 
 
-def plain_type(aval: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype)
+def _own_row(makers: Makers, equation: JaxprEqn) -> tuple[int, int] | None:
+    """The column of a gather's or a scatter's indices that is `arange`, and the axis of that."""
+    if equation.primitive.name not in ("gather", *labels.SCATTERS):
+        return None
+    (operand, indices, *_), windows = equation.invars, labels.windows_of(equation)
+    for n, column in enumerate(columns_of(makers, indices)):
+        axis, rows = counting_axis(makers, column), windows.indexed[n]
+        is_free = axis not in (None, indices.aval.ndim - 1, *windows.batched.values())
+        is_whole = is_free and operand.aval.shape[rows] == indices.aval.shape[axis]
+        if is_whole and rows not in windows.offsets and axis is not None:
+            return n, axis
+    return None
+
+
+def _with_batched_picks(makers: Makers, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+    """An `arange` among the indices would hide that each sequence keeps to its own row."""
+    changes = {}
+    if own := _own_row(makers, equation):
+        (column, axis), numbers = own, equation.params["dimension_numbers"]
+        inner, dropped, indexed, batched, of_indices = numbers
+        rows, others = indexed[column], (*indexed[:column], *indexed[column + 1 :])
+        pairs = zip(*sorted(zip((*batched, rows), (*of_indices, axis), strict=True)), strict=True)
+        kept = tuple(n for n in dropped if n != rows)
+        changes["dimension_numbers"] = type(numbers)(inner, kept, others, *pairs)
+        parts = operands[1][..., :column], operands[1][..., column + 1 :]
+        operands[1] = lax.concatenate(list(filter(jnp.size, parts)), operands[1].ndim - 1)
+    with jaxprs.as_written([equation]):
+        return bind(equation, operands, **changes)
 
 
 def _run(program: Any, *operands: jax.Array) -> list[jax.Array]:
@@ -79,6 +112,8 @@ def _restated(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any] | None:
             own, asked = jnp.finfo(result.dtype), parameters
             loses = asked["exponent_bits"] < own.nexp or asked["mantissa_bits"] < own.nmant
             return None if loses else operands
+        case "pad" if not jnp.size(operands[0]):
+            return [lax.broadcast(operands[1], result.shape)]
         case "empty2":
             return [jnp.zeros(result.shape, result.dtype)]
         case "squeeze":

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import jaxpr_as_fun
@@ -19,6 +19,12 @@ from jax_cudnn._jax import jaxprs
 from jax_cudnn._transforms.derivatives import only
 from jax_cudnn._transforms.kernel import Arrays
 from jax_cudnn._transforms.sharding import vary_alike
+
+
+class Course(NamedTuple):
+    steps: int
+    reverse: bool
+    is_named: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,8 +63,9 @@ class Step:
         if isinstance(self._sequences, UnsupportedError):
             raise self._sequences
 
-    def run(self, operands: Sequence[Any], steps: int, reverse: bool, is_named: bool) -> Arrays:
+    def run(self, operands: Sequence[Any], course: Course) -> Arrays:
         """Runs on XLA if no kernel can. An operand that isn't used may be None."""
+        steps, reverse, is_named = course
         if isinstance(sequences := self._sequences, UnsupportedError):
             return self.run_on_xla(operands, steps, reverse, scan_unroll(steps))
         used = vary_alike(only(self.is_used, operands))

@@ -1,12 +1,17 @@
-"""RNNs as the scans that stand in for the fused kernels. Only `implementation=None` takes them."""
+"""RNNs as a rescheduled loop. Only `implementation=None` takes it."""
 
+import functools
 from collections.abc import Iterator, Sequence
 
-from jax_cudnn._precision import precision_refusal
-from jax_cudnn._recurrence import Runner
-from jax_cudnn._rnn import as_recurrence
-from jax_cudnn._rnn.problem import Inputs, Outputs, Problem, direction_by_direction, layer_by_layer
+import jax
+import numpy as np
+
+from jax_cudnn._precision import ResolvedPrecision, matmul, precision_refusal
+from jax_cudnn._recurrence.codegen.primitives import with_slope_of
+from jax_cudnn._rnn import xla
+from jax_cudnn._rnn.problem import Inputs, Outputs, Problem
 from jax_cudnn._rnn.weights import Layer
+from jax_cudnn._scan.api import scan
 
 
 def refusals(problem: Problem) -> Iterator[str]:
@@ -15,13 +20,14 @@ def refusals(problem: Problem) -> Iterator[str]:
 
 
 def run(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Outputs:
-    return layer_by_layer(_run_layer, problem, layers, inputs)
+    uses = xla.Operations(functools.partial(scan, implementation="rescheduled"), _matmul)
+    return xla.run(problem, layers, inputs, uses)
 
 
-def _run_layer(problem: Problem, layer: Layer, inputs: Inputs) -> Outputs:
-    # Apart, the directions need no copies to interleave what they keep.
-    def run_direction(direction: str, inputs: Inputs) -> Outputs:
-        alone = {direction: layer[direction]}
-        return as_recurrence.run_layer(Runner.SCANS, problem, alone, inputs)
-
-    return direction_by_direction(run_direction, layer, inputs)
+def _matmul(x: jax.Array, w: jax.Array, dtype: np.dtype, precision: ResolvedPrecision) -> jax.Array:
+    """The gradient of float32 sums would put the backward pass's products in float32 too."""
+    if dtype.itemsize > 2:
+        return matmul(x, w, dtype, precision)
+    sums = matmul(*jax.lax.stop_gradient((x, w)), dtype, precision)
+    narrow = jax.numpy.matmul(x.astype(dtype), w.astype(dtype).T, precision=precision)
+    return with_slope_of(sums, narrow.astype(sums.dtype))

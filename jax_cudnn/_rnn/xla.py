@@ -1,7 +1,7 @@
 """RNNs as a `lax.scan`: the definition of the operation, and the path for every platform."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,18 +26,29 @@ def refusals(problem: Problem) -> Iterator[str]:
     return iter(())
 
 
-def run(problem: Problem, layers: Sequence[Layer], inputs: Inputs) -> Outputs:
-    return layer_by_layer(_run_layer, problem, layers, inputs)
+class Operations(NamedTuple):
+    scan: Callable[..., Any] = jax.lax.scan
+    matmul: Callable[..., jax.Array] = matmul
 
 
-def _run_layer(problem: Problem, layer: Layer, inputs: Inputs) -> Outputs:
-    def run_direction(direction: str, inputs: Inputs) -> Outputs:
-        return _scan(problem, layer[direction], inputs, reverse=direction == "reverse")
-
-    return direction_by_direction(run_direction, layer, inputs)
+_PLAIN = Operations()
 
 
-def _scan(problem: Problem, parameters: Parameters, inputs: Inputs, reverse: bool) -> Outputs:
+def run(
+    problem: Problem, layers: Sequence[Layer], inputs: Inputs, uses: Operations = _PLAIN
+) -> Outputs:
+    def run_layer(problem: Problem, layer: Layer, inputs: Inputs) -> Outputs:
+        def run_direction(direction: str, inputs: Inputs) -> Outputs:
+            return _scan(uses, problem, layer[direction], inputs, direction == "reverse")
+
+        return direction_by_direction(run_direction, layer, inputs)
+
+    return layer_by_layer(run_layer, problem, layers, inputs)
+
+
+def _scan(
+    uses: Operations, problem: Problem, parameters: Parameters, inputs: Inputs, reverse: bool
+) -> Outputs:
     wide = accumulator_dtype(problem.dtype)
     # The scan sums a gradient in the dtype of the array that it closes over.
     parameters = {name: array.astype(wide) for name, array in parameters.items()}
@@ -45,20 +56,24 @@ def _scan(problem: Problem, parameters: Parameters, inputs: Inputs, reverse: boo
     if reverse and resets is not None:
         resets = resets_in_reverse(resets, inputs.valid)
 
+    def affine(x: jax.Array, matrix: jax.Array, bias: jax.Array | None) -> jax.Array:
+        result = uses.matmul(x, matrix, problem.dtype, problem.precision)
+        return result if bias is None else result + jnp.broadcast_to(bias, result.shape)
+
     def step(state: State, now: tuple[Any, ...]) -> tuple[State, jax.Array]:
         from_input, valid, reset = now
         if reset is not None:
             state = _select(reset, problem.clip_state(_zeros_like(state)), state)
         # A skipped step starts from zeros, or a NaN that it holds would reach the gradients.
         start = state if valid is None else _select(valid, state, _zeros_like(state))
-        new_state = _cell(problem, parameters, from_input, start)
+        new_state = _cell(problem, affine, parameters, from_input, start)
         y = new_state[0].astype(problem.dtype)
         if valid is None:
             return new_state, y
         return _select(valid, new_state, state), jnp.where(valid[:, None], y, 0)
 
-    from_inputs = _affine(problem, inputs.x, parameters["w_ih"], parameters.get("b_ih"))
-    state, y = jax.lax.scan(
+    from_inputs = affine(inputs.x, parameters["w_ih"], parameters.get("b_ih"))
+    state, y = uses.scan(
         step,
         tuple(array[0].astype(wide) for array in inputs.state),
         (from_inputs, inputs.valid, resets),
@@ -68,20 +83,21 @@ def _scan(problem: Problem, parameters: Parameters, inputs: Inputs, reverse: boo
     return Outputs(y, tuple(array[None] for array in state))
 
 
-def _cell(problem: Problem, parameters: Parameters, from_input: jax.Array, state: State) -> State:
+def _cell(
+    problem: Problem,
+    affine: Callable[..., jax.Array],
+    parameters: Parameters,
+    from_input: jax.Array,
+    state: State,
+) -> State:
     cell, bias = problem.cell, parameters.get("b_hh")
     matrices = by_matmul(cell, parameters["w_hh"], parameters.get("w_hr"))
     biases = [None] * len(matrices) if bias is None else by_matmul(cell, bias)
 
     def multiply(k: int, operand: jax.Array) -> jax.Array:
-        return _affine(problem, operand, matrices[k], biases[k])
+        return affine(operand, matrices[k], biases[k])
 
     return cell.run(from_input, Point((), state), multiply)[1]
-
-
-def _affine(problem: Problem, x: jax.Array, matrix: jax.Array, bias: jax.Array | None) -> jax.Array:
-    result = matmul(x, matrix, problem.dtype, problem.precision)
-    return result if bias is None else result + jnp.broadcast_to(bias, result.shape)
 
 
 def _zeros_like(state: State) -> State:

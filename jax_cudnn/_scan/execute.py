@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_cudnn._dispatch import scan_unroll
-from jax_cudnn._generic.launch import Step
+from jax_cudnn._generic.launch import Course, Step
 from jax_cudnn._jax import jaxprs
 from jax_cudnn._recurrence import Problem
 from jax_cudnn._scan.ir.body import Cycle, Node, Partition, Value
@@ -18,7 +18,7 @@ from jax_cudnn._scan.loop import Loop, TiledLoop, Variant, WholeLoop
 from jax_cudnn._scan.operands import run_kernel
 from jax_cudnn._scan.storage import OuterShape, over_time
 from jax_cudnn._scan.tiled import run_tiled
-from jax_cudnn._scan.whole import Run, trace_step
+from jax_cudnn._scan.whole import trace_step
 from jax_cudnn._shapes import is_symbolic, typed_like
 from jax_cudnn._transforms import mapping
 
@@ -58,8 +58,10 @@ def run(
             results = run_tiled(loop.tiled, launch, scan, outer, initial, values.get)
             found = cycle.outputs
         elif isinstance(loop, WholeLoop) and cycle is loop.cycles[0]:
-            settings = Run(scan.length, scan.reverse, launch.is_named, launch.unroll, launch.wrap)
-            results = loop.recurrence.run(variant and variant.moving, settings, initial, values.get)
+            settings = Course(scan.length, scan.reverse, launch.is_named), launch
+            results = loop.recurrence.run(
+                variant and variant.moving, *settings, initial, values.get
+            )
             found = cycle.outputs
         else:
             results, found = _run_simple(cycle, values, initial, launch), cycle.old
@@ -145,7 +147,7 @@ def _scan_alone(
     has_mesh = any(not aval.sharding.mesh.empty for aval in map(jax.typeof, operands))
     if launch.unroll or has_mesh or is_symbolic(length, *(n for a in operands for n in a.shape)):
         return list(step.run_on_xla(operands, length, reverse, scan_unroll(length)))
-    return list(step.run(operands, length, reverse, is_named=False))
+    return list(step.run(operands, Course(length, reverse)))
 
 
 @functools.lru_cache(maxsize=64)

@@ -280,7 +280,8 @@ def _arithmetic_microseconds(equation: JaxprEqn, copies: int) -> float:
     precision = resolve_precision(equation.params["precision"] or Precision.DEFAULT, dtype)
     is_plain = dtype.itemsize > 4 or (dtype.itemsize == 4 and precision == Precision.HIGHEST)
     rate = Gpu.PLAIN_PRODUCTS if is_plain else Gpu.TENSOR_CORE_BYTES / dtype.itemsize
-    return copies * _elements(equation.outvars[0].aval) * _contracted(equation) / rate
+    start = Gpu.CONVOLUTION_MICROSECONDS * (equation.primitive.name != "dot_general")
+    return start + copies * _elements(equation.outvars[0].aval) * _contracted(equation) / rate
 
 
 def _scan_cost(equation: JaxprEqn, copies: int) -> Cost:

@@ -179,8 +179,10 @@ def _unroll(call: Call) -> int:
     loop, own = call.members.loop, unroll_of(call.members.equations[0])
     if not loop.is_rescheduled:
         return 0
-    count = len(loop.cycles[0].nodes)
-    return max(own, next((n for n in (8, 4, 2) if n * count <= Scan.MOST_UNROLLED), 1))
+    most = min(Scan.MOST_UNROLLED // max(len(loop.cycles[0].nodes), 1), Scan.MOST_UNROLL)
+    # Steps that are left over cost a copy of all that the loop stacks.
+    even = (n for n in range(most, 1, -1) if nominal(call.members.scan.length) % n == 0)
+    return own if own > 1 else next(even, 1)
 
 
 def _gains(ours: Cost, xla: Cost, most_time: float, least_gain: float) -> bool:

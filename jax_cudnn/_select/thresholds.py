@@ -60,6 +60,7 @@ class Loop:
 class Gpu:
     # These are an H100's, as XLA's programs reach them. A loop's counter and test cost each turn.
     LAUNCH_MICROSECONDS, ITERATION_MICROSECONDS = 2.5, 4
+    CONVOLUTION_MICROSECONDS = 15  # The host takes this long over a call of cuDNN.
     BYTES_A_MICROSECOND = 2.5e6
     # Multiply-adds a microsecond: without tensor cores, and on them times the bytes of an operand.
     PLAIN_PRODUCTS, TENSOR_CORE_BYTES = 2e7, 6e8
@@ -85,7 +86,7 @@ class Scan:
     MANY_UNITS, MANY_STATES = 8191, 2**25
     # A rescheduled loop makes the same launches as XLA's own, less some, so its estimate errs alike.
     MOST_TIME_RESCHEDULED = 0.97
-    MOST_UNROLLED = 560  # operations in a turn
+    MOST_UNROLL, MOST_UNROLLED = 8, 500  # steps and operations in a turn
     ATTEMPTS = 3  # to find a segment that is short enough
 
 

@@ -14,6 +14,7 @@ from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
 from jax_cudnn._accelerate import signatures
 from jax_cudnn._accelerate.rules.scans import FusibleScan, compiled
 from jax_cudnn._jax import editing, jaxprs
+from jax_cudnn._jax.indices import columns_of, counting_axis
 
 _MOST_INDEX_OPERATIONS = 8
 
@@ -67,26 +68,8 @@ def _picked_carry(cell: FusibleScan, pick: JaxprEqn) -> int | None:
 
 def _takes_each_sequence(makers: dict[int, JaxprEqn], indices: Any) -> bool:
     """Whether the second column of indices is `arange(batch)`."""
-
-    def operands(atom: Any, *names: str) -> Sequence[Any]:
-        maker = makers.get(id(atom))
-        return maker.invars if maker and maker.primitive.name in names else ()
-
-    columns = operands(indices, "concatenate")
-    if [part.aval.shape[1] for part in columns] != [1, 1]:
-        return False
-    column = columns[1]
-    while inner := operands(column, "broadcast_in_dim", "convert_element_type", "select_n"):
-        if len(inner) == 3:  # it wraps the negative ones, of which there are none
-            value, bound = operands(inner[0], "lt") or (None, None)
-            if value is not inner[1] or not isinstance(bound, Literal) or bound.val != 0:
-                return False
-        column = inner[len(inner) // 2]
-        if column.aval.dtype not in (jnp.int32, jnp.int64):
-            return False
-    maker = makers.get(id(column))
-    is_iota = maker is not None and maker.primitive.name == "iota"
-    return is_iota and column.aval.shape == indices.aval.shape[:1]
+    columns = columns_of(makers, indices)
+    return len(columns) == 2 and counting_axis(makers, columns[1]) == 0
 
 
 def _are_equal(

@@ -82,6 +82,8 @@ def passed_axes(node: Node, operand: int) -> dict[int, int]:
             pairs |= {axis: n for n, axis in enumerate(dot.heads)}
         case name if name in REDUCTIONS:
             pairs = without(*reduced_axes(node))
+        case _ if any(value.aval.ndim != rank for value in node.outvars) or len(shape) > rank:
+            pairs = {}
         case _:  # NumPy's broadcasting; or a cut or a joint, which changes its axis's size
             pairs = {axis: axis + rank - len(shape) for axis in own}
     return {

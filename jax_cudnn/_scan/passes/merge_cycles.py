@@ -13,8 +13,8 @@ from jax_cudnn._scan.ir.whole import Deferrable, WholeStep
 from jax_cudnn._shapes import is_symbolic
 
 _MOVES = {*labels.MOVES, "squeeze", "stack", "unstack", "split", "tile", "iota"}
-_CHEAP = {*POINTWISE, *_MOVES, "stop_gradient"}
-_IN_KERNELS = {*_CHEAP, *labels.NAMES, *flatten.NAMES, "jit", "custom_jvp_call"} - {"pvary"}
+FUSED_BY_XLA = {*POINTWISE, *_MOVES, "stop_gradient"}
+_IN_KERNELS = {*FUSED_BY_XLA, *labels.NAMES, *flatten.NAMES, "jit", "custom_jvp_call"} - {"pvary"}
 _MOST_DEPTH = 100  # of the work before the loop that is looked at
 
 
@@ -152,9 +152,11 @@ class _Producers:
 
     def _may_enter(self, node: Node) -> bool:
         if node.outvars[0].per_step:
-            return node.name in _CHEAP or (self._takes_factorizations and _may_enter_kernel(node))
+            return node.name in FUSED_BY_XLA or (
+                self._takes_factorizations and _may_enter_kernel(node)
+            )
         # Integers that the program itself makes are indices, which a kernel does best to know.
-        is_index = node.name in _CHEAP and not jaxprs.is_float(node.outvars[0].aval)
+        is_index = node.name in FUSED_BY_XLA and not jaxprs.is_float(node.outvars[0].aval)
         return is_index or node.name == "broadcast_in_dim"
 
 

@@ -110,7 +110,7 @@ class _Gates:
             self._stopped[id(results[0])] = operands[0]
         elif name == "select_n" and len(operands) == 3:
             flag, shut, array = operands
-            is_gate = self._stopped.get(id(shut)) is array and jnp.result_type(flag) == bool
+            is_gate = self._stopped.get(id(shut)) is array and jnp.result_type(flag) == jnp.bool_
             if is_gate and id(array) not in self._moving:
                 (flag, axes), (_, own) = self._unbroadcast(flag), self._unbroadcast(array)
                 self._gates[id(results[0])] = _Gate(
