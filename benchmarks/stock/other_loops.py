@@ -35,7 +35,7 @@ def kalman(steps: int = 500, batch: int = 64, states: int = 5, seen: int = 3) ->
         return jax.vmap(lambda y: lax.scan(step, start, y, unroll=unroll)[0][2])(ys)
 
     draw = _Draws()
-    a, h = 0.8 * jnp.eye(states) + 0.05 * draw(states, states), draw(seen, states)
+    a, h = 0.7 * jnp.eye(states) + 0.05 * draw(states, states), draw(seen, states)
     w = {"a": a, "h": h, "q": draw(states) / 4, "r": draw(seen) / 4}
     return likelihood, (w, draw(batch, steps, seen))
 

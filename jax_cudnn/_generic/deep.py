@@ -112,14 +112,14 @@ class DeepForm:
             max(SHARED_BYTES * 2 // (tiling.sequences * self._shared_bytes), 1),
         )
         each = -(-blocks // MULTIPROCESSORS)
-        return max(waits * -(-each // at_once), work * each) + work * each / 8
+        return max(waits * -(-each // at_once), work * each) + work * each / 3
 
     def code(self, tiling: Tiling) -> Code:
         arrays, resident = self._arrays, self._resident(tiling)
         before = [f"constexpr int {name} = {at};" for name, at in self._offsets.items()]
         before += [f"constexpr float kCached{n} = {share:.3f};" for n, share in resident.items()]
         before.append(f"int old = {arrays.ring_bytes}, now = old + {self._carry_bytes};")
-        after = ["__syncthreads();"]
+        after = []
         for n, (v, at) in enumerate(self._carries.items()):
             own, loop = shared_place(f"old + {at}", v.aval, "i"), _loop(v.aval.size)
             before.append(f"{loop} {own} = {arrays.operand(v, 'i')};")
@@ -134,7 +134,13 @@ class DeepForm:
             )
             for task, first in zip(tasks, firsts, strict=False):
                 step += [task.lines[0].replace("FIRST", str(first)), *task.lines[1:]]
-        return Code(before, [*step, "Exchange(old, now);"], after, arrays, self._shared_bytes)
+        return Code(
+            before,
+            [*step, "__syncthreads();", "Exchange(old, now);"],
+            after,
+            arrays,
+            self._shared_bytes,
+        )
 
     def _check_room(self, size: int) -> None:
         if size > SHARED_BYTES:
@@ -176,7 +182,7 @@ class DeepForm:
         if v in self._carries:
             return f"old + {self._carries[v]}"
         return (
-            f"clock.Stage() + {self._arrays.offsets[v]}"
+            f"clock.Inputs(n) + {self._arrays.offsets[v]}"
             if v in self._arrays.offsets
             else self._name(v)
         )

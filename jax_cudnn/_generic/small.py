@@ -27,7 +27,7 @@ MOST_INSTRUCTIONS = 12_000  # NVRTC takes a few seconds for so many.
 _MOST_ELEMENTS = 60_000  # that are written out to count those
 _MOST_HELD = 96  # values that never change, and stay in registers
 _MOST_SHARED_BYTES = 48 << 10
-_REGISTERS, _LOOP_CYCLES = 200, 90
+_REGISTERS, _LOOP_CYCLES = 200, 50
 
 
 class SmallForm:
@@ -55,7 +55,7 @@ class SmallForm:
         held = {o for s in self._scalars if s.changes for o in s.operands if not o.changes}
         self._holds = sum(scalar.instructions > 0 for scalar in held) <= _MOST_HELD
         each_step = (s for s in self._scalars if s.changes or not self._holds)
-        self._instructions = sum(scalar.instructions for scalar in each_step) + len(roots)
+        self._instructions = sum(scalar.instructions for scalar in each_step) + 1
         self._latency = max(scalar.cycles for scalar in roots)
 
     def tilings(self, most_sequences: int) -> Iterator[Tiling]:
@@ -64,18 +64,17 @@ class SmallForm:
 
     def cycles(self, tiling: Tiling, blocks: int) -> float:
         """A warp's spare lanes repeat its sequences, and share the copying of their inputs."""
-        count = len(self._arrays.old)
-        carried, written = (
-            sum(aval.size for aval, _ in part)
-            for part in (self._results[:count], self._results[count:])
-        )
-        copies = self._arrays.stage_bytes / 4 * tiling.sequences / 32
-        instructions = self._instructions + 3 * copies + 2 * max(carried - _REGISTERS, 0)
-        alone = max(1.5 * instructions, self._latency) + _LOOP_CYCLES
-        # Each sequence's elements lie apart, so a store takes a turn for each.
-        turns = written * tiling.sequences + 32 * copies
+        count, sequences = len(self._arrays.old), tiling.sequences
+        carried = sum(aval.size for aval, _ in self._results[:count])
+        stores = [(aval.size // _width(aval), aval) for aval, _ in self._results[count:]]
+        copies = [(v.aval.size * sequences / 32, v.aval) for v in self._arrays.offsets]
+        instructions = self._instructions + 2 * max(carried - _REGISTERS, 0)
+        instructions += sum(4 * n for n, _ in stores) + sum(12 * n for n, _ in copies)
+        alone = max(1.3 * instructions, 1.5 * self._latency) + _LOOP_CYCLES
+        # An instruction takes a turn for each line of the cache that it touches.
+        turns = sum(n * max(sequences * min(t.size / 32, 1), 1) for n, t in (*stores, *copies))
         warps = -(-blocks // MULTIPROCESSORS)
-        return max(alone, -(-warps // 4) * (instructions + 30), warps * turns) + turns / 8
+        return max(alone, -(-warps // 4) * instructions, 2 * warps * turns) + turns + warps
 
     def code(self, tiling: Tiling) -> Code:
         return self._code
@@ -85,17 +84,18 @@ class SmallForm:
         arrays, writer, count = self._arrays, Writer(), len(self._arrays.old)
         before = writer.declare(s for s in self._scalars if self._holds and not s.changes)
         step, after, updates = writer.declare(self._scalars), [], []
-        for n, (aval, scalars) in enumerate(self._results):
+        for n, (aval, scalars) in enumerate(self._results[:count]):
             for i, scalar in enumerate(scalars):
                 kind, name = kind_of(aval), f"h{n}_{i}"
-                if n < count:
-                    before.append(f"{kind} {name} = {arrays.operand(arrays.old[n], i)};")
-                    step.append(f"const {kind} new_{name} = {writer[scalar]};")
-                    updates.append(f"{name} = new_{name};")
-                    after.append(f"{arrays.result(n, aval, i)} = {name};")
-                else:
-                    step.append(f"{arrays.result(n, aval, i)} = {writer[scalar]};")
-        return Code(before, [*step, *updates], after, arrays, arrays.ring_bytes)
+                before.append(f"{kind} {name} = {arrays.operand(arrays.old[n], i)};")
+                step.append(f"const {kind} new_{name} = {writer[scalar]};")
+                updates.append(f"{name} = new_{name};")
+                after.append(f"{arrays.result(n, aval, i)} = {name};")
+        for n, (aval, scalars) in enumerate(self._results[count:], count):
+            for i in range(0, aval.size, width := _width(aval)):
+                values = ", ".join(writer[scalar] for scalar in scalars[i : i + width])
+                step.append(f"Store({arrays.result(n, aval, i)}, {values});")
+        return Code(before, [*step, *updates], after, arrays, arrays.ring_bytes, self._instructions)
 
     def _expand(self, equation: JaxprEqn) -> Sequence[np.ndarray]:
         if equation.primitive.name in factorizations.NAMES:
@@ -118,6 +118,11 @@ def array_of(aval: Any, element: Any) -> np.ndarray:
     for place in np.ndindex(aval.shape):
         array[place] = element(place)
     return array
+
+
+def _width(aval: Any) -> int:
+    """How many of an output's elements one instruction stores."""
+    return math.gcd(aval.size, 16 // max(aval.dtype.itemsize, 4))
 
 
 def _formula(equation: JaxprEqn, read: Read) -> Any:

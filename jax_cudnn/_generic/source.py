@@ -15,7 +15,8 @@ from jax_cudnn._tiled.launch import Source
 
 MOST_ARRAYS = 200
 CYCLES_A_MICROSECOND = 1700
-_MOST_STAGES, _BYTES_IN_FLIGHT = 8, 4096  # for each sequence
+_STAGES, _LONGEST_RUN, _STAGE_BYTES = 3, 16, 1024  # for each sequence
+_UNROLLED_INSTRUCTIONS = 800
 _NARROW = {"bool", "signed char", "unsigned char", "short", "uint16_t"}
 
 
@@ -52,26 +53,20 @@ class Code(NamedTuple):
     after: Sequence[str]
     arrays: "Arrays"
     shared_bytes: int  # for each sequence
+    instructions: int = _UNROLLED_INSTRUCTIONS  # of a step; short ones overlap if they are unrolled
 
     def source(self, name: str, tiling: Tiling, group_axes: int, is_reversed: bool) -> Source:
         arrays = self.arrays
-        form = (
-            group_axes,
-            *tiling,
-            arrays.count,
-            arrays.stages,
-            arrays.stage_bytes,
-            int(is_reversed),
-        )
-        loop = [
-            "#pragma unroll 1",
-            "for (Clock clock(arguments); clock.IsRunning(); clock.Advance()) {",
-            "  clock.AwaitInputs();",
-            *indented(block("if (clock.Fetches())", arrays.fetches())),
-            "  EndGroupOfCopies();",
-            *indented(block("if (clock.Steps())", self.step)),
-            "}",
+        form = group_axes, *tiling, arrays.count, arrays.run, arrays.step_bytes, int(is_reversed)
+        unroll = min(max(_UNROLLED_INSTRUCTIONS // self.instructions, 1), 4, arrays.run)
+        run = [
+            "clock.AwaitInputs();",
+            *arrays.fetches(),
+            "EndGroupOfCopies();",
+            f"#pragma unroll {1 << unroll.bit_length() - 1}",
+            *block("for (int n = 0; n < clock.Steps(); ++n)", self.step),
         ]
+        loop = block("for (Clock clock(arguments); clock.IsRunning(); clock.NextRun())", run)
         kernel = block(
             'extern "C" __global__ void __launch_bounds__(kForm.threads, 1)\n'
             "    JC_KERNEL_NAME(const __grid_constant__ Arguments arguments)",
@@ -92,12 +87,14 @@ class Arrays:
         self.first_result, self.count = len(jaxpr.invars), len(jaxpr.invars) + len(jaxpr.outvars)
         read = {id(v) for v in (*jaxpr.outvars, *(v for e in jaxpr.eqns for v in e.invars))}
         inputs = [v for v in inputs if id(v) in read]
-        *starts, self.stage_bytes = itertools.accumulate(
+        *starts, self.step_bytes = itertools.accumulate(
             (bytes_of(v.aval) for v in inputs), initial=0
         )
         self.offsets = dict(zip(inputs, starts, strict=True))
-        self.stages = min(max(_BYTES_IN_FLIGHT // max(self.stage_bytes, 1), 3), _MOST_STAGES)
-        self.ring_bytes = self.stages * self.stage_bytes
+        self.run = min(
+            1 << max(_STAGE_BYTES // max(self.step_bytes, 1), 1).bit_length() - 1, _LONGEST_RUN
+        )
+        self.ring_bytes = _STAGES * self.run * self.step_bytes
 
     def fetches(self) -> list[str]:
         return [
@@ -110,7 +107,7 @@ class Arrays:
         if isinstance(atom, Literal):
             return constant(atom.val, kind_of(atom.aval))
         if atom in self.offsets:
-            return shared(f"clock.Stage() + {self.offsets[atom]}", atom.aval, place)
+            return shared(f"clock.Inputs(n) + {self.offsets[atom]}", atom.aval, place)
         if self.numbers.get(atom, len(self.constants)) < len(self.constants):
             flat = lifted(ravel(place, atom.aval.shape))
             return apply(kind_of(atom.aval), self.operand(atom, "{0}"), flat)
@@ -120,7 +117,7 @@ class Arrays:
         return f"sequence.Read<{stored_kind(v.aval)}>({self.numbers[v]}, {index})"
 
     def result(self, n: int, aval: Any, index: object) -> str:
-        entry = "clock.Entry()" if n >= len(self.old) else 0
+        entry = "clock.Entry(n)" if n >= len(self.old) else 0
         return f"sequence.At<{stored_kind(aval)}>({self.first_result + n}, {entry})[{index}]"
 
 

@@ -294,4 +294,8 @@ def _scan_cost(equation: JaxprEqn, copies: int) -> Cost:
     cost = timeline.cost(results[scan.carry_count :])
     turns = steps / unroll if unroll < steps else 0
     microseconds = cost.microseconds * steps / fused + turns * Gpu.ITERATION_MICROSECONDS
+    if steps % unroll:  # The steps that are left over run apart, and all are then copied together.
+        _, _, inputs = scan.split_operands(jaxprs.operand_types(equation))
+        size = copies * sum(map(bytes_of, (*inputs, *jaxprs.result_types(equation))))
+        return Cost(microseconds + 2 * size / Gpu.BYTES_A_MICROSECOND, cost.scratch + size)
     return Cost(microseconds, cost.scratch)

@@ -102,7 +102,11 @@ class _Lists:
     def source(self, name: str, group_axes: int, functions: str) -> Source:
         problem, stage = self._problem, max(self._stage_bytes, 1)
         lanes, threads, run, segment_runs, _, copiers = problem.tiling
-        wanted = 1 + -(-_BYTES_IN_FLIGHT * threads // stage) if problem.step.row_size == 1 else 3
+        wanted = (
+            1 + -(-_BYTES_IN_FLIGHT * (threads + copiers) // stage)
+            if problem.step.row_size == 1
+            else 3
+        )
         stages = max(min(wanted, 8, (tiling.SHARED_BYTES - self._result_bytes) // stage), 2)
         ahead = run if run * self._read_registers <= _AHEAD_REGISTERS else 1
         sizes = group_axes, problem.units, problem.step.row_size, lanes, threads, copiers, run

@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 from jax.scipy import linalg, special
 
+import jax_cudnn as jc
 from tests.generic.support import check
 from tests.tiled.support import draw
 
@@ -65,7 +66,7 @@ def reductions(m, x, i):
     totals = m.sum() + m.max(0) + m.min(1)[:, None] + m.prod(0) + jnp.trace(m) + m.std()
     running = m.cumsum(0) + lax.cumprod(m, 1, reverse=True) + lax.cummax(m, 1)
     flags = (m > 0).any(0) + 2 * (m > -0.5).all(1) + m.argmin(0) + (m > 0).sum()
-    return (totals + running + flags + jax.nn.softmax(m) + jnp.sort(m, 0)) / 8
+    return (totals + running + flags + jax.nn.softmax(m) + jnp.sort(m, 0)) / 40
 
 
 def functions(m, x, i):
@@ -169,6 +170,22 @@ def test_casts_saturate_and_argmax_takes_nan_and_the_first_of_equals(kernels, fo
 
     start = np.array([np.nan, 3e9, -3e9, np.inf, 2.7, -2.7, 0, np.inf, 300], np.float32)
     check(lambda *given: lax.scan(step, *given), start, np.ones((STEPS, 9), np.float32), grad=False)
+
+
+def test_float64s_quotients_and_roots_are_right_over_its_whole_range(kernels, x64):
+    sizes = [0, 1, 3, np.pi, 1e-300, 3e-280, 2e-150, 7e150, 1e300, 1.7e308, np.inf, np.nan]
+    edges = np.array([*sizes, *(-size for size in sizes[:5]), -np.inf])
+
+    def step(state, x):
+        return jnp.roll(state, 1), (state / x, jnp.sqrt(state), lax.rsqrt(state))
+
+    given = edges, np.tile(edges, (len(edges), 1))
+    actual = jax.jit(lambda *a: jc.lax.scan(step, *a, implementation="fused"))(*given)[1]
+    states = np.stack([np.roll(edges, n) for n in range(len(edges))])
+    with np.errstate(all="ignore"):
+        expected = states / edges, np.sqrt(states), 1 / np.sqrt(states)
+    for a, b in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(a, b, rtol=3e-16, atol=1e-307)
 
 
 @pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])

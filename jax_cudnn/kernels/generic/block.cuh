@@ -49,10 +49,7 @@ void Reduce(auto term, auto combine, auto store) {
   }
 }
 
-template <int kCount>
-struct alignas(kCount < 4 ? 4 * kCount : 16) Floats {
-  float values[kCount];
-};
+using Floats = Vector<float, kSequences>;  // one for each sequence
 
 // Multiplies each sequence's `[heads, depth]` by the matrix that they share. A thread takes a few
 // columns and one split of the depth, and leaves its sums for their reader to add.
@@ -64,12 +61,12 @@ void Multiply(const float* matrix, int vector_offset, int sums_offset) {
     const int group = item % kGroups, split = item / kGroups;
     const int first_row = (kHeads == 1 ? 0 : group / kOfHead * kDepth) + split;
     const float* weights = matrix + first_row * kColumns + group % kOfHead * kWidth;
-    const auto* vector = SharedArray<Floats<kSequences>>(vector_offset) + first_row;
-    Floats<kSequences> sums[kWidth] = {};
+    const auto* vector = SharedArray<Floats>(vector_offset) + first_row;
+    Floats sums[kWidth] = {};
     const auto add_row = [&]<bool kIsCached>(int k) {
       float row[kWidth];
       LoadWeights<kIsCached>(weights + k * kColumns, row);
-      const Floats<kSequences> factors = vector[k];
+      const Floats factors = vector[k];
 #pragma unroll
       for (int n = 0; n < kWidth * kSequences; ++n)
         sums[n / kSequences].values[n % kSequences] +=
@@ -82,7 +79,6 @@ void Multiply(const float* matrix, int vector_offset, int sums_offset) {
     for (int k = 0; k < kCached; k += kSplits) add_row.template operator()<true>(k);
     if (kWhole + split < kDepth) add_row.template operator()<kCachedDepth == kDepth>(kWhole);
 #pragma unroll
-    for (int n = 0; n < kWidth; ++n)
-      SharedArray<Floats<kSequences>>(sums_offset)[item * kWidth + n] = sums[n];
+    for (int n = 0; n < kWidth; ++n) SharedArray<Floats>(sums_offset)[item * kWidth + n] = sums[n];
   }
 }

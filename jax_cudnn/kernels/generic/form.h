@@ -5,8 +5,8 @@ struct Form {
   int group_axes;
   int sequences, threads;  // of a block
   int arrays;              // the operands and the results
-  int stages;              // the steps whose inputs are in shared memory or on their way
-  int stage_bytes;         // for each sequence
+  int run;                 // the steps whose inputs are fetched together
+  int step_bytes;          // of one sequence's inputs
   bool is_reversed;
 
   constexpr int AllThreads() const { return threads; }

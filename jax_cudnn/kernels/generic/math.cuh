@@ -33,10 +33,29 @@ T Sign(T x) {
   return x > 0 ? T(1) : x < 0 ? T(-1) : x;
 }
 
-inline double Divide(double a, double b) { return a / b; }
-inline double Sqrt(double x) { return sqrt(x); }
-inline double InverseSqrt(double x) { return rsqrt(x); }
-inline double Logistic(double x) { return 1 / (1 + exp(-x)); }
+// The library's own take a branch, which keeps a step's other work from overlapping with them.
+// These refine an estimate, which also has the right value where the refined one is NaN.
+inline double Divide(double a, double b) {
+  const double scale = fabs(b) < 0x1p-900 ? 0x1p200 : fabs(b) > 0x1p900 ? 0x1p-200 : 1;
+  const double divisor = b * scale, dividend = a * scale, estimate = EstimateReciprocal(divisor);
+  const double error = fma(-divisor, estimate, 1.0);
+  const double reciprocal = fma(fma(error, error, error), estimate, estimate);
+  const double first = dividend * reciprocal;
+  const double quotient = fma(fma(-divisor, first, dividend), reciprocal, first);
+  return fabs(quotient) > 0 ? quotient : first == first ? first : a * estimate;
+}
+
+inline double Sqrt(double x) {
+  const bool is_tiny = x < 0x1p-900;
+  const double square = is_tiny ? x * 0x1p200 : x, estimate = EstimateInverseSqrt(square);
+  const double error = fma(-square * estimate, estimate, 1.0);
+  const double inverse = fma(fma(error, 0.375, 0.5) * error, estimate, estimate);
+  const double first = square * inverse, root = fma(fma(-first, first, square), inverse / 2, first);
+  return root == root || x < 0 ? root * (is_tiny ? 0x1p-100 : 1) : x;
+}
+
+inline double InverseSqrt(double x) { return Divide(1.0, Sqrt(x)); }
+inline double Logistic(double x) { return Divide(1.0, 1 + exp(-x)); }
 inline float Logistic(float x) { return Sigmoid<true>(x); }
 
 template <typename T>

@@ -23,34 +23,43 @@ T& Shared(int offset, int index) {
   return SharedArray<T>(offset)[index * kSequences + threadIdx.x % kSequences];
 }
 
-// It starts early, since inputs are fetched a few steps ahead.
+template <typename T, int kCount>
+struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {
+  T values[kCount];
+};
+
+template <typename T, typename... Values>
+void Store(T& first, Values... values) {
+  reinterpret_cast<Vector<T, sizeof...(Values)>&>(first) = {{T(values)...}};
+}
+
+// Goes through time in runs. It starts two runs early, since inputs are fetched so far ahead.
 class Clock {
  public:
   explicit Clock(const Arguments& arguments) : steps_(arguments.steps) {}
 
-  bool IsRunning() const { return step_ < steps_; }
-  bool Steps() const { return step_ >= 0; }
-  bool Fetches() const { return step_ < steps_ - kAhead; }
-  int Entry(int ahead = 0) const {
-    return kForm.is_reversed ? steps_ - 1 - step_ - ahead : step_ + ahead;
-  }
-  int FetchedEntry() const { return Entry(kAhead); }
-  int Stage() const { return stage_; }
-  int FetchedStage() const { return last_stage_; }
+  bool IsRunning() const { return first_ < steps_; }
+  void NextRun() { first_ += kForm.run, fetched_stage_ = stage_, stage_ = After(stage_); }
 
-  // All threads have then left the last step, whose stage is free again.
+  // All threads have then left the last run, whose stage is free again.
   static void AwaitInputs() { AwaitCopies<kAhead - 1>(), __syncthreads(); }
 
-  void Advance() {
-    ++step_, last_stage_ = stage_;
-    stage_ = stage_ == kAhead * kForm.stage_bytes ? 0 : stage_ + kForm.stage_bytes;
-  }
+  // These take a step's number in the run.
+  int Steps() const { return first_ < 0 ? 0 : Min(kForm.run, steps_ - first_); }
+  int Entry(int n) const { return kForm.is_reversed ? steps_ - 1 - first_ - n : first_ + n; }
+  int Inputs(int n) const { return stage_ + n * kForm.step_bytes; }
+
+  bool Fetches(int n) const { return n < steps_ - kAhead * kForm.run - first_; }
+  int FetchedEntry(int n) const { return Entry(kAhead * kForm.run + n); }
+  int FetchedInputs(int n) const { return fetched_stage_ + n * kForm.step_bytes; }
 
  private:
-  static constexpr int kAhead = kForm.stages - 1;
+  static constexpr int kAhead = 2, kStageBytes = kForm.run * kForm.step_bytes;
+
+  static int After(int stage) { return stage == kAhead * kStageBytes ? 0 : stage + kStageBytes; }
 
   const int steps_;
-  int step_ = -kAhead, stage_ = kForm.stage_bytes, last_stage_ = 0;
+  int first_ = -kAhead * kForm.run, stage_ = kStageBytes, fetched_stage_ = 0;
 };
 
 class Sequence {
@@ -84,13 +93,13 @@ class Sequence {
 
   template <typename T, int kCount>
   void Fetch(int array, const Clock& clock, int offset) const {
-    const T* from = At<T>(array, clock.FetchedEntry()) + Part();
-    T* to = &Shared<T>(clock.FetchedStage() + offset, Part());
-#pragma unroll 16
-    for (int first = 0; first < kCount; first += kParts) {
-      if (kCount % kParts == 0 || first + Part() < kCount)
-        StartCopy<sizeof(T)>(reinterpret_cast<char*>(to + first * kSequences),
-                             reinterpret_cast<const char*>(from + first));
+#pragma unroll 4
+    for (int first = 0; first < kForm.run * kCount; first += kParts) {
+      const int n = unsigned(first + Part()) / kCount, index = unsigned(first + Part()) % kCount;
+      if (n < kForm.run && clock.Fetches(n))
+        StartCopy<sizeof(T)>(
+            reinterpret_cast<char*>(&Shared<T>(clock.FetchedInputs(n) + offset, index)),
+            reinterpret_cast<const char*>(At<T>(array, clock.FetchedEntry(n)) + index));
     }
   }
 

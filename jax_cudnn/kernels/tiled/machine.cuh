@@ -28,6 +28,17 @@ void StartCopy(char* to, const char* from) {
   }
 }
 
+// Both have about 20 bits, and take a subnormal number for zero.
+inline double EstimateReciprocal(double x) {
+  asm("rcp.approx.ftz.f64 %0, %0;" : "+d"(x));
+  return x;
+}
+
+inline double EstimateInverseSqrt(double x) {
+  asm("rsqrt.approx.ftz.f64 %0, %0;" : "+d"(x));
+  return x;
+}
+
 // What isn't to stay in L1 passes it by, and so evicts nothing.
 template <bool kIsCached, int kCount>
 void LoadWeights(const float* from, float (&to)[kCount]) {

@@ -79,7 +79,13 @@ T __ldg(const T* from) {
   return *from;
 }
 
-inline double rsqrt(double x) { return 1 / sqrt(x); }
+inline double Roughly(double x) {
+  const auto bits = __builtin_bit_cast(uint64_t, x) >> 32 << 32;
+  return fabs(x) < 0x1p-1022 ? 0 * x : __builtin_bit_cast(double, bits);
+}
+
+inline double EstimateReciprocal(double x) { return Roughly(1 / Roughly(x)); }
+inline double EstimateInverseSqrt(double x) { return Roughly(1 / sqrt(Roughly(x))); }
 
 inline double erfinv(double y) {
   double low = -6, high = 6;
