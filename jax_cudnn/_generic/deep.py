@@ -22,6 +22,7 @@ from jax_cudnn._generic.source import (
     bytes_of,
     shared,
     shared_place,
+    traffic_cycles,
 )
 from jax_cudnn._generic.stages import Matmul, Schedule, allocate
 from jax_cudnn._jax import jaxprs
@@ -51,6 +52,7 @@ class DeepForm:
 
     def __init__(self, step: jaxprs.Scan) -> None:
         jaxpr, self._arrays = step.body.jaxpr, Arrays(step)
+        self._outputs = step.body.out_avals[step.carry_count :]
         self._schedule = schedule = Schedule(step)
         self.matmuls = list(schedule.matmuls.values())
         self.matrices = {self._number(matmul): 4 * matmul.elements for matmul in self.matmuls}
@@ -112,6 +114,11 @@ class DeepForm:
             max(SHARED_BYTES * 2 // (tiling.sequences * self._shared_bytes), 1),
         )
         each = -(-blocks // MULTIPROCESSORS)
+        moved = [(v.aval, False) for v in self._arrays.offsets] + [(t, True) for t in self._outputs]
+        together = 32 // tiling.sequences
+        work = max(
+            work, sum(traffic_cycles(t, tiling.sequences, together, out) for t, out in moved)
+        )
         return max(waits * -(-each // at_once), work * each) + work * each / 3
 
     def code(self, tiling: Tiling) -> Code:

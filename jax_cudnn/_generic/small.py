@@ -19,7 +19,7 @@ from jax_cudnn._generic.scalars import (
     variable,
     where,
 )
-from jax_cudnn._generic.source import Arrays, Code, Tiling, TooLarge
+from jax_cudnn._generic.source import Arrays, Code, Tiling, TooLarge, traffic_cycles
 from jax_cudnn._jax import jaxprs
 from jax_cudnn._tiled.tiling import MULTIPROCESSORS
 
@@ -71,10 +71,10 @@ class SmallForm:
         instructions = self._instructions + 2 * max(carried - _REGISTERS, 0)
         instructions += sum(4 * n for n, _ in stores) + sum(12 * n for n, _ in copies)
         alone = max(1.3 * instructions, 1.5 * self._latency) + _LOOP_CYCLES
-        # An instruction takes a turn for each line of the cache that it touches.
-        turns = sum(n * max(sequences * min(t.size / 32, 1), 1) for n, t in (*stores, *copies))
+        traffic = sum(traffic_cycles(t, sequences, _width(t), True) for _, t in stores)
+        traffic += sum(traffic_cycles(t, sequences, 32 // sequences, False) for _, t in copies)
         warps = -(-blocks // MULTIPROCESSORS)
-        return max(alone, -(-warps // 4) * instructions, 2 * warps * turns) + turns + warps
+        return max(alone, -(-warps // 4) * instructions, warps * traffic) + traffic + warps
 
     def code(self, tiling: Tiling) -> Code:
         return self._code

@@ -121,6 +121,15 @@ class Arrays:
         return f"sequence.At<{stored_kind(aval)}>({self.first_result + n}, {entry})[{index}]"
 
 
+def traffic_cycles(aval: Any, sequences: int, together: int, is_store: bool) -> float:
+    """What a block's step costs in moving an array, `together` elements of a sequence at a time."""
+    size = max(aval.dtype.itemsize, 4)
+    sectors = (
+        sequences * aval.size / together * max(together * size / 32, min(aval.size * size / 32, 1))
+    )
+    return sectors * (4 if is_store else 1.5)
+
+
 def stored_kind(aval: Any) -> str:
     return "int" if (kind := kind_of(aval)) in _NARROW else kind
 

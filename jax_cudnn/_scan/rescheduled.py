@@ -14,8 +14,6 @@ from jax_cudnn._scan.passes.merge_cycles import FUSED_BY_XLA
 from jax_cudnn._transforms.derivatives import only, spread
 from jax_cudnn._transforms.kernel import Arrays
 
-REMAT = True
-
 
 def run(
     step: Step, course: Course, launch: Launch, operands: Arrays, moves: tuple[bool, ...] = ()
@@ -27,7 +25,7 @@ def run(
         # A scan sums a constant's gradient in that constant's dtype.
         if constants[n].dtype.itemsize < 4:
             wide[n] = constants[n].astype(accumulator_dtype(constants[n].dtype))
-    if moves and REMAT:
+    if moves:
         function = jax.checkpoint(function, prevent_cse=False, policy=_is_worth_keeping)
 
     def turn(carries: Arrays, inputs: Arrays) -> Any:

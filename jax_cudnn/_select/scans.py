@@ -179,10 +179,13 @@ def _unroll(call: Call) -> int:
     loop, own = call.members.loop, unroll_of(call.members.equations[0])
     if not loop.is_rescheduled:
         return 0
-    most = min(Scan.MOST_UNROLLED // max(len(loop.cycles[0].nodes), 1), Scan.MOST_UNROLL)
+    # With one step in a turn, XLA repeats products to write them straight into their stacks.
+    most = min(max(Scan.MOST_UNROLLED // max(len(loop.cycles[0].nodes), 1), 2), Scan.MOST_UNROLL)
     # Steps that are left over cost a copy of all that the loop stacks.
-    even = (n for n in range(most, most // 3, -1) if nominal(call.members.scan.length) % n == 0)
-    return own if own > 1 else next(even, max(min(most, 4), 1))
+    even = (
+        n for n in range(most, max(most // 3, 1), -1) if nominal(call.members.scan.length) % n == 0
+    )
+    return own if own > 1 else next(even, min(most, 4))
 
 
 def _gains(ours: Cost, xla: Cost, most_time: float, least_gain: float) -> bool:

@@ -108,7 +108,8 @@ class _Lists:
             else 3
         )
         stages = max(min(wanted, 8, (tiling.SHARED_BYTES - self._result_bytes) // stage), 2)
-        ahead = run if run * self._read_registers <= _AHEAD_REGISTERS else 1
+        fitting = _AHEAD_REGISTERS // max(self._read_registers, 1)
+        ahead = run if run <= fitting else max(fitting // 2, 1) if run > 16 else 1
         sizes = group_axes, problem.units, problem.step.row_size, lanes, threads, copiers, run
         form = *sizes, segment_runs, stages, ahead, self._stage_bytes, int(problem.is_reversed)
         code = (

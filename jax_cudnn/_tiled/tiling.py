@@ -62,16 +62,18 @@ def choose(
     most = _threads(step, lanes, groups * -(-steps // chunk), units)
     numbers = registers(step, lanes, (t for t in states if t.dtype.kind != "b"))
     longest = max(_KEPT_REGISTERS // max(numbers, 1) - 1, 2)
-    sizes = [(n, run) for n in _BLOCKS for run in (16, 8, 4, 2) if n <= most and run <= longest]
+    # With under a warp for each scheduler, a step takes as long as its warp has instructions.
+    warps = groups * -(-steps // chunk) * -(-units * lanes // 32)
+    is_idle = warps <= MULTIPROCESSORS and step.row_size == 1 and chunk >= _SHORTEST_CHUNK
+    runs_tried = [run for run in (32, 16, 8, 4, 2)[not is_idle :] if run <= longest]
+    sizes = [(n, run) for n in _BLOCKS for run in runs_tried if n <= most]
     fitting = (s for s in sizes if _most_bytes(step, inputs, lanes, s[0]) * s[1] <= SHARED_BYTES)
     threads, run = next(fitting, sizes[-1])
 
     kept = groups * units * steps * sum(t.size * t.dtype.itemsize for t in states) / run
     allowed = max(_FREE_BYTES, 1.25 * copies * sum(x.size * x.dtype.itemsize for x in inputs))
     runs = next((n for n in (1, 2, 4, 8) if kept / n <= allowed), 16)
-    # With under a warp for each scheduler, a step takes as long as its warp has instructions.
-    warps = groups * -(-steps // chunk) * -(-units * lanes // 32)
-    copiers = max(128 - threads, 0) if warps <= 2 * MULTIPROCESSORS else 0
+    copiers = max((256 if is_idle else 128) - threads, 0) if warps <= 2 * MULTIPROCESSORS else 0
     return Tiling(lanes, threads, run, runs, chunk + -chunk % (run * runs), copiers)
 
 
