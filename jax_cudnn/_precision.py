@@ -64,7 +64,8 @@ def matmul(
         matrix.astype(dtype),
         (((x.ndim - 1,), (1,)), ((), ())),
         precision=precision,
-        preferred_element_type=accumulator_dtype(dtype),
+        # A float64 that is named here is narrowed if its gradient is taken outside `enable_x64`.
+        preferred_element_type=accumulator_dtype(dtype) if dtype.itemsize < 8 else None,
     )
 
 

@@ -153,7 +153,7 @@ def _of_call(path: Calls, copies: Size, note: Note) -> Iterator[Entry]:
         yield _entry(note.operation, note.decide(_use(path, copies)), path)
     for scan in note.replaced:
         decision = recorded_decision(path[-1]) or note.decide(None)
-        yield _entry(note.operation, decision, (*path[:-1], scan))
+        yield _entry(note.operation, decision, (*path[:-1], scan) if note.replaced[1:] else path)
         steps = decision.schedule.steps if decision.schedule else 1
         yield from _inside((*path[:-1], scan), copies * steps)
 

@@ -86,7 +86,7 @@ POINTWISE = {*_FORMS["floats"], *_FORMS["integers"], *_WITH_PARAMETERS, "select_
 
 def pointwise(equation: JaxprEqn, *operands: Scalar) -> Scalar:
     name, parameters = jaxprs.name_of(equation), equation.params
-    types, result = jaxprs.operand_types(equation), equation.outvars[0].aval
+    types, result = jaxprs.operand_types(equation), jaxprs.result_type(equation)
     if name == "select_n":
         return _selected(*operands)
     if name == "convert_element_type":

@@ -9,6 +9,7 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from jax_cudnn._errors import UnsupportedError
@@ -62,8 +63,8 @@ def batch_axes(scan: jaxprs.Scan, state_count: int) -> list[BatchAxis]:
 
     axes: dict[Hashable, BatchAxis] = {}
     of_states = [ties.labels(id(v), v.aval.shape) for v in old[:state_count]]
-    for v, own in zip(old, of_states, strict=False):
-        for label, size in zip(own, v.aval.shape, strict=True):
+    for v, of_state in zip(old, of_states, strict=False):
+        for label, size in zip(of_state, v.aval.shape, strict=True):
             if label is not None and label not in barred and label not in axes:
                 sums = {key for key, gone in summed.items() if label in map(ties.find, gone)}
                 shares = _shares(scan, sums, places[label])
@@ -81,7 +82,7 @@ def added_operands(equation: JaxprEqn) -> Sequence[int]:
 
 def _labels_of(equation: JaxprEqn) -> list[labels.Labels]:
     try:
-        if any(isinstance(atom, Literal) and atom.aval.shape for atom in equation.invars):
+        if any(isinstance(atom, Literal) and np.ndim(atom.val) for atom in equation.invars):
             raise UnsupportedError("an array that is written into the program")
         return labels.labels_of(equation)
     except UnsupportedError as error:
@@ -109,4 +110,4 @@ def _is_linear(equation: JaxprEqn, given: Sequence[int]) -> bool:
     name, filling = jaxprs.name_of(equation), equation.params.get("fill_value")
     is_scaled = name in _SCALES and len(given) <= 1
     is_added = name in _ADDS and set(given) <= set(added_operands(equation)) and not filling
-    return jaxprs.is_float(equation.outvars[0].aval) and (is_scaled or is_added)
+    return jaxprs.is_float(jaxprs.result_type(equation)) and (is_scaled or is_added)

@@ -1,4 +1,4 @@
-"""The form for deep cells: a block holds a few sequences in shared memory, and shares each stage."""
+"""The form for deep cells: a block holds a few sequences in shared memory, and shares the work."""
 
 import collections
 import functools
@@ -155,7 +155,7 @@ class DeepForm:
             raise TooLarge(f"a step of one sequence needs more than {limit}")
 
     def _resident(self, tiling: Tiling) -> dict[int, float]:
-        """The part of each matrix that stays in L1. The rest passes it by, so as not to evict that."""
+        """The part of each matrix that stays in L1. The rest passes by, and evicts nothing."""
         room = _CACHE_BYTES - max(
             1 << (tiling.sequences * self._shared_bytes).bit_length(), 1 << 14
         )
@@ -231,7 +231,7 @@ class DeepForm:
         return tasks
 
     def _whole_task(self, equation: JaxprEqn) -> _Task:
-        result = equation.outvars[0]
+        result: Any = equation.outvars[0]
         if not (reduction := elements.reduction_of(equation, self._reader(equation))):
             given = [array_of(v.aval, functools.partial(self._element, v)) for v in equation.invars]
             pairs = zip(equation.outvars, factorizations.expand(equation, given), strict=True)
@@ -239,7 +239,7 @@ class DeepForm:
             return _task(1, 1, found, functools.partial(block, _loop(1, "FIRST")))
         term = reduction.term(unravel(_INDEX, result.aval.shape), _TERM)
         a, b = variable(term.kind, "a"), variable(term.kind, "b")
-        sizes = f"{result.aval.size}, {reduction.count}, FIRST"
+        sizes = f"{result.aval.size}, {reduction.terms}, FIRST"
         rest = [
             *block("}, [](auto a, auto b)", _statements([("return", reduction.combine(a, b))]))[
                 :-1
@@ -254,7 +254,7 @@ class DeepForm:
         def around(lines: Sequence[str]) -> list[str]:
             return [*block(f"Reduce<{sizes}>([&](int i, int k)", lines)[:-1], *rest]
 
-        return _task(result.aval.size, reduction.count, [("return", term)], around)
+        return _task(result.aval.size, reduction.terms, [("return", term)], around)
 
     def _reader(self, equation: JaxprEqn) -> Callable[[int, Place], Scalar]:
         return lambda n, place: self._element(equation.invars[n], place)

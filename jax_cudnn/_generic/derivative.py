@@ -126,7 +126,7 @@ class Differentiable:
 
     @functools.cached_property
     def _is_needed(self) -> Flags:
-        """Which of the constants, the inputs, the old carries and the products any gradient needs."""
+        """Which constants, inputs, old carries and products any gradient needs."""
         step = self.backward(self.has_tangent)
         constants, _, stacked = step.split(step.is_used)
         return (*constants, *stacked)[: len(self.moves) + len(self._products)]

@@ -38,7 +38,7 @@ def element(equation: JaxprEqn, place: Place, read: Read) -> Scalar:
 class Reduction(NamedTuple):
     """An element as a total of terms, in any order."""
 
-    count: int
+    terms: int
     term: Callable[[Place, Any], Scalar]  # from the element's place and the term's number
     combine: Callable[[Scalar, Scalar], Scalar]
     finish: Callable[[Scalar], Scalar]
@@ -48,7 +48,7 @@ def reduction_of(equation: JaxprEqn, read: Read) -> Reduction | None:
     name = jaxprs.name_of(equation)
     if name not in labels.REDUCTIONS:
         return None
-    types, result = jaxprs.operand_types(equation), equation.outvars[0].aval
+    types, result = jaxprs.operand_types(equation), jaxprs.result_type(equation)
     found = labels.einsum_labels(equation)
     sizes = {
         n: size
@@ -102,7 +102,7 @@ def _fitted(place: Place, shape: Sequence[int]) -> Place:
 
 
 def _shape(equation: JaxprEqn, n: int = 0) -> tuple[int, ...]:
-    return equation.invars[n].aval.shape
+    return jaxprs.operand_types(equation)[n].shape
 
 
 def _broadcast(equation: JaxprEqn, place: Place, read: Read) -> Scalar:
@@ -111,7 +111,7 @@ def _broadcast(equation: JaxprEqn, place: Place, read: Read) -> Scalar:
 
 
 def _reshape(equation: JaxprEqn, place: Place, read: Read) -> Scalar:
-    old, new = _shape(equation), equation.outvars[0].aval.shape
+    old, new = _shape(equation), jaxprs.result_type(equation).shape
     if [size for size in old if size > 1] != [size for size in new if size > 1]:
         return read(0, unravel(ravel(place, new), old))
     kept = (at for at, size in zip(place, new, strict=True) if size > 1)
@@ -164,7 +164,7 @@ def _pad(equation: JaxprEqn, place: Place, read: Read) -> Scalar:
 
 
 def _iota(equation: JaxprEqn, place: Place, read: Read) -> Scalar:
-    at, result = place[equation.params["dimension"]], equation.outvars[0].aval
+    at, result = place[equation.params["dimension"]], jaxprs.result_type(equation)
     kind = kind_of(result)
     found = (
         apply(kind, f"Cast<{kind}>({{0}})", at) if isinstance(at, Scalar) else constant(at, kind)
@@ -184,7 +184,7 @@ def _split_key(equation: JaxprEqn, place: Place, read: Read) -> Scalar:
 
 def _random_bits(equation: JaxprEqn, place: Place, read: Read) -> Scalar:
     form = "{0} << 32 | {0} >> 32" if equation.params["bit_width"] == 64 else "{0} ^ {0} >> 32"
-    return apply(kind_of(equation.outvars[0].aval), form, _split_key(equation, place, read))
+    return apply(kind_of(jaxprs.result_type(equation)), form, _split_key(equation, place, read))
 
 
 def _fold_in(equation: JaxprEqn, place: Place, read: Read) -> Scalar:

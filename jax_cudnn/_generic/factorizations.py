@@ -8,13 +8,14 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jax_cudnn._generic.scalars import Scalar, all_of, apply, as_index, constant, equal, where
+from jax_cudnn._jax import jaxprs
 
 Matrix = np.ndarray  # of scalars
 
 
 def expand(equation: JaxprEqn, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Gives each result's elements, from each operand's."""
-    results = [np.empty(v.aval.shape, object) for v in equation.outvars]
+    results = [np.full(aval.shape, None) for aval in jaxprs.result_types(equation)]
     name = equation.primitive.name
     function, rank = _FUNCTIONS[name]
     axis = equation.params["dimension"] if name == "sort" else -1

@@ -37,11 +37,11 @@ def _own_row(makers: Makers, equation: JaxprEqn) -> tuple[int, int] | None:
     """The column of a gather's or a scatter's indices that is `arange`, and the axis of that."""
     if equation.primitive.name not in ("gather", *labels.SCATTERS):
         return None
-    (operand, indices, *_), windows = equation.invars, labels.windows_of(equation)
-    for n, column in enumerate(columns_of(makers, indices)):
+    (operand, indices, *_), windows = jaxprs.operand_types(equation), labels.windows_of(equation)
+    for n, column in enumerate(columns_of(makers, equation.invars[1])):
         axis, rows = counting_axis(makers, column), windows.indexed[n]
-        is_free = axis not in (None, indices.aval.ndim - 1, *windows.batched.values())
-        is_whole = is_free and operand.aval.shape[rows] == indices.aval.shape[axis]
+        is_free = axis not in (None, indices.ndim - 1, *windows.batched.values())
+        is_whole = is_free and operand.shape[rows] == indices.shape[axis]
         if is_whole and rows not in windows.offsets and axis is not None:
             return n, axis
     return None
@@ -89,7 +89,7 @@ def bind(equation: JaxprEqn, operands: Sequence[Any], **changes: Any) -> list[An
 
 def _restated(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any] | None:
     name, parameters = jaxprs.name_of(equation), equation.params
-    result, axis = equation.outvars[0].aval, parameters.get("axis", 0)
+    result, axis = jaxprs.result_type(equation), parameters.get("axis", 0)
     if called := jaxprs.called_program(equation):
         return _run(called, *operands)
     if name in IDENTITIES or name == "stop_gradient":
@@ -109,8 +109,8 @@ def _restated(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any] | None:
             own = operands[counts.matvec + counts.vecmat :][: counts.solve]
             return _run(parameters["jaxprs"].solve, *own, *operands[sum(counts) :])
         case "reduce_precision":
-            own, asked = jnp.finfo(result.dtype), parameters
-            loses = asked["exponent_bits"] < own.nexp or asked["mantissa_bits"] < own.nmant
+            has, asked = jnp.finfo(result.dtype), parameters
+            loses = asked["exponent_bits"] < has.nexp or asked["mantissa_bits"] < has.nmant
             return None if loses else operands
         case "pad" if not jnp.size(operands[0]):
             return [lax.broadcast(operands[1], result.shape)]
@@ -145,7 +145,7 @@ def _running(combine: Callable[..., Any], x: jax.Array, axis: int, reverse: bool
     x, size = lax.rev(x, [axis]) if reverse else x, x.shape[axis]
     for shift in (2**n for n in range((size - 1).bit_length())):
         ends = (0, shift), (0, size - shift), (shift, size)
-        first, earlier, later = (lax.slice_in_dim(x, *pair, axis=axis) for pair in ends)
+        first, earlier, later = (lax.slice_in_dim(x, a, b, axis=axis) for a, b in ends)
         x = lax.concatenate([first, combine(earlier, later)], axis)
     return lax.rev(x, [axis]) if reverse else x
 

@@ -31,7 +31,7 @@ def dynamic_slice(equation: JaxprEqn, place: Place, read: Read) -> Scalar:
 
 
 def dynamic_update_slice(equation: JaxprEqn, place: Place, read: Read) -> Scalar:
-    sizes = equation.invars[1].aval.shape
+    sizes = jaxprs.operand_types(equation)[1].shape
     starts = _starts(equation, read, 2, sizes)
     offsets = [at - start for at, start in zip(place, starts, strict=True)]
     update = read(1, tuple(map(clip, offsets, sizes)))
@@ -40,7 +40,7 @@ def dynamic_update_slice(equation: JaxprEqn, place: Place, read: Read) -> Scalar
 
 def _starts(equation: JaxprEqn, read: Read, first: int, sizes: Sequence[int]) -> list[Index]:
     """A start is moved so that the slice fits."""
-    pairs = enumerate(zip(equation.invars[0].aval.shape, sizes, strict=True), first)
+    pairs = enumerate(zip(jaxprs.operand_types(equation)[0].shape, sizes, strict=True), first)
     return [clip(as_index(read(n, ())), whole - size + 1) for n, (whole, size) in pairs]
 
 

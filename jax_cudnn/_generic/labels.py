@@ -73,13 +73,14 @@ def _check(equation: JaxprEqn) -> None:
         kind_of(aval)
         if aval.size == 0 and name not in ("gather", *SCATTERS):
             raise UnsupportedError("an empty array")
+    if not isinstance(precision := parameters.get("precision") or (), tuple):
+        raise UnsupportedError(f"a product with precision={precision}")
     modes = None, _MODES.CLIP, _MODES.FILL_OR_DROP, _MODES.PROMISE_IN_BOUNDS
     is_plain = (
         parameters.get("mode") in modes
         and parameters.get("num_keys", 1) == parameters.get("num_streams", 1) == 1
         and not (name == "scatter" and parameters["update_jaxpr"])
         and not (name in ("gather", *SCATTERS) and str(types[0].dtype) == KEY)
-        and isinstance(parameters.get("precision") or (), tuple)  # as opposed to an algorithm
         and (jax.threefry_partitionable.value or not name.startswith("random"))
     )
     if not is_plain:
@@ -132,7 +133,7 @@ def _labels(name: str, parameters: Any, types: Sequence[Any], equation: JaxprEqn
 
 def check_size(equation: JaxprEqn) -> None:
     """Refuses one sequence's factorization or sort, if it is too large to write out."""
-    name, shape = equation.primitive.name, equation.invars[0].aval.shape
+    name, shape = equation.primitive.name, jaxprs.operand_types(equation)[0].shape
     if name == "sort" and (size := shape[equation.params["dimension"]]) > _MOST_SORTED:
         raise UnsupportedError(f"a sort of {size:,} values, where the limit is {_MOST_SORTED}")
     if name != "sort" and (size := max(shape[-2:])) > _MOST_MATRIX_SIZE:
@@ -146,7 +147,7 @@ def _strides(shape: Sequence[int]) -> list[tuple[int, int]]:
 
 def einsum_labels(equation: JaxprEqn) -> list[list[int]]:
     """For each axis of a reduction's operands, the result's axis or else a number past those."""
-    types, rank = jaxprs.operand_types(equation), equation.outvars[0].aval.ndim
+    types, rank = jaxprs.operand_types(equation), jaxprs.result_type(equation).ndim
     summed, shared = equation.params.get("dimension_numbers") or ([equation.params["axes"]], [()])
     found, start = [], len(shared[0])
     for aval, gone, common in zip(types, summed, shared, strict=True):

@@ -27,7 +27,7 @@ def product_of(equation: JaxprEqn, side: int) -> Product | None:
     """Returns None unless it is a product whose matrix, on this side, is large."""
     if equation.primitive.name != "dot_general":
         return None
-    shape = equation.invars[side].aval.shape
+    shape = jaxprs.operand_types(equation)[side].shape
     depth, heads = (tuple(map(int, axes[side])) for axes in equation.params["dimension_numbers"])
     columns = tuple(axis for axis in range(len(shape)) if axis not in (*heads, *depth))
     is_large = math.prod(shape[axis] for axis in (*depth, *columns)) >= _LEAST_ELEMENTS

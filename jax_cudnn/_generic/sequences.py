@@ -151,15 +151,15 @@ def _first_only(place: jax.Array, array: jax.Array) -> jax.Array:
 def _for_one_sequence(
     axes: Sequence[BatchAxis], places: Arrays, equation: JaxprEqn, operands: list[Any]
 ) -> Sequence[Any]:
-    name, result = jaxprs.name_of(equation), equation.outvars[0]
+    name, result, aval = jaxprs.name_of(equation), equation.outvars[0], jaxprs.result_type(equation)
     own = [axis.places.get(id(result)) for axis in axes]
     for axis, place in zip(axes, places, strict=True):
         for n in added_operands(equation) if id(result) in axis.shares else ():
             if (atom := id(equation.invars[n])) not in axis.shares and atom not in axis.places:
                 operands[n] = _first_only(place, operands[n])
     if name == "iota" and equation.params["dimension"] in own:
-        place = places[own.index(equation.params["dimension"])].astype(result.aval.dtype)
-        return [lax.broadcast(place, _alone(result.aval.shape, own))]
+        place = places[own.index(equation.params["dimension"])].astype(aval.dtype)
+        return [lax.broadcast(place, _alone(aval.shape, own))]
     first = [axis.places.get(id(atom)) for atom in equation.invars[:1] for axis in axes]
     sized = {"limit_indices": first, "slice_sizes": first, "new_sizes": own}
     sized |= {"shape": own} if name in ("iota", "broadcast_in_dim") else {}

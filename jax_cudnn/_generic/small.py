@@ -135,7 +135,7 @@ def _formula(equation: JaxprEqn, read: Read) -> Any:
 def _search(array: Any, place: Place) -> Scalar:
     """Registers have no addresses, so an index that isn't known is compared with each."""
     if not place:
-        return array[()] if isinstance(array, np.ndarray) else array
+        return array.item() if isinstance(array, np.ndarray) else array
     if not isinstance(at := place[0], Scalar):
         return _search(array[at], place[1:])
     found = _search(array[0], place[1:])

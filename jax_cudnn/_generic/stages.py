@@ -107,7 +107,8 @@ class Schedule:
         if len(sides) != 1 or not (product := products.product_of(equation, sides[0])):
             return None
         side, (matrix, in_memory) = product.side, origins[product.side]
-        shape, vector = equation.invars[side].aval.shape, equation.invars[1 - side]
+        shape = jaxprs.operand_types(equation)[side].shape
+        vector: Any = equation.invars[1 - side]
         summed, shared = (axes[1 - side] for axes in equation.params["dimension_numbers"])
         of_vector = [axis for axis in (*shared, *summed) if vector.aval.shape[axis] > 1]
         is_plain = (
@@ -120,7 +121,7 @@ class Schedule:
 
     def _origin(self, atom: Any) -> tuple[Any, list[int]]:
         """The array that it only views, and its own long axes in that array's order."""
-        maker = None if isinstance(atom, Literal) else self.makers.get(atom)
+        maker: Any = None if isinstance(atom, Literal) else self.makers.get(atom)
         name = maker and maker.primitive.name
         if not maker or name not in ("transpose", "reshape"):
             return atom, _long_axes(atom)
@@ -138,7 +139,7 @@ def _long_axes(atom: Any) -> list[int]:
 
 
 def allocate(lives: dict[Any, tuple[int, int, int]], start: int) -> tuple[dict[Any, int], int]:
-    """Places buffers, given each one's first stage, last stage and bytes. Also returns their end."""
+    """Places buffers, given the first stage, last stage and bytes of each. Also gives their end."""
     offsets: dict[Any, int] = {}
     for key, (first, _, size) in sorted(lives.items(), key=lambda item: item[1][0]):
         taken = sorted((at, at + lives[k][2]) for k, at in offsets.items() if lives[k][1] >= first)

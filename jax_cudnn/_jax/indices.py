@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
+from jax_cudnn._jax.jaxprs import operand_types
+
 Makers = dict[int, JaxprEqn]  # by their results' ids
 
 
@@ -31,7 +33,7 @@ def counting_axis(makers: Makers, atom: Any) -> int | None:
     if (axis := counting_axis(makers, maker.invars[0])) is None:
         return None
     found = int(maker.params.get("broadcast_dimensions", range(len(shape)))[axis])
-    return found if shape[found] == maker.invars[0].aval.shape[axis] else None
+    return found if shape[found] == operand_types(maker)[0].shape[axis] else None
 
 
 def _operands(makers: Makers, atom: Any, name: str) -> Sequence[Any]:

@@ -12,7 +12,7 @@ from jax.extend import linear_util, source_info_util
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
 from jax.interpreters import partial_eval
 
-from jax_cudnn._jax.sources import is_from_jax
+from jax_cudnn._jax.sources import is_from_jax, nearest_users
 
 # The primitives that only wrap a program, and the names that its parameter has had.
 _CALLS = dict.fromkeys(("jit", "remat2", "closed_call", "eval_jaxpr"), ("jaxpr", "call_jaxpr"))
@@ -118,6 +118,11 @@ def operand_types(equation: JaxprEqn) -> list[Any]:
 
 def result_types(equation: JaxprEqn) -> list[Any]:
     return [v.aval for v in equation.outvars]
+
+
+def result_type(equation: JaxprEqn) -> Any:
+    """That of its first result."""
+    return equation.outvars[0].aval
 
 
 def all_types(equation: JaxprEqn) -> list[Any]:
@@ -330,10 +335,11 @@ def experimental_lstm_of(equation: JaxprEqn) -> tuple[dict[str, Any], list[int]]
 
 
 def as_written(calls: Sequence[JaxprEqn]) -> contextlib.AbstractContextManager[Any]:
-    """Gives new equations the line and the scopes of the last call, which the others lead to."""
+    """Gives new equations the line and the scopes of these calls, each inside the one before."""
     stacks = (call.source_info.name_stack for call in calls)
     scopes = sum(stacks, source_info_util.current_name_stack())
-    return source_info_util.user_context(calls[-1].source_info.traceback, name_stack=scopes)
+    traceback = nearest_users(calls).source_info.traceback
+    return source_info_util.user_context(traceback, name_stack=scopes)
 
 
 def inner_programs(equation: JaxprEqn) -> Iterator[Any]:

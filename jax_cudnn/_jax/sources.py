@@ -3,7 +3,7 @@
 import os
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from traceback import walk_stack
 
 import jax
@@ -31,15 +31,8 @@ def source_of(equations: Iterable[JaxprEqn], or_caller: bool = False) -> str:
     With `or_caller`, the user's line that is running now comes before a library's.
     """
     frames: list[tuple[str, int]] = []
-    for equation in equations:
-        traceback = equation.source_info.traceback
-        frames[:0] = (
-            (frame.file_name, frame.line_num) for frame in getattr(traceback, "frames", ())
-        )
-        # A library's function is traced once, so its equations tell of its first caller.
-        called = getattr(equation.params.get("jaxpr"), "jaxpr", None)
-        if called and is_library(called.debug_info.func_filename or ""):
-            break
+    for equation in _with_own_lines(equations):
+        frames[:0] = _frames(equation)
     if or_caller:
         frames += ((frame.f_code.co_filename, line) for frame, line in walk_stack(None))
     for skipped in (_LIBRARIES, _MACHINERY):
@@ -47,3 +40,24 @@ def source_of(equations: Iterable[JaxprEqn], or_caller: bool = False) -> str:
             if not file.startswith((*skipped, "<frozen")):
                 return f"{file}:{line}"
     return "an unknown line"
+
+
+def nearest_users(equations: Sequence[JaxprEqn]) -> JaxprEqn:
+    """The innermost equation that has a line of the user's, or else the last."""
+    own = reversed(list(_with_own_lines(equations))) if len(equations) > 1 else ()
+    users = (e for e in own if not all(is_library(file) for file, _ in _frames(e)))
+    return next(users, equations[-1])
+
+
+def _with_own_lines(equations: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
+    """A library's function is traced once, so its equations tell of its first caller."""
+    for equation in equations:
+        yield equation
+        called = getattr(equation.params.get("jaxpr"), "jaxpr", None)
+        if called and is_library(called.debug_info.func_filename or ""):
+            return
+
+
+def _frames(equation: JaxprEqn) -> Iterator[tuple[str, int]]:
+    frames = getattr(equation.source_info.traceback, "frames", ())
+    return ((frame.file_name, frame.line_num) for frame in frames)

@@ -41,7 +41,8 @@ def scan(
         unroll, _split_transpose: As in `jax.lax.scan`. The kernels ignore them, but an unrolled
             loop gains less, and so may be left to XLA.
         implementation: `"fused"`; `"rescheduled"`, which is XLA's loop with less in it; `"xla"`,
-            which is `jax.lax.scan`; or None, which takes the fastest. `jax_cudnn.explain` says which.
+            which is `jax.lax.scan`; or None, which takes the fastest. `jax_cudnn.explain` says
+            which.
         tuning: With `"fused"`, its `algorithm` may name a tiling.
 
     Raises:
@@ -98,8 +99,8 @@ def _run(
             return run_fused(Members([equation], loop, is_named, tiling, outer=outer), operands)
     if is_named and loop != EMPTY:
         raise UnsupportedError(
-            f"implementation={implementation!r} can't run this loop: {loop}. Pass implementation=None to "
-            "run it as jax.lax.scan."
+            f"implementation={implementation!r} can't run this loop: {loop}. Pass "
+            "implementation=None to run it as jax.lax.scan."
         )
     return jaxprs.evaluate(equation, *operands)
 

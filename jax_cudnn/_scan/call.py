@@ -15,12 +15,13 @@ from jax_cudnn._jax.sources import source_of
 from jax_cudnn._notes import Note
 from jax_cudnn._scan.loop import Flags, WholeLoop
 from jax_cudnn._scan.members import Members, Plan
-from jax_cudnn._scan.pipeline import reschedule
+from jax_cudnn._scan.pipeline import compile_loop, reschedule
 from jax_cudnn._select.costs import Backward, nominal
 from jax_cudnn._select.decision import Decision, Schedule
 from jax_cudnn._shapes import Size
 from jax_cudnn._transforms.derivatives import hold_others, only
 from jax_cudnn._transforms.kernel import Arrays, Function
+from jax_cudnn._transforms.x64 import needs_x64
 
 Transform = Callable[[Function], Function]
 
@@ -42,7 +43,7 @@ class Call:
 
     @classmethod
     def of(cls, members: Members, operands: Sequence[Any]) -> "Call":
-        types, has_x64 = tuple(map(jax.typeof, operands)), jax.enable_x64.value
+        types, has_x64 = tuple(map(jax.typeof, operands)), needs_x64(members.scan.body)
         return cls(members, types, has_x64, enclosing_copies(), is_in_forward_mode())
 
     @property
@@ -68,17 +69,32 @@ class Call:
         return self._mapped(self.members.wrap(marked))
 
     @functools.cached_property
+    def generic(self) -> "Call | None":
+        """The same call on the generic kernels, if it is now on a cell's."""
+        loop = self.members.loop
+        if not loop.recurrences:
+            return None
+        copies = loop.body.source.copies
+        return self._with(compile_loop(self.members.equations[0], copies=copies, is_generic=True))
+
+    @functools.cached_property
     def rescheduled(self) -> "Call | None":
         """The same call as XLA's loop with less in it, if it has weights that it could gain by."""
         members, source = self.members, self.members.loop.body.source
         if members.loop.is_rescheduled or source.join or members.original:
             return self if members.loop.is_rescheduled else None
-        loop = reschedule(members.equations[0], "the kernels are no faster", source.copies)
-        return loop and dataclasses.replace(self, members=dataclasses.replace(members, loop=loop))
+        return self._with(reschedule(members.equations[0], "no kernel is faster", source.copies))
 
     def on(self, schedule: Schedule | None) -> "Call":
         """The form of the call that a schedule is for."""
-        return (schedule and schedule.unroll and self.rescheduled) or self
+        if schedule and schedule.unroll:
+            return self.rescheduled or self
+        return (self.generic if schedule and schedule.is_generic else None) or self
+
+    def _with(self, loop: object) -> "Call | None":
+        if not isinstance(loop, WholeLoop):
+            return None
+        return dataclasses.replace(self, members=dataclasses.replace(self.members, loop=loop))
 
     def fused(self, plan: Plan, schedule: Schedule) -> Function:
         return self._mapped(functools.partial(self.members.run, plan, schedule))
@@ -131,6 +147,7 @@ class Call:
 
     def attempt(self, task: Callable[[], Any], fallback: Callable[[Function], Any]) -> Any:
         """Does a task with the kernels. If that fails, `fallback` gets the scans as written."""
+        task = jax.enable_x64(self.has_x64)(task)
         if self.members.is_named:
             return task()
         what = f"rewrite the scan at {source_of(self.members.equations[:1])}"

@@ -115,7 +115,8 @@ class _Derivative(derivatives.Derivative):
 
         as_written = functools.partial(start_over, self.call.as_written)
         slopes = on_kernels if residuals[1] is None else as_written
-        gradients = shortcut(on_kernels, slopes, operands, Chunking(self.call.unseen_copies))
+        with jax.enable_x64(self.call.has_x64):
+            gradients = shortcut(on_kernels, slopes, operands, Chunking(self.call.unseen_copies))
         is_reached = only(self.moves, members.with_gradients(is_used))
         return spread(tuple(is_reached), list(itertools.compress(gradients, is_reached)))
 

@@ -1,7 +1,7 @@
 """Runs a partitioned body: each cycle as a whole, and all else on all steps at once."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -43,6 +43,7 @@ def run(
         _Values(at_hand, scan, loop.partition, outer),
         loop.recurrences_for(variant),
     )
+    results: Sequence[jax.Array]
     for cycle in loop.partition.cycles:
         initial = [final[n] for n in cycle.carries]
         if recurrence := recurrences.get(cycle.carries):

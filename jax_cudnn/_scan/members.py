@@ -73,9 +73,8 @@ class Members:
         is_narrow = any(node.is_narrow for node in self.loop.body.nodes)
         if maps_matrix or not isinstance(size, int) or not is_narrow:
             return self
-        source = self.loop.body.source
-        settings = source.join, source.names_tiling, source.rescheduled_for
-        loop = compile_loop(self.equations[0], source.copies * size, *settings)
+        choices = self.loop.body.source.choices
+        loop = compile_loop(self.equations[0], **choices | {"copies": choices["copies"] * size})
         assert isinstance(loop, Loop)
         return dataclasses.replace(self, loop=loop)
 

@@ -29,7 +29,7 @@ from jax_cudnn._scan.passes.batch_axes import batch_axes
 from jax_cudnn._scan.passes.build_cell import build_cell
 from jax_cudnn._scan.passes.build_step import build_step
 from jax_cudnn._scan.passes.canonicalize import canonicalize
-from jax_cudnn._scan.passes.check_generic import check_generic
+from jax_cudnn._scan.passes.check_generic import check_generic, check_parameters
 from jax_cudnn._scan.passes.check_operations import check_operations
 from jax_cudnn._scan.passes.custom_derivatives import custom_derivatives
 from jax_cudnn._scan.passes.element_graph import element_graph
@@ -46,7 +46,7 @@ from jax_cudnn._scan.passes.unpack_carries import unpack_carries
 from jax_cudnn._scan.whole import WholeRecurrence
 from jax_cudnn._select.thresholds import Scan
 from jax_cudnn._shapes import exceeds
-from jax_cudnn._tiled.problem import Join
+from jax_cudnn._transforms.x64 import needs_x64
 
 Pass = Callable[[Any], Any]
 
@@ -71,6 +71,7 @@ TILED_PASSES: tuple[Pass, ...] = (
 )
 # Any other loop takes these, for the generic kernels or to be rescheduled.
 WHOLE_PASSES: tuple[Pass, ...] = (
+    check_parameters,
     unbranch,  # Source
     canonicalize,  # Body
     partition,  # Partition
@@ -81,27 +82,20 @@ _LOOPS = {"scan", "while", "jax_cudnn", "jax_cudnn_choice", "jax_cudnn_loop"}
 _NO_FLOAT_STATE = "the body has no float state that feeds back into itself"
 
 
-def source_of_scan(equation: JaxprEqn, copies: int = 1, join: Join | None = None) -> Source:
+def source_of_scan(equation: JaxprEqn) -> Source:
     scan = jaxprs.scan_of(equation)
     units = max((aval.size for aval in scan.body.out_avals[: scan.carry_count]), default=0)
     is_large = exceeds(units, Scan.MANY_UNITS) and exceeds(units * scan.length, Scan.MANY_STATES)
     packing = Packing((0,) * scan.carry_count)
-    return Source(scan.body, scan.constant_count, packing, copies, join, is_large)
+    return Source(scan.body, scan.constant_count, packing, is_large=is_large)
 
 
-def compile_loop(
-    equation: JaxprEqn,
-    copies: int = 1,
-    join: Join | None = None,
-    names_tiling: bool = False,
-    rescheduled_for: str = "",
-) -> Loop | str:
-    """Compiles a scan's body, or returns why it can't be. Given a reason, it stays XLA's loop."""
-    source = source_of_scan(equation, copies, join)
-    source = source._replace(names_tiling=names_tiling, rescheduled_for=rescheduled_for)
+def compile_loop(equation: JaxprEqn, **choices: Any) -> Loop | str:
+    """Compiles a scan's body, or returns why it can't be. `choices` are fields of its `Source`."""
+    source = source_of_scan(equation)._replace(**choices)
     if folder := _dumps.folder():
         line = Path(source_of([equation], or_caller=True)).name.replace(":", "-")
-        folder /= f"{line}-{_dumps.digest(f'{source} {copies}')}"
+        folder /= f"{line}-{_dumps.digest(f'{source} {source.copies}')}"
     # JAX may call a backward rule anew for the same body, and it may then read other settings.
     may_change = any(map(jaxprs.is_reverse_only, jaxprs.inner_equations(equation)))
     return (_compile.__wrapped__ if may_change else _compile)(source, folder)
@@ -112,7 +106,7 @@ def reschedule(equation: JaxprEqn, reason: str, copies: int = 1) -> WholeLoop | 
     names = set(map(jaxprs.name_of, jaxprs.inner_equations(equation)))
     if names.isdisjoint({"dot_general", "conv_general_dilated"}) or names & _LOOPS:
         return None
-    loop = compile_loop(equation, copies, rescheduled_for=reason)
+    loop = compile_loop(equation, copies=copies, rescheduled_for=reason)
     return loop if isinstance(loop, WholeLoop) and loop.recurrence.whole.products else None
 
 
@@ -121,8 +115,11 @@ def _compile(source: Source, folder: Path | None) -> Loop | str:
     driver = _Driver(folder)
     driver.dump("jaxpr.txt", source)
     try:
-        return driver.rescheduled(source) if source.rescheduled_for else driver.fused(source)
-    except NotACell as reason:
+        with jax.enable_x64(needs_x64(source.program)):
+            if source.rescheduled_for:
+                return driver.rescheduled(source)
+            return driver.generic(source) if source.is_generic else driver.fused(source)
+    except UnsupportedError as reason:
         driver.dump("declined.txt", reason)
         return str(reason)
 
@@ -151,14 +148,14 @@ class _Driver:
             if source.join or source.names_tiling:
                 raise
             try:
-                return self._generic(source)
+                return self.generic(source)
             except UnsupportedError as other:
                 raise _most_telling(reason, other) from None
 
     def rescheduled(self, source: Source) -> WholeLoop:
         return self._as_whole(self.run(WHOLE_PASSES, source))
 
-    def _generic(self, source: Source) -> WholeLoop:
+    def generic(self, source: Source) -> WholeLoop:
         parts = self.run(WHOLE_PASSES[:-1], source)
         whole: WholeStep = self.run(WHOLE_PASSES[-1:], parts)
         try:

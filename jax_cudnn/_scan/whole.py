@@ -6,6 +6,7 @@ the product's. One product of all steps' operands with those then gives the weig
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -75,7 +76,7 @@ class WholeRecurrence:
         ]
 
     def _derivative(self, moving: frozenset[Value]) -> Differentiable:
-        """The step with a zero for each deferred product as an input, and its operand as an output."""
+        """Each deferred product's zero is a further input, and its operand a further output."""
         if moving not in self._derivatives:
             body, deferred = self.whole.body, self._deferred(moving)
             held, count = {product.weights for product in deferred}, len(deferred)
@@ -92,7 +93,11 @@ class WholeRecurrence:
                 seeds = (
                     v for v, flag in zip((*body.new, *body.outputs), is_given, strict=False) if flag
                 )
-                return tuple(map(flow.with_gradients(body, seeds).__contains__, operands))
+                # A final state's gradient is carried, even if no step hands it on.
+                reached = flow.with_gradients(body, seeds) | set(
+                    itertools.compress(body.old, is_given)
+                )
+                return tuple(value in reached for value in operands)
 
             step = self._trace(deferred) if deferred else self.step
             self._derivatives[moving] = Differentiable(step, moves, has_tangent, reach)

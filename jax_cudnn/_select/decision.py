@@ -12,6 +12,7 @@ class Schedule(NamedTuple):
     recomputes: bool = False  # whether the backward pass runs each segment forward again
     shares_launch: bool = False  # whether loops that are alike run as one
     copies: int = 1  # that all `vmap`s make of a tiled scan, whose tiling depends on that
+    is_generic: bool = False  # whether a cell takes the generic kernels in the place of its own
     unroll: int = 0  # of a rescheduled loop; 0 for the kernels
 
 

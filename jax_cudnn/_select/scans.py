@@ -61,7 +61,7 @@ def _loop_or_reason(
         return EMPTY
     if not is_named and nominal(scan.length) < Fused.FEWEST_CHEAP_STEPS:
         return _Final(f"it has fewer than {Fused.FEWEST_CHEAP_STEPS} steps")
-    if isinstance(loop := compile_loop(equation, 1, join, bool(tiling)), str):
+    if isinstance(loop := compile_loop(equation, join=join, names_tiling=bool(tiling)), str):
         return loop
     if not is_named and not isinstance(loop, TiledLoop) and _only_sums(loop):
         return _Final(
@@ -96,6 +96,9 @@ def decide(call: Call, moves: Flags | None = None) -> Decision:
     decision = Decision("xla", call.members.loop.body.source.rescheduled_for)
     if not call.members.loop.is_rescheduled:
         decision = _decide_on_kernels(call, moves)
+    if not decision.schedule and call.generic:
+        other = _decide(call.generic, moves, shares_launch=False)
+        decision = other if other.schedule else decision
     if not decision.schedule and call.rescheduled:
         other = _decide(call.rescheduled, moves, shares_launch=False)
         return other._replace(reason=decision.reason) if other.schedule else decision
@@ -114,9 +117,10 @@ def _decide_on_kernels(call: Call, moves: Flags | None) -> Decision:
 def _decide(call: Call, moves: Flags | None, shares_launch: bool) -> Decision:
     loop, length = call.members.loop, call.members.scan.length
     copies = call.seen_copies * call.unseen_copies if isinstance(loop, TiledLoop) else 1
+    way = loop.body.source.is_generic, _unroll(call)
     is_training, schedule = (
         moves is not None,
-        Schedule(length, False, shares_launch, copies, _unroll(call)),
+        Schedule(length, False, shares_launch, copies, *way),
     )
     program = call.forward(schedule)
     estimated = functools.partial(estimate, copies=call.unseen_copies if is_training else 1)
@@ -135,8 +139,9 @@ def _decide(call: Call, moves: Flags | None, shares_launch: bool) -> Decision:
     schedule = schedule._replace(recomputes=is_training and bool(loop.policies))
     xla, ours = cost(None), cost(schedule)
     margins = Scan.MOST_TIME, Scan.LEAST_GAIN_MICROSECONDS
-    if loop.is_rescheduled:
-        margins = Scan.MOST_TIME_RESCHEDULED, Scan.LEAST_GAIN_MICROSECONDS
+    if isinstance(loop, WholeLoop):
+        most_time = Scan.MOST_TIME_RESCHEDULED if loop.is_rescheduled else Scan.MOST_TIME
+        margins = most_time, Scan.WHOLE_STEP_GAIN_MICROSECONDS
     if is_tree := loop.body.source.join is not None:
         xla = xla._replace(microseconds=Scan.TREE_SHARE * xla.microseconds)
         gain = Scan.TREE_GAIN_IN_TRAINING if is_training else Scan.TREE_GAIN_MICROSECONDS

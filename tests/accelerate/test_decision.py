@@ -18,6 +18,7 @@ from jax_cudnn._select.scans import decide
 from tests.accelerate.support import kernels_of, lowered
 from tests.accelerate.test_walking import XS, R, layer, no_cell
 from tests.checks import assert_close
+from tests.generic.support import launches
 from tests.scan.bodies import both
 
 pytestmark = pytest.mark.usefixtures("as_on_a_gpu")
@@ -62,7 +63,14 @@ def test_a_plain_cell_trains_on_all_steps_at_once(name):
     assert steps_of_kernels(program.step(jc.accelerate), *program.arguments) == {LOOPS[name].steps}
 
 
-def test_a_population_of_tiny_networks_is_left_to_xla():
+@pytest.fixture
+def only_cells(monkeypatch):
+    """Leaves a cell that its own kernels are too slow for no other way."""
+    for way in ("generic", "rescheduled"):
+        monkeypatch.setattr(f"jax_cudnn._scan.call.Call.{way}", None)
+
+
+def test_a_population_of_tiny_networks_leaves_the_cells_kernels():
     """Each member would have a block to itself, so they would run in many waves."""
     for members, expected in ((64, "fused"), (16384, "xla")):
         weights = jax.eval_shape(
@@ -73,7 +81,7 @@ def test_a_population_of_tiny_networks_is_left_to_xla():
         (entry,) = jc.explain(jax.vmap(lambda w, x: jc.gru(w, x)[0], (0, None)), weights, x)
         assert entry.implementation == expected
     program = LOOPS["evolution_strategy"].program()
-    assert [e.implementation for e in jc.explain(program.function, *program.arguments)] == ["xla"]
+    assert launches(jc.accelerate(program.function), *program.arguments)
 
 
 @pytest.mark.parametrize(("unroll", "expected"), [(1, "fused"), (50, "xla")])
@@ -165,7 +173,7 @@ def test_loops_that_would_lose_together_run_apart():
     assert [k.invars[0].aval.shape[0] for k in kernels_of(jc.accelerate(f), *types)] == [1, 1]
 
 
-def test_explain_sees_that_an_inner_loop_is_hoisted():
+def test_explain_sees_that_an_inner_loop_is_hoisted(only_cells):
     def f(r, xs):
         def step(h, x):
             return jnp.tanh(h @ r + elman(r, x)[0]), None
@@ -177,7 +185,7 @@ def test_explain_sees_that_an_inner_loop_is_hoisted():
     assert steps_of_kernels(jc.accelerate(f), *types) == {64}
 
 
-def test_it_warns_of_a_loop_that_loses_under_a_vmap():
+def test_it_warns_of_a_loop_that_loses_under_a_vmap(only_cells):
     f = jax.vmap(functools.partial(elman, scan=jc.lax.scan), (None, 0))
     with pytest.warns(UserWarning, match="speeds up none"):
         assert not kernels_of(jc.accelerate(f), floats(4, 4), floats(100000, 64, 4))
@@ -189,7 +197,10 @@ def test_it_decides_again_for_training_and_explain_tells():
 
     # In float32, a batch this large trains in waves that too few steps don't pay for.
     types = floats(512, 512), floats(12, 512, 512)
-    for f, expected in ((jc.accelerate(loss), "fused"), (jax.grad(jc.accelerate(loss)), "xla")):
+    for f, expected in (
+        (jc.accelerate(loss), "fused"),
+        (jax.grad(jc.accelerate(loss)), "rescheduled"),
+    ):
         assert [entry.implementation for entry in jc.explain(f, *types)] == [expected]
         assert bool(kernels_of(f, *types)) == (expected == "fused")
 

@@ -31,7 +31,7 @@ def model(xs, images, kernel, name):
 
 EXPECTED = [
     ("scan", "fused", ""),
-    ("scan", "xla", "the operation sort"),
+    ("scan", "xla", "the operation fft"),
     ("conv", "cudnn", ""),
     ("conv", "xla", "no faster"),
     ("conv_transpose", "cudnn", ""),
@@ -147,10 +147,12 @@ def test_optax_s_ctc_loss_is_pointed_to_ours():
 
 
 def test_too_many_products_are_blamed_on_no_other_operation():
+    r = jnp.eye(32)
+
     def step(h, x):
-        for n in range(5):
-            h = jnp.tanh(h @ (R + n) + x)
+        for n in range(13):
+            h = jnp.tanh(h @ (r + n) + x)
         return h, h
 
-    (entry,) = jc.explain(lambda xs: jax.lax.scan(step, xs[0], xs), XS)
-    assert "5 products" in entry.reason and "tanh" not in entry.reason
+    (entry,) = jc.explain(lambda xs: jax.lax.scan(step, xs[0], xs), jnp.ones((9, 3, 32)))
+    assert "13 products" in entry.reason and "tanh" not in entry.reason

@@ -47,7 +47,12 @@ def noisy(reverse, r, h, xs):
 @pytest.mark.parametrize("reverse", [False, True])
 def test_values_and_gradients(steps, reverse, in_threes, tolerance):
     f, operands = functools.partial(noisy, reverse), (R, H, XS[:steps])
-    assert {k.invars[0].aval.shape[1] for k in kernels_of(jc.accelerate(f), *operands)} <= {2, 3}
+    cells = (
+        k
+        for k in kernels_of(jc.accelerate(f), *operands)
+        if hasattr(k.params["kernel"].problem, "cell")
+    )
+    assert {k.invars[0].aval.shape[1] for k in cells} in ({3}, {2, 3})
     expected = with_gradients(f)(*operands)
     assert_close(with_gradients(jc.accelerate(f))(*operands), expected, tolerance)
     assert_close(jax.jit(jc.accelerate(f))(*operands), expected[0], tolerance)

@@ -30,7 +30,10 @@ def layer(r, xs, activation=jnp.tanh, reverse=False):
 
 
 def no_cell(r, xs):
-    return layer(r, xs, jnp.sort)
+    def step(h, x):
+        return (h := jnp.tanh(jnp.fft.irfft(jnp.fft.rfft(h + x) * r[0, :5]))), h
+
+    return jax.lax.scan(step, jnp.zeros_like(xs[0]), xs)[1]
 
 
 @jax.custom_vjp
@@ -225,7 +228,13 @@ def test_keys_and_counters_in_loops_that_share_a_launch(as_on_a_gpu, always_ours
 
         return jax.lax.scan(step, (jax.random.key(seed), 0, xs[0]), xs, reverse=reverse)[1]
 
-    check(lambda r, xs: noisy(r, xs, 0, True) * noisy(r.T, xs, 1, False), R, XS, tolerance=1e-4)
+    check(
+        lambda r, xs: noisy(r, xs, 0, True) * noisy(r.T, xs, 1, False),
+        R,
+        XS,
+        tolerance=1e-4,
+        launches=2,
+    )
 
 
 def test_loops_that_share_a_launch_clip_a_constant_s_gradient_apart(as_on_a_gpu):

@@ -354,7 +354,7 @@ def three_layers_in_arrays(p, state, x):
 
 
 def not_a_cell(reason, **p):
-    """All sizes are equal, so that none tells the axes apart."""
+    """With no reason, the generic kernels take it. Equal sizes keep its axes from telling."""
 
     def register(body):
         cell((H, H), (H, H), NOT_CELLS, r=(H, H), **p)(body)
@@ -371,25 +371,25 @@ def simply(name, reason, function):
     not_a_cell(reason)(body)
 
 
-simply("a roll of the units", "shuffle", lambda h, r, x: h + jnp.roll(h @ r, 1, 1))
-simply("a roll into the product", "shuffle", lambda h, r, x: jnp.roll(h, 1, 1) @ r)
-simply("a roll with no product", "shuffle", lambda h, r, x: jnp.roll(h, 1, 1))
-simply("a roll of the batch", "shuffle", lambda h, r, x: jnp.roll(h, 1, 0) @ r + h)
-simply("a reversal", "rev", lambda h, r, x: h[:, ::-1] @ r)
-simply("a gather", "gather", lambda h, r, x: h[:, np.arange(H) * 3 % H] @ r)
-simply("a transpose", "shuffle", lambda h, r, x: h.T @ r)
-simply("a channel shuffle", "shuffle", lambda h, r, x: h.reshape(H, 2, -1).mT.reshape(H, H))
-simply("a batch norm", "mixes the batch", lambda h, r, x: (h - h.mean(0)) @ r)
-simply("products on both sides", "mixes the batch", lambda h, r, x: r @ h @ r)
-simply("attention", "changes from step", lambda h, r, x: h @ h.T @ r / H)
-simply("a matrix from the input", "changes from step", lambda h, r, x: h @ x / H)
-simply("a sort", "sort", lambda h, r, x: jnp.sort(h) @ r)
-simply("a running sum", "cumsum", lambda h, r, x: jnp.cumsum(h, 1) @ r / H)
-simply("a cond", "cond", lambda h, r, x: jax.lax.cond(x[0, 0] > 0, jnp.sin, jnp.cos, h))
-simply("an argmax", "argmax", lambda h, r, x: jax.nn.one_hot(h.argmax(1), H) @ r)
+simply("a roll of the units", None, lambda h, r, x: h + jnp.roll(h @ r, 1, 1))
+simply("a roll into the product", None, lambda h, r, x: jnp.roll(h, 1, 1) @ r)
+simply("a roll with no product", None, lambda h, r, x: jnp.roll(h, 1, 1))
+simply("a roll of the batch", None, lambda h, r, x: jnp.roll(h, 1, 0) @ r + h)
+simply("a reversal", None, lambda h, r, x: h[:, ::-1] @ r)
+simply("a gather", None, lambda h, r, x: h[:, np.arange(H) * 3 % H] @ r)
+simply("a transpose", None, lambda h, r, x: h.T @ r)
+simply("a channel shuffle", None, lambda h, r, x: h.reshape(H, 2, -1).mT.reshape(H, H))
+simply("a batch norm", None, lambda h, r, x: (h - h.mean(0)) @ r)
+simply("products on both sides", None, lambda h, r, x: r @ h @ r)
+simply("attention", None, lambda h, r, x: h @ h.T @ r / H)
+simply("a matrix from the input", None, lambda h, r, x: h @ x / H)
+simply("a sort", None, lambda h, r, x: jnp.sort(h) @ r)
+simply("a running sum", None, lambda h, r, x: jnp.cumsum(h, 1) @ r / H)
+simply("a cond", None, lambda h, r, x: jax.lax.cond(x[0, 0] > 0, jnp.sin, jnp.cos, h))
+simply("an argmax", None, lambda h, r, x: jax.nn.one_hot(h.argmax(1), H) @ r)
 simply("a dot algorithm", "precision", lambda h, r, x: jnp.dot(h, r, precision="BF16_BF16_F32"))
 simply("a cast to six bits", "float6", lambda h, r, x: h.astype(jnp.float6_e2m3fn).astype(h.dtype))
-simply("five products", "5 products", lambda h, r, x: h @ r @ r @ r @ r @ r)
+simply("five products", None, lambda h, r, x: h @ r @ r @ r @ r @ r)
 simply("a print", "effect", lambda h, r, x: jax.debug.print("") or h @ r)
 simply("a clipped constant", "not linear", lambda h, r, x: h @ clip_gradient(r))
 simply(
@@ -397,15 +397,15 @@ simply(
     "not linear",
     lambda h, r, x: h @ jax.lax.cond(r[0, 0] > 9, jnp.sin, clip_gradient, r),
 )
-simply("a clipped mean", "custom_vjp of a sum", lambda h, r, x: clip_gradient(h.mean(1))[:, None])
+simply("a clipped mean", None, lambda h, r, x: clip_gradient(h.mean(1))[:, None])
 
 normalise_gradient = jax.custom_vjp(lambda x: x)
 normalise_gradient.defvjp(lambda x: (x, None), lambda _, dx: (dx / jnp.linalg.norm(dx),))
-simply("a rule over all units", "not pointwise", lambda h, r, x: normalise_gradient(h) @ r)
+simply("a rule over all units", None, lambda h, r, x: normalise_gradient(h) @ r)
 
 squeeze = jax.custom_jvp(lambda x: x[0])
 squeeze.defjvps(lambda dx, _, x: dx[0])
-simply("a rule that drops an axis", "not pointwise", lambda h, r, x: squeeze(h[None]) @ r)
+simply("a rule that drops an axis", None, lambda h, r, x: squeeze(h[None]) @ r)
 
 decay = jax.custom_vjp(lambda w: w)
 decay.defvjp(lambda w: (w, w), lambda w, dw: (dw + 0.01 * w,))

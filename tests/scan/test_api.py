@@ -111,7 +111,7 @@ def test_explain(implementation):
     def model(xs, name):
         _, xs = jax.jit(lambda xs: jc.lax.scan(step, H, xs))(xs)
         _, xs = jax.lax.scan(step, H, xs)
-        _, xs = jc.lax.scan(lambda h, x: step(jnp.sort(h), x), H, xs)
+        _, xs = jc.lax.scan(lambda h, x: (jnp.fft.irfft(jnp.fft.rfft(h + x)), x), H, xs)
         _, xs = jc.lax.scan(step, H, xs, implementation=name)
         jc.rnn(jc.init_weights(jax.random.key(0), "rnn", 8, 8), xs, implementation=name)
         return jc.lax.scan(step, H, xs[:2])
@@ -119,7 +119,7 @@ def test_explain(implementation):
     entries, first = jc.explain(model, XS, name="xla"), model.__code__.co_firstlineno
     assert [each.implementation for each in entries] == ["fused"] * 2 + ["xla"] * 4
     assert [each.source for each in entries] == [f"{__file__}:{first + n}" for n in range(1, 7)]
-    assert entries[0].reason == "" and f"sort at {__file__}:{first + 3}" in entries[2].reason
+    assert entries[0].reason == "" and f"fft at {__file__}:{first + 3}" in entries[2].reason
     assert "fewer than 8 steps" in str(entries).splitlines()[6]
 
 

@@ -9,6 +9,7 @@ import jax_cudnn as jc
 from stress.cells import random_loop
 from tests import stand_in
 from tests.checks import assert_close
+from tests.generic.support import launches
 from tests.scan.bodies import CELLS, NOT_CELLS, fused
 
 
@@ -23,23 +24,21 @@ def test_random_cells(seed, tolerance):
     random_loop(seed).check(tolerance, steps=5, reverse=seed % 3 == 0)
 
 
-def test_random_loops_outside_the_grammar_are_refused_or_right(tolerance):
-    refused = 0
-    for seed in range(24):
-        try:
-            random_loop(seed, is_twisted=True).check(tolerance, steps=5)
-        except jc.UnsupportedError:
-            refused += 1
-    assert refused >= 18
+def test_random_loops_that_are_no_cells_are_right_too(tolerance):
+    for seed in range(12):
+        random_loop(seed, is_twisted=True).check(tolerance, steps=5)
 
 
-@pytest.mark.parametrize("name", list(CELLS)[::3])
-def test_the_scans_that_stand_in_for_the_kernels(name):
-    with stand_in.installed():
-        CELLS[name].check(1e-4)
+REFUSED = [name for name, (_, reason) in NOT_CELLS.items() if reason]
 
 
-@pytest.mark.parametrize("name", NOT_CELLS)
+@pytest.mark.parametrize("name", [name for name in NOT_CELLS if name not in REFUSED])
+def test_what_is_no_cell_takes_the_generic_kernels(name, tolerance):
+    ours, operands, _ = NOT_CELLS[name][0].check(tolerance)
+    assert launches(ours, *operands)
+
+
+@pytest.mark.parametrize("name", REFUSED)
 def test_a_refusal_names_the_cause_and_the_line(name):
     loop, reason = NOT_CELLS[name]
     with pytest.raises(jc.UnsupportedError, match=rf"({reason}).*bodies.py:\d+"):
@@ -47,7 +46,7 @@ def test_a_refusal_names_the_cause_and_the_line(name):
 
 
 @pytest.mark.parametrize("implementation", ["default"], indirect=True)
-@pytest.mark.parametrize("name", NOT_CELLS)
+@pytest.mark.parametrize("name", REFUSED)
 def test_the_default_is_then_jax_s_own_scan(name, implementation):
     loop, _ = NOT_CELLS[name]
     ours, plain = (
@@ -55,3 +54,9 @@ def test_the_default_is_then_jax_s_own_scan(name, implementation):
         for scan in (jc.lax.scan, jax.lax.scan)
     )
     assert str(ours) == str(plain)
+
+
+@pytest.mark.parametrize("name", list(CELLS)[::3])
+def test_the_scans_that_stand_in_for_the_kernels(name):
+    with stand_in.installed():
+        CELLS[name].check(1e-4)

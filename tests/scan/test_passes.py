@@ -254,7 +254,7 @@ def test_the_dump_has_each_form_the_source_and_the_decision(tmp_path, monkeypatc
 
 def test_the_dump_of_a_declined_loop_ends_with_the_reason(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_CUDNN_DUMP_DIR", str(tmp_path))
-    (entry,) = explained(lambda h, x: both(lax.sort(h + x)), jnp.ones((9, 3, 8)))
+    (entry,) = explained(lambda h, x: both(jnp.fft.irfft(jnp.fft.rfft(h + x))), jnp.ones((9, 3, 8)))
     assert max(tmp_path.glob("*/*")).read_text() == f"{entry.reason}\n"
 
 

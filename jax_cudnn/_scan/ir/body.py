@@ -49,12 +49,19 @@ class Source(NamedTuple):
     join: Any = None  # the `Join` of an associative scan
     is_large: bool = False  # whether all steps' states would cost more to keep than to find again
     names_tiling: bool = False  # Only a cell has tilings that can be named.
+    is_generic: bool = False  # whether it is for the generic kernels, though it may be a cell
     rescheduled_for: str = ""  # If it is to stay XLA's loop, this says why.
     policies: frozenset[Any] = frozenset()  # of the checkpoints that a pass has inlined
 
     @property
     def carry_count(self) -> int:
         return sum(count or 1 for count in self.packing.counts)
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        """What its compiling was asked for."""
+        names = "copies", "join", "names_tiling", "is_generic", "rescheduled_for"
+        return {name: getattr(self, name) for name in names}
 
     def __str__(self) -> str:
         return str(self.program)

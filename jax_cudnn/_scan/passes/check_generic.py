@@ -1,9 +1,19 @@
-"""Refuses a whole step that the generic kernels can't run."""
+"""Refuses a whole step that can't be restated, or that the generic kernels can't run."""
 
 from jax_cudnn._generic.launch import Step
 from jax_cudnn._generic.products import MOST_PRODUCTS
-from jax_cudnn._scan.ir.body import NotACell
+from jax_cudnn._jax import jaxprs
+from jax_cudnn._jax.sources import source_of
+from jax_cudnn._scan.ir.body import NotACell, Source
 from jax_cudnn._scan.ir.whole import WholeStep
+
+
+def check_parameters(source: Source) -> Source:
+    for equation in jaxprs.all_equations(source.program.jaxpr):
+        if unknown := jaxprs.unknown_parameter(equation):
+            where = f"{equation.primitive.name} with {unknown} at {source_of([equation])}"
+            raise NotACell(f"it has a parameter that is new to this version of jax_cudnn ({where})")
+    return source
 
 
 def check_generic(whole: WholeStep, step: Step) -> None:

@@ -111,7 +111,7 @@ def _is_slow_outside(node: Node) -> bool:
 
 
 def _readouts(moved: list[Node], needed: set[Node], bits: int) -> set[Node]:
-    """The readers of the state that leave less to write, or are slow outside, and what they need."""
+    """The state's readers that leave less to write or are slow outside, with what they need."""
     possible, worthy = set(needed), list[Value]()
     for node in moved:
         own = [value for value in node.invars if value.carries & bits]

@@ -21,6 +21,7 @@ from jax_cudnn._recurrence.codegen.primitives import with_slope_of
 from jax_cudnn._scan.hoisting import is_total, with_all_digits
 from jax_cudnn._scan.ir.body import Source
 
+Calls = tuple[JaxprEqn, ...]  # those that lead to an equation, and then itself
 _MOVES = {"convert_element_type", "squeeze", "split", *labels.MOVES} - {"pad"}
 
 
@@ -58,25 +59,29 @@ class _Gates:
         self._stopped: dict[int, Any] = {}
         self._broadcasts: dict[int, tuple[Any, tuple[int, ...]]] = {}
 
-    def run(self, program: Any, operands: Sequence[Any]) -> list[Any]:
-        return jaxprs.interpret(
-            program, operands, self._apply, lambda c, t: jnp.asarray(c, t.dtype) if t.shape else c
-        )
+    def run(self, program: Any, operands: Sequence[Any], calls: Calls = ()) -> list[Any]:
+        def constant(value: Any, aval: Any) -> Any:
+            return jnp.asarray(value, aval.dtype) if aval.shape else value
 
-    def _apply(self, equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
-        name, called = jaxprs.name_of(equation), jaxprs.called_program(equation)
-        with jaxprs.as_written([equation]):
-            if called and not jaxprs.has_own_rule(equation):
-                self._policies.update([jaxprs.policy_of(equation)] if name == "remat2" else [])
-                return self.run(called, operands)
-            if name == "cond" and (branch := jaxprs.branch_for_gpus(equation)):
-                return self.run(branch, operands[1:])
-            if name == "cond" and self._takes_conds and _may_run_untaken(equation):
-                results = self._all_branches(equation, *operands)
-            elif name == "dot_general" and (product := self._gated_product(equation, operands)):
-                results = product
-            else:
-                results = jaxprs.evaluate(equation, *operands)
+        return jaxprs.interpret(program, operands, functools.partial(self._apply, calls), constant)
+
+    def _apply(self, outer: Calls, equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+        name, called, calls = (
+            jaxprs.name_of(equation),
+            jaxprs.called_program(equation),
+            (*outer, equation),
+        )
+        if called and not jaxprs.has_own_rule(equation):
+            self._policies.update([jaxprs.policy_of(equation)] if name == "remat2" else [])
+            return self.run(called, operands, calls)
+        if name == "cond" and (branch := jaxprs.branch_for_gpus(equation)):
+            return self.run(branch, operands[1:], calls)
+        if name == "cond" and self._takes_conds and _may_run_untaken(equation):
+            results = self._all_branches(calls, *operands)
+        else:
+            with jaxprs.as_written(calls):
+                product = self._gated_product(equation, operands) if name == "dot_general" else None
+                results = product or jaxprs.evaluate(equation, *operands)
                 self._follow(equation, operands, results)
         self._note(results, operands)
         return results
@@ -86,7 +91,7 @@ class _Gates:
         if not self._moving.isdisjoint(map(id, operands)):
             self._moving.update(map(id, results))
 
-    def _all_branches(self, equation: JaxprEqn, index: Any, *operands: Any) -> list[Any]:
+    def _all_branches(self, calls: Calls, index: Any, *operands: Any) -> list[Any]:
         def gated(flag: Any, array: Any) -> Any:
             if not isinstance(array, jax.core.Tracer) or not jaxprs.is_float(jax.typeof(array)):
                 return array
@@ -99,9 +104,9 @@ class _Gates:
             return found
 
         rows = []
-        for n, branch in enumerate(equation.params["branches"]):
+        for n, branch in enumerate(calls[-1].params["branches"]):
             given = map(functools.partial(gated, jnp.equal(index, n)), operands)
-            rows.append(self.run(branch, list(given)))
+            rows.append(self.run(branch, list(given), calls))
         return [lax.select_n(index, *cases) for cases in zip(*rows, strict=True)]
 
     def _follow(self, equation: JaxprEqn, operands: list[Any], results: Sequence[Any]) -> None:
@@ -118,10 +123,10 @@ class _Gates:
                 )
         elif name in _MOVES and (first := gates[0]) and jaxprs.is_float(equation.outvars[0].aval):
             alike = [g for g in gates if g and g.flag is first.flag and g[2:] == first[2:]]
-            if len(alike) == len(gates) and (axes := _moved(equation, first.axes)) is not None:
+            if len(alike) == len(gates) and (kept := _moved(equation, first.axes)) is not None:
                 moved = jaxprs.evaluate(equation, *(gate.constant for gate in alike))
                 for result, constant in zip(results, moved, strict=True):
-                    self._gates[id(result)] = first._replace(constant=constant, axes=axes)
+                    self._gates[id(result)] = first._replace(constant=constant, axes=kept)
         elif name == "broadcast_in_dim":
             (array, own), places = (
                 self._unbroadcast(operands[0]),
@@ -138,7 +143,7 @@ class _Gates:
         sides = [n for n, array in enumerate(operands) if id(array) in self._gates]
         if len(sides) != 1 or jaxprs.unknown_parameter(equation):
             return None
-        side, rank = sides[0], equation.outvars[0].aval.ndim
+        side, rank = sides[0], jaxprs.result_type(equation).ndim
         gate, found = self._gates[id(operands[side])], labels.einsum_labels(equation)
         own, others, vector = found[side], found[1 - side], operands[1 - side]
         heads = [own[axis] for axis in gate.axes]
