@@ -38,7 +38,7 @@ from jax_cudnn._scan.passes.find_units import find_units
 from jax_cudnn._scan.passes.fold_sums import fold_sums
 from jax_cudnn._scan.passes.fuse_producers import fuse_producers
 from jax_cudnn._scan.passes.index_maps import index_maps
-from jax_cudnn._scan.passes.merge_cycles import merge_cycles
+from jax_cudnn._scan.passes.merge_cycles import has_large_matrix, merge_cycles
 from jax_cudnn._scan.passes.partition import partition
 from jax_cudnn._scan.passes.scalarize import scalarize
 from jax_cudnn._scan.passes.unbranch import unbranch
@@ -145,7 +145,11 @@ class _Driver:
         except NotACell as reason:
             with contextlib.suppress(NotACell):
                 return self._special(self.run([unpack_carries, canonicalize], source))
-            if source.join or source.names_tiling:
+            # The generic kernels would keep such a matrix state at every step.
+            is_too_large = isinstance(reason, RowTooLong) and not any(
+                map(has_large_matrix, body.nodes)
+            )
+            if source.join or source.names_tiling or is_too_large:
                 raise
             try:
                 return self.generic(source)

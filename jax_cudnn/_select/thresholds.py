@@ -85,7 +85,7 @@ class Scan:
     # Past both, a pointwise loop fills the GPU, and its time is that of the states that it keeps.
     MANY_UNITS, MANY_STATES = 8191, 2**25
     # A rescheduled loop makes the launches of XLA's own, less some, so both estimates err alike.
-    MOST_TIME_RESCHEDULED = 0.97
+    MOST_TIME_RESCHEDULED = 0.93
     WHOLE_STEP_GAIN_MICROSECONDS = 100  # Less isn't worth the seconds that it takes to compile.
     MOST_UNROLL, MOST_UNROLLED = 8, 500  # steps and operations in a turn
     ATTEMPTS = 3  # to find a segment that is short enough

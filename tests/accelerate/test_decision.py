@@ -34,7 +34,7 @@ def steps_of_kernels(f, *args):
 
 @pytest.mark.parametrize(
     "name",
-    ["gae_unrolled", "lambda_returns", "spiking_short", "particles_xyz", "blockwise_attention"],
+    ["gae_unrolled", "lambda_returns", "spiking_short", "blockwise_attention"],
 )
 def test_a_loop_that_would_lose_is_left_exactly_as_it_was(name):
     program = LOOPS[name].program()

@@ -262,12 +262,12 @@ def long_delta_rule(q, k, v, _):
         s += jnp.einsum("bhk,bhv->bhkv", k, v - jnp.einsum("bhk,bhkv->bhv", k, s))
         return s, jnp.einsum("bhk,bhkv->bhv", q, s)
 
-    return over_time(step, jnp.zeros((2, 2, 512, 64)), q, k, v)
+    return over_time(step, jnp.zeros((2, 2, 512, 8)), q, k, v)
 
 
 @pytest.mark.parametrize("f", [functools.partial(gated, associative), long_delta_rule])
 def test_past_the_limit_it_declines(as_on_a_gpu, f):
-    types = *[floats(2, 64, 2, 512)] * 2, floats(2, 64, 2, 64), floats(2, 64, 2, 512)
+    types = *[floats(2, 64, 2, 512)] * 2, floats(2, 64, 2, 8), floats(2, 64, 2, 512)
     (entry,) = jc.explain(f, *types)
     assert entry.implementation == "xla"
     assert "512 states, where a matrix state may have up to 256" in entry.reason

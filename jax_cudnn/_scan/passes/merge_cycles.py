@@ -68,7 +68,7 @@ def _cycles_to_merge(partition: Partition) -> list[Cycle]:
             found.append(cycle)
             bits |= sum(1 << n for n in cycle.carries)
     # A loss that is summed in the carry would keep its readout's product in the loop.
-    has_products = any(map(_has_large_matrix, body.nodes))
+    has_products = any(map(has_large_matrix, body.nodes))
     return [cycle for cycle in found if not (has_products and _is_final_sum(cycle, found))]
 
 
@@ -90,7 +90,7 @@ def _operands(nodes: Iterable[Node], new: list[Value], old: list[Value]) -> list
     return [v for v in read if v not in own and (v.constant is None or v.aval.shape)]
 
 
-def _has_large_matrix(node: Node) -> bool:
+def has_large_matrix(node: Node) -> bool:
     sides = [n for n, value in enumerate(node.invars) if not value.per_step]
     return len(sides) == 1 and products.product_of(node.equation, sides[0]) is not None
 
