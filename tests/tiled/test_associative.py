@@ -242,6 +242,19 @@ def test_the_first_decay_is_never_used(kernels):
     assert_same(with_gradients(jc.accelerate(f))(a, PAIR[1]), on_cpu(with_gradients(f), *PAIR))
 
 
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("which", [0, 1])
+def test_nan_and_infinity_reach_the_same_results_and_gradients(kernels, which, value):
+    def run(implementation, *pair):
+        return jc.lax.associative_scan(compose, pair, implementation=implementation)
+
+    pair = [gates(0, T, T), draw(1, T, T)]
+    np.fill_diagonal(pair[which], value)
+    ours, plain = (with_gradients(functools.partial(run, name)) for name in ("fused", "xla"))
+    finite = (jax.tree.map(np.isfinite, found) for found in (ours(*pair), on_cpu(plain, *pair)))
+    jax.tree.map(np.testing.assert_array_equal, *finite)
+
+
 def test_by_default_ours_leaves_its_surroundings_to_accelerate(passes):
     def f(scan, k, v, q):
         states = scan(compose, (jnp.full((T, 1, 1), 0.9), k[:, :, None] * v[:, None]))[1]
