@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -16,6 +17,7 @@ import tests.conftest  # noqa: F401
 
 # isort: split
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jax_cudnn as jc
@@ -23,8 +25,10 @@ from benchmarks.tilings import bare_recurrence
 from jax_cudnn._rnn import cells
 from jax_cudnn._tiled import tiling as tiled_tiling
 from stress.linear import on_tiled_kernels
+from stress.steps import on_generic_kernels
 from tests.checks import with_gradients
 from tests.conv import depthwise_cases
+from tests.generic.support import launches as generic_launches
 from tests.rnn.cases import Case
 from tests.rnn.test_fused import DTYPES, TILINGS, WITH_ONE_MATMUL
 from tests.scan import bodies, test_in_place
@@ -156,6 +160,56 @@ def tiled_chunks(dtype: str, reverse: bool) -> None:
     tiled(f"tiled chunks of {dtype}", program, a / a.dtype.type(4), b, **changes)
 
 
+def generic(form: str, sequences: int, program: Callable[..., Any], *operands: Any) -> None:
+    step = support.with_gradients(jc.accelerate(program))
+    with on_generic_kernels(form, sequences):
+        names = generic_launches(step, *operands)
+        assert set(names) == {f"{form}_scan_forward", f"{form}_scan_backward"}, names
+        results = step(*operands)
+    check_finite(f"{program.__name__} as a {form} scan", results)
+
+
+def generic_indexing(form: str) -> None:
+    """Indices run past both ends, and a key and a counter are in the state."""
+
+    def indexing(table: jax.Array, first: jax.Array, xs: jax.Array, places: jax.Array) -> Any:
+        def step(state: Any, now: Any) -> Any:
+            (h, key, count), (x, at) = state, now
+            key, own = jax.random.split(key)
+            h = h.at[at].add(h[count] + table[at, count]) + table.at[at].get(mode="clip") * x
+            h = jax.lax.dynamic_update_slice(h, jax.lax.dynamic_slice(h, [count], [3]), [at])
+            h = h.at[:2].set(jnp.linalg.solve(h[:4].reshape(2, 2) / 64 + jnp.eye(2)[::-1], h[5:]))
+            return (jnp.tanh(h + jax.random.uniform(own, h.shape)), key, count + 1), h.astype(
+                x.dtype
+            )
+
+        def one(h: jax.Array, seed: jax.Array, *inputs: jax.Array) -> jax.Array:
+            return jax.lax.scan(step, (h, jax.random.key(seed), seed), inputs)[1]
+
+        return jax.vmap(one)(first, jnp.arange(len(first)), xs, places)
+
+    places = np.random.default_rng(0).integers(-12, 12, (11, 19), np.int32)
+    places[:, :2] = np.iinfo(np.int32).min, np.iinfo(np.int32).max
+    xs = support.draw(2, 11, 19, 7, dtype="bfloat16")
+    generic(form, 8, indexing, support.draw(0, 5, 7), support.draw(1, 11, 7), xs, places)
+
+
+def generic_products(sequences: int, batch: int, *widths: int) -> None:
+    """The first matrix is used again, transposed."""
+
+    def products(weights: list[jax.Array], first: jax.Array, xs: jax.Array) -> Any:
+        def step(h: jax.Array, x: jax.Array) -> Any:
+            h = functools.reduce(lambda a, w: jnp.tanh(a @ w), weights, h + x)
+            return (jax.nn.softmax(h @ weights[0].T),) * 2
+
+        return jax.lax.scan(step, first, xs, reverse=True)
+
+    shapes = enumerate(itertools.pairwise((*widths, widths[1])))
+    weights = [support.draw(n, *shape) / np.float32(shape[0] ** 0.5) for n, shape in shapes]
+    first, xs = support.draw(8, batch, widths[0]), support.draw(9, 3, batch, widths[0])
+    generic("deep", sequences, products, weights, first, xs)
+
+
 def causal() -> None:
     run = functools.partial(test_causal.convolve, "fused", resets=support.flags(3, 2, 37))
     check_finite("causal", with_gradients(run)(*test_causal.operands(37, 6, 4, "bfloat16")))
@@ -204,6 +258,11 @@ SMALL_PARTS: dict[str, Callable[[], None]] = {
     "small-tiled-delta-rule": tiled_delta_rule,
     "small-tiled-chunks": functools.partial(tiled_chunks, "bfloat16", reverse=True),
     "small-tiled-complex": functools.partial(tiled_chunks, "complex64", reverse=False),
+    "small-generic-registers": functools.partial(generic_indexing, "small"),
+    "small-generic-stages": functools.partial(generic_indexing, "deep"),
+    "small-generic-odd-widths": functools.partial(generic_products, 4, 7, 33, 18, 47, 13),
+    # One of its matrices is larger than L1.
+    "small-generic-streamed": functools.partial(generic_products, 2, 3, 9, 14, 260, 255, 11),
     "small-depthwise": functools.partial(depthwise, (1, 3)),
     "small-depthwise-in-one-pass": functools.partial(depthwise, (6, 8)),  # both gradients at once
 }

@@ -4,11 +4,13 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.signal
 from jax import lax
 from jax.nn import sigmoid
+from jax.scipy.linalg import cho_solve
 
 from stress.dice import Dice
 
@@ -279,7 +281,99 @@ def infinite_slope(dice: Dice) -> Program:
     return Program(f"{way}, {xs.shape}", run, 0.5 * _rotation(dice, size), xs)
 
 
+def kalman_filter(dice: Dice) -> Program:
+    """A vague prior meets precise measurements, so each update cancels most of the covariance."""
+    axes, batch = dice.pick(1, 2, 3), dice.pick(1, 3, 37)
+    prior, spread = dice.pick((1e2, 0.1), (1e3, 0.1), (1.0, 3e-3))
+    motion, seen = np.eye(2 * axes) + 0.1 * np.eye(2 * axes, k=axes), np.eye(axes, 2 * axes)
+
+    def likelihood(log_noise: Any, ys: Any) -> Any:
+        a, h, eye = (each.astype(ys.dtype) for each in (motion, seen, np.eye(2 * axes)))
+        q, r = jnp.diag(jnp.exp(log_noise[axes:])), jnp.diag(jnp.exp(log_noise[:axes]))
+
+        def step(state: Any, y: Any) -> Any:
+            mean, covariance = a @ state[0], a @ state[1] @ a.T + q
+            root, surprise = jnp.linalg.cholesky(h @ covariance @ h.T + r), y - h @ mean
+            gain = cho_solve((root, True), h @ covariance).T
+            kept, distance = eye - gain @ h, surprise @ cho_solve((root, True), surprise)
+            state = mean + gain @ surprise, kept @ covariance @ kept.T + gain @ r @ gain.T
+            return state, distance / 2 + jnp.log(jnp.diag(root)).sum()
+
+        return lax.scan(step, (0 * eye[0], prior * eye), ys)[1]
+
+    def run(log_noise: Any, ys: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return jax.vmap(likelihood, (None, 0))(log_noise, ys), ()
+
+    ys = np.cumsum(0.02 + spread * dice.rng.standard_normal((batch, 200, axes)), axis=1)
+    log_noise = 2 * np.log(spread) + dice.rng.uniform(-1, 1, 3 * axes)
+    return Program(f"{ys.shape}, prior {prior}", run, log_noise, ys, has_product=False)
+
+
+def direct_form_filter(dice: Dice) -> Program:
+    """Its feedback's terms are far larger than their sum."""
+    (order, cutoff), batch = dice.pick((6, 0.15), (12, 0.35), (20, 0.45), (30, 0.5)), _batch(dice)
+
+    def run(coefficients: Any, xs: Any) -> Any:
+        b, a = coefficients
+
+        def step(z: Any, x: Any) -> Any:
+            y = b[0] * x + z[..., :1]
+            shifted = jnp.concatenate([z[..., 1:], jnp.zeros_like(y)], -1)
+            return shifted + b[1:] * x - a[1:] * y, y
+
+        return lax.scan(step, jnp.zeros((*batch, order), xs.dtype), xs)[1], ()
+
+    xs, coefficients = (
+        dice.rng.standard_normal((1000, *batch, 1)),
+        scipy.signal.butter(order, cutoff),
+    )
+    return Program(f"order {order}, batch {batch}", run, coefficients, xs, has_product=False)
+
+
+def constrained_crf(dice: Dice) -> Program:
+    """Forbidden transitions score -inf, and the forward scores grow with every step."""
+    tags, batch, steps = dice.pick(3, 5, 9), _batch(dice), dice.pick(300, 1000)
+    # Each tag can follow itself, so no score is the log of an empty sum.
+    is_allowed = (dice.rng.random((tags, tags)) < 0.5) | np.eye(tags, dtype=bool)
+
+    def run(scores: Any, _: Any) -> Any:
+        transitions, emissions = jnp.where(is_allowed, scores[0], -jnp.inf), scores[1]
+
+        def step(state: Any, emission: Any) -> Any:
+            alpha = jax.nn.logsumexp(state[0][..., None] + transitions, -2) + emission
+            return (alpha, (state[1][..., None] + transitions).max(-2) + emission), None
+
+        alpha, best = lax.scan(step, (emissions[0],) * 2, emissions[1:])[0]
+        return jax.nn.logsumexp(alpha, -1, keepdims=True), best
+
+    scores = dice.rng.standard_normal((tags, tags)), dice.rng.standard_normal((steps, *batch, tags))
+    return Program(f"{scores[1].shape}", run, scores, (), has_product=False)
+
+
+def eccentric_orbit(dice: Dice) -> Program:
+    """Each close pass magnifies the errors so far."""
+    eccentricity, orbits = dice.pick(0.5, 0.8, 0.9), dice.pick(8, 37)
+
+    def run(start: Any, _: Any) -> Any:
+        def slope(s: Any) -> Any:
+            pull = jnp.sum(s[:, :2] ** 2, -1, keepdims=True) ** -1.5
+            return 0.005 * jnp.concatenate([s[:, 2:], -pull * s[:, :2]], -1)
+
+        def step(s: Any, _: Any) -> Any:
+            c = slope(s + (b := slope(s + (a := slope(s)) / 2)) / 2)
+            return (s + (a + 2 * b + 2 * c + slope(s + c)) / 6,) * 2
+
+        return lax.scan(step, start, None, 1500)[1], ()
+
+    far = 1 + eccentricity
+    start = np.array([far, 0, 0, ((1 - eccentricity) / far) ** 0.5])
+    start = start + 0.003 * dice.rng.standard_normal((orbits, 4))
+    return Program(f"{orbits} of eccentricity {eccentricity}", run, start, (), has_product=False)
+
+
 FAMILIES = (
     *(linear_system, diffusion, tracker, hidden_markov_model, sinkhorn, jacobi, biquad),
     *(moving_average, compensated_sum, reservoir, huge_weight, metric_with_gaps, infinite_slope),
+    *(kalman_filter, direct_form_filter, constrained_crf, eccentric_orbit),
 )

@@ -19,6 +19,7 @@ OPTIONS = (
     # Only the kernels that we compile at run time are checked. XLA's would take most of the time.
     *("--kernel-name", "kns=recurrence_", "--kernel-name", "kns=depthwise_"),
     *("--kernel-name", "kns=tiled_scan_"),
+    *("--kernel-name", "kns=small_scan_", "--kernel-name", "kns=deep_scan_"),
 )
 
 

@@ -4,10 +4,11 @@ import jax
 import numpy as np
 import pytest
 
-from stress import linear, sweep
+from stress import linear, steps, sweep
 from stress.jobs import EXCUSED, excuses_too_many
 from stress.judge import ORDINARY, Problem, Trial, judge
 from stress.soak import programs
+from tests.tiled.conftest import _running
 
 on_the_stand_in = pytest.mark.parametrize("implementation", ["default"], indirect=True)
 
@@ -37,6 +38,20 @@ def test_a_linear_recurrence_of_each_kind(implementation, number):
 @pytest.mark.parametrize("number", range(3000, 3016))
 def test_linear_recurrences_on_the_kernels(number):
     assert linear.check(number, most_states=20_000) == ("passed", "")
+
+
+@pytest.mark.parametrize("number", [12, 13, 22, 15], ids=steps.kind_of)
+def test_a_whole_step_of_each_kind(number):
+    with _running("on-host"):
+        assert steps.check(number) == ("passed", "")
+
+
+@pytest.mark.filterwarnings("ignore:jax_cudnn.accelerate speeds up none")
+def test_a_whole_step_that_is_declined_fails(monkeypatch):
+    monkeypatch.setattr("jax_cudnn._generic.kernel.MOST_ARRAYS", 0)
+    with _running("stand-in"):
+        verdict, report = steps.check(12)
+    assert verdict == "failed" and "it runs as" in report
 
 
 def verdict_on(ours, plain=(0, 0), name="fused", x=(3.0, 1.0), trial="extreme"):
