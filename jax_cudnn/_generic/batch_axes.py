@@ -5,15 +5,18 @@ linear work reads a sum, each sequence may keep its own share, and the shares ar
 """
 
 import collections
+import functools
 import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from jax_cudnn._errors import UnsupportedError
 from jax_cudnn._generic import labels
+from jax_cudnn._generic.flatten import flatten
 from jax_cudnn._jax import jaxprs
 from jax_cudnn._jax.sources import source_of
 from jax_cudnn._scan.ir.signature import Ties
@@ -73,6 +76,29 @@ def batch_axes(scan: jaxprs.Scan, state_count: int) -> list[BatchAxis]:
     options = ([axes[label] for label in own if label in axes] for own in of_states)
     largest = max(options, key=lambda own: math.prod(axis.size for axis in own), default=[])
     return largest[:MOST_GROUP_AXES]
+
+
+def passed_axes(equation: JaxprEqn, n: int, axes: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """Where these axes of an operand are in each result; or nothing, if it may mix their items."""
+    if not axes:
+        return [()] * len(equation.outvars)
+    types = jaxprs.operand_types(equation)
+    jaxpr = flatten(jax.make_jaxpr(functools.partial(jaxprs.evaluate, equation))(*types)).jaxpr
+    places = {id(jaxpr.invars[n]): axes}
+    try:
+        for inner in jaxpr.eqns:
+            for atom, own in zip(inner.invars, found := labels.labels_of(inner), strict=False):
+                if id(atom) in places:
+                    kept = [own[axis] for axis in places[id(atom)]]
+                    for result, theirs in zip(
+                        inner.outvars, found[len(inner.invars) :], strict=True
+                    ):
+                        moved = tuple(map(theirs.index, kept))
+                        if None in kept or places.setdefault(id(result), moved) != moved:
+                            return []
+        return [places[id(result)] for result in jaxpr.outvars]
+    except (UnsupportedError, LookupError, ValueError):  # An axis is summed over, or unknown.
+        return []
 
 
 def added_operands(equation: JaxprEqn) -> Sequence[int]:

@@ -21,7 +21,7 @@ from jax_cudnn._tiled.launch import Grid, Source, launch
 from jax_cudnn._tiled.problem import MOST_GROUP_AXES
 from jax_cudnn._transforms import apply
 from jax_cudnn._transforms.derivatives import only
-from jax_cudnn._transforms.kernel import Arrays, BatchAxes, Kernel
+from jax_cudnn._transforms.kernel import Arrays, BatchAxes, Function, Kernel
 from jax_cudnn._transforms.sharding import vary_alike
 
 Flags = tuple[bool, ...]
@@ -127,39 +127,18 @@ class Scan(Kernel):
         return launch(self.source(operands), grid, operands, results, entry_steps, **names)
 
     def reference(self, *operands: jax.Array) -> Arrays:
-        step, groups = self.step, self._groups(operands)
-        constants, carries, inputs = step.split_operands(vary_alike(list(operands)))
-
-        def one(*words: jax.Array) -> Arrays:
-            given = (
-                from_words(a, t.shape, t.dtype)
-                for a, t in zip(words, step.body.in_avals, strict=True)
-            )
-            found = jaxprs.interpret(step.body, list(given), _bind_alike, lambda c, _: c)
-            return [
-                to_words(jnp.asarray(a)).reshape(1, -1)
-                for a in vary_alike([*found, *words])[: len(found)]
-            ]
-
-        def each(function: Any, *arrays: jax.Array) -> Arrays:
-            dims = [
-                0 if a.shape[0] > 1 or n == step.constant_count else None
-                for n, a in enumerate(arrays)
-            ]
-            return jax.vmap(function, dims)(
-                *(a[0] if d is None else a for a, d in zip(arrays, dims, strict=True))
-            )
+        constants, carries, inputs = self.step.split_operands(vary_alike(list(operands)))
+        function: Function = functools.partial(_one_step, self.step.body)
+        for _ in self._groups(operands):
+            function = functools.partial(_each_sequence, function, len(constants))
 
         def turn(carries: Arrays, inputs: Arrays) -> Any:
-            function = functools.reduce(lambda f, _: functools.partial(each, f), groups, one)
             found = function(*(constant[0] for constant in constants), *carries, *inputs)
             return found[: len(carries)], found[len(carries) :]
 
+        steps, reverse = self.problem.steps, self.problem.is_reversed
         with jax.enable_x64(self.problem.has_x64):
-            first = [carry[0] for carry in carries]
-            final, outputs = lax.scan(
-                turn, first, inputs, self.problem.steps, self.problem.is_reversed
-            )
+            final, outputs = lax.scan(turn, [carry[0] for carry in carries], inputs, steps, reverse)
         return [*(carry[None] for carry in final), *outputs]
 
     def _groups(self, types: Sequence[Any]) -> tuple[int, ...]:
@@ -184,6 +163,18 @@ def run(problem: Problem, arrays: Arrays, is_read: Flags) -> Arrays:
     return apply(Scan(problem, tuple(is_shared), is_read), *arrays)
 
 
-def _bind_alike(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
-    """A step is traced outside any `shard_map` that runs it."""
-    return flatten.bind(equation, vary_alike(operands))
+def _one_step(program: Any, *words: jax.Array) -> Arrays:
+    """Calls each operation anew, since a step is traced outside any `shard_map` that runs it."""
+
+    def apply(equation: JaxprEqn, operands: list[Any]) -> Arrays:
+        return flatten.bind(equation, vary_alike(operands))
+
+    given = [from_words(a, t.shape, t.dtype) for a, t in zip(words, program.in_avals, strict=True)]
+    found = jaxprs.interpret(program, given, apply, lambda value, _: value)
+    return [to_words(jnp.asarray(a)).reshape(1, -1) for a in vary_alike([words[0], *found])[1:]]
+
+
+def _each_sequence(function: Function, first_carry: int, *arrays: jax.Array) -> Arrays:
+    dims = [0 if len(a) > 1 or n == first_carry else None for n, a in enumerate(arrays)]
+    own = (array[0] if dim is None else array for array, dim in zip(arrays, dims, strict=True))
+    return jax.vmap(function, dims)(*own)

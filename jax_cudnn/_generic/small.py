@@ -19,12 +19,19 @@ from jax_cudnn._generic.scalars import (
     variable,
     where,
 )
-from jax_cudnn._generic.source import Arrays, Code, Tiling, TooLarge, traffic_cycles
+from jax_cudnn._generic.source import (
+    MOST_INSTRUCTIONS,
+    Arrays,
+    Code,
+    Tiling,
+    TooLarge,
+    too_long,
+    traffic_cycles,
+)
 from jax_cudnn._jax import jaxprs
 from jax_cudnn._tiled.tiling import MULTIPROCESSORS
 
-MOST_INSTRUCTIONS = 12_000  # NVRTC takes a few seconds for so many.
-_MOST_ELEMENTS = 60_000  # that are written out to count those
+_MOST_ELEMENTS = 60_000  # that are written out to count the instructions
 _MOST_HELD = 96  # values that never change, and stay in registers
 _MOST_SHARED_BYTES = 48 << 10
 _REGISTERS, _LOOP_CYCLES = 200, 50
@@ -36,7 +43,7 @@ class SmallForm:
     def __init__(self, step: jaxprs.Scan) -> None:
         jaxpr, self._arrays = step.body.jaxpr, Arrays(step)
         if sum(map(_work, jaxpr.eqns)) + sum(v.aval.size for v in jaxpr.outvars) > _MOST_ELEMENTS:
-            raise _too_long()
+            raise too_long()
         self.matrices: dict[int, int] = {}
         self._values: dict[Any, np.ndarray] = {}
         for n, v in enumerate(self._arrays.old):
@@ -49,7 +56,7 @@ class SmallForm:
         roots = [scalar for _, scalars in self._results for scalar in scalars]
         self._scalars = list(needed_for(roots))
         if sum(scalar.instructions for scalar in self._scalars) > MOST_INSTRUCTIONS:
-            raise _too_long()
+            raise too_long()
         if self._arrays.ring_bytes > _MOST_SHARED_BYTES:
             raise TooLarge("a step of one sequence reads too many inputs")
         held = {o for s in self._scalars if s.changes for o in s.operands if not o.changes}
@@ -156,7 +163,3 @@ def _work(equation: JaxprEqn) -> int:
         choices = math.prod(windows.room[axis] for axis in windows.indexed)
         return result.size * (min(choices, 64) if name == "gather" else tries)
     return max(result.size, operands[0].size * (name in labels.REDUCTIONS) if operands else 0)
-
-
-def _too_long() -> TooLarge:
-    return TooLarge(f"a step of one sequence is over {MOST_INSTRUCTIONS:,} instructions")

@@ -176,7 +176,7 @@ class Pass(Kernel):
     def runs_as_reference(self, *types: Any) -> bool:
         problem, (members, steps, batch, directions) = self.problem, Sizes.of(types)
         if problem.runner != Runner.FASTER or not problem.cell.matmuls:
-            return problem.runner == Runner.SCANS
+            return False
         sizes = steps, members * directions, batch
         kind = problem.layer, problem.dtype, problem.precision
         return any(reasons_xla_is_faster(*kind, *sizes, self.is_training))

@@ -16,7 +16,6 @@ SKIP, RESET = 1, 2  # a step's flag, if it isn't 0
 
 class Runner(enum.Enum):
     KERNELS = enum.auto()
-    SCANS = enum.auto()
     FASTER = enum.auto()  # for each pass, once its sizes are known
 
 

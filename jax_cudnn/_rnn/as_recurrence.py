@@ -39,7 +39,7 @@ def matmul_shapes(cell: Cell, sizes: Architecture) -> tuple[MatmulShape, ...]:
 def run_layer(runner: Runner, problem: Problem, layer: Layer, inputs: Inputs) -> Outputs:
     sizes, wide = architecture_of([layer]), accumulator_dtype(problem.dtype)
     shapes, hidden = sizes.shapes(0), sizes.hidden_size
-    time_axis = int(problem.is_batch_first and runner != Runner.SCANS)
+    time_axis = int(problem.is_batch_first)
     recurrence = _recurrence.Problem(
         cell=problem.cell,
         dtype=problem.dtype,
@@ -50,7 +50,7 @@ def run_layer(runner: Runner, problem: Problem, layer: Layer, inputs: Inputs) ->
         has_skips=inputs.valid is not None,
         has_resets=inputs.resets is not None,
         runner=runner,
-        tiling=None if runner == Runner.SCANS else problem.tuning.algorithm,
+        tiling=problem.tuning.algorithm,
         implementation_is_named=problem.implementation_is_named,
         inner_batch=time_axis,
     )
@@ -115,8 +115,7 @@ def _from_input(
         w = jnp.concatenate([w, column], axis=-1)
     # With so few results a matmul is bound by memory, so all of float32's digits are free.
     is_narrow = x.dtype == jnp.float32 and w.shape[1] <= _NARROW_GATE_UNITS
-    is_exact = is_narrow and problem.runner != Runner.SCANS
-    precision = jax.lax.Precision.HIGHEST if is_exact else problem.precision
+    precision = jax.lax.Precision.HIGHEST if is_narrow else problem.precision
     return _matmul(x, w, precision=precision, preferred_element_type=problem.input_dtype)
 
 

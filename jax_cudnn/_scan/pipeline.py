@@ -149,7 +149,12 @@ class _Driver:
             is_too_large = isinstance(reason, RowTooLong) and not any(
                 map(has_large_matrix, body.nodes)
             )
-            if source.join or source.names_tiling or is_too_large:
+            if source.join or is_too_large:
+                raise
+            with contextlib.suppress(NotACell):
+                if (flat := self.run(WHOLE_PASSES[:2], source)) is not source:
+                    return self._special(self.run([canonicalize], flat))
+            if source.names_tiling:
                 raise
             try:
                 return self.generic(source)

@@ -61,6 +61,7 @@ class Gpu:
     # These are an H100's, as XLA's programs reach them. A loop's counter and test cost each turn.
     LAUNCH_MICROSECONDS, ITERATION_MICROSECONDS = 2.5, 4
     CONVOLUTION_MICROSECONDS = 15  # The host takes this long over a call of cuDNN.
+    BRANCH_MICROSECONDS = 10  # The host must wait for a condition's value.
     BYTES_A_MICROSECOND = 2.5e6
     # Multiply-adds a microsecond: without tensor cores, and on them times the bytes of an operand.
     PLAIN_PRODUCTS, TENSOR_CORE_BYTES = 2e7, 6e8

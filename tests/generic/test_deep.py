@@ -12,9 +12,10 @@ from jax import lax
 import jax_cudnn as jc
 from jax_cudnn._generic import kernel, source
 from jax_cudnn._jax import jaxprs
+from tests.accelerate.support import kernels_of
 from tests.generic.support import check, implementations, launches
 from tests.generic.test_loops import benchmark
-from tests.tiled.support import assert_same, draw, flags, with_gradients
+from tests.tiled.support import assert_same, draw, flags, on_cpu, with_gradients
 
 
 def chain(ws, start, xs):
@@ -128,14 +129,43 @@ def skipping_arguments(cell, *batch):
     )
 
 
+class Stacked(nn.Module):
+    """Its roll makes it no cell."""
+
+    @nn.compact
+    def __call__(self, h, x):
+        for _ in range(2):
+            h = nn.GRUCell(24)(jnp.roll(h, 1), x)[0]
+        return h, h
+
+
 @pytest.mark.parametrize("batch", [(), (3,), (2, 2)])
-def test_a_step_that_is_skipped_passes_on_no_nan(kernels, batch):
-    cell = nn.GRUCell(24)
+@pytest.mark.parametrize("cell", [nn.GRUCell(24), Stacked()], ids=["cell", "deep"])
+def test_a_step_that_is_skipped_passes_on_no_nan(passes, cell, batch):
     run = functools.reduce(lambda f, _: jax.vmap(f, (None, 0, 0, 0)), batch, skipping(cell))
     given = skipping_arguments(cell, *batch)
-    check(run, *given)
-    gradients = with_gradients(jc.accelerate(run))(*given)[1]
-    assert all(np.isfinite(each).all() for each in gradients[:-1])
+    with jax.default_matmul_precision("highest"):
+        ours = with_gradients(jc.accelerate(run))
+        assert len(kernels_of(ours, *given)) == 2
+        assert len(batch) > 1 or bool(launches(ours, *given)) == isinstance(cell, Stacked)
+        actual, expected = ours(*given), on_cpu(with_gradients(run), *given)
+    assert all(np.isfinite(each).all() for each in jax.tree.leaves(actual))
+    assert_same(actual, expected)
+
+
+def test_a_gate_on_a_matrix_stays_if_its_values_are_used(passes):
+    def run(w, start, xs, frozen):
+        def step(h, given):
+            each = jnp.broadcast_to(w, (3, 24, 24))
+            is_open = lax.broadcast_in_dim(given[1] == 0, each.shape, [0])
+            each = lax.select(is_open, each, lax.stop_gradient(each))
+            return (h := jnp.tanh(jnp.einsum("bi,bio->bo", h, each) + given[0])), h
+
+        return lax.scan(step, start, (xs, frozen))
+
+    given = draw(0, 24, 24) / 5, draw(1, 3, 24), draw(2, 9, 3, 24), np.int32(flags(0, 9, 3))
+    with jax.default_matmul_precision("highest"):
+        assert_same(with_gradients(jc.accelerate(run))(*given), with_gradients(run)(*given))
 
 
 def test_a_skipped_step_is_rescheduled_with_no_matrix_for_each_sequence(no_kernels):
@@ -146,7 +176,7 @@ def test_a_skipped_step_is_rescheduled_with_no_matrix_for_each_sequence(no_kerne
         assert all(v.aval.shape[-2:] != (24, 24) for v in loop.outvars)
 
 
-def test_a_branch_that_is_never_taken_may_have_infinite_slopes(kernels):
+def test_a_branch_that_is_never_taken_may_have_infinite_slopes(passes):
     def run(w, scale, start, xs):
         def step(h, x):
             rare = lambda: jnp.log(h - 9) @ w * jnp.sqrt(scale)  # noqa: E731
@@ -154,7 +184,11 @@ def test_a_branch_that_is_never_taken_may_have_infinite_slopes(kernels):
 
         return lax.scan(step, start, xs)
 
-    check(run, draw(0, 24, 24) / 5, np.float32(0), draw(1, 3, 24), draw(2, 9, 3, 24))
+    given = draw(0, 24, 24) / 5, np.float32(0), draw(1, 3, 24), draw(2, 9, 3, 24)
+    with jax.default_matmul_precision("highest"):
+        ours = with_gradients(jc.accelerate(run))
+        assert len(kernels_of(ours, *given)) == 2
+        assert_same(ours(*given), on_cpu(with_gradients(run), *given))
 
 
 def test_weights_that_a_checkpointed_step_hands_on_are_constants(passes):

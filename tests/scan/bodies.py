@@ -354,7 +354,7 @@ def three_layers_in_arrays(p, state, x):
 
 
 def not_a_cell(reason, **p):
-    """With no reason, the generic kernels take it. Equal sizes keep its axes from telling."""
+    """With no reason, it is fused all the same. Equal sizes keep its axes from telling."""
 
     def register(body):
         cell((H, H), (H, H), NOT_CELLS, r=(H, H), **p)(body)

@@ -9,7 +9,7 @@ import jax_cudnn as jc
 from stress.cells import random_loop
 from tests import stand_in
 from tests.checks import assert_close
-from tests.generic.support import launches
+from tests.accelerate.support import kernels_of
 from tests.scan.bodies import CELLS, NOT_CELLS, fused
 
 
@@ -33,9 +33,9 @@ REFUSED = [name for name, (_, reason) in NOT_CELLS.items() if reason]
 
 
 @pytest.mark.parametrize("name", [name for name in NOT_CELLS if name not in REFUSED])
-def test_what_is_no_cell_takes_the_generic_kernels(name, tolerance):
+def test_what_is_no_plain_cell_is_fused_all_the_same(name, tolerance):
     ours, operands, _ = NOT_CELLS[name][0].check(tolerance)
-    assert launches(ours, *operands)
+    assert kernels_of(ours, *operands)
 
 
 @pytest.mark.parametrize("name", REFUSED)

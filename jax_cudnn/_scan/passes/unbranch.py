@@ -1,7 +1,7 @@
-"""Runs both sides of a `cond` and selects, as `vmap` does, but keeps each matrix constant.
+"""Runs all branches of a `cond` and selects, as `vmap` does, but keeps each matrix constant.
 
-A branch gets its operands through a gate, which passes their values, and their gradients only if
-the branch is taken. A gate on a matrix moves to the two sides of each product with it.
+A branch gets its operands through a gate, which lets no gradient back unless the branch is taken. A
+gate on a matrix moves to the two sides of each product with it, where it gives zeros.
 """
 
 import contextlib
@@ -12,52 +12,60 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Literal
 
 from jax_cudnn._errors import UnsupportedError
 from jax_cudnn._generic import labels
+from jax_cudnn._generic.batch_axes import passed_axes
 from jax_cudnn._jax import jaxprs
-from jax_cudnn._recurrence.codegen.primitives import with_slope_of
 from jax_cudnn._scan.hoisting import is_total, with_all_digits
 from jax_cudnn._scan.ir.body import Source
 
+Axes = tuple[int, ...]
 Calls = tuple[JaxprEqn, ...]  # those that lead to an equation, and then itself
 _MOVES = {"convert_element_type", "squeeze", "split", *labels.MOVES} - {"pad"}
 
 
 def unbranch(source: Source) -> Source:
     """A rescheduled loop keeps its branches, since one that isn't taken may be costly."""
-    program, takes_conds = source.program, not source.rescheduled_for
+    program, policies = source.program, set(source.policies)
     names = set(map(jaxprs.name_of, jaxprs.all_equations(program.jaxpr)))
-    if "cond" not in names and not {"select_n", "stop_gradient"} <= names:
-        return source
 
-    def step(*operands: jax.Array) -> list[Any]:
-        return _Gates(operands[source.constant_count :], takes_conds, policies).run(
-            program, operands
-        )
+    def step(takes_mapped: bool, *operands: jax.Array) -> list[Any]:
+        moving = operands[source.constant_count :]
+        gates = _Gates(moving, policies, not source.rescheduled_for, takes_mapped)
+        return gates.proved(gates.run(program, operands))
 
-    policies = set(source.policies)
-    flat = jax.make_jaxpr(step)(*program.in_avals)
-    return source._replace(program=flat, policies=frozenset(policies))
+    may_be_mapped = {"select_n", "stop_gradient", "dot_general"} <= names
+    for takes_mapped in [True] * may_be_mapped + [False] * ("cond" in names):
+        with contextlib.suppress(UnsupportedError):
+            flat = jax.make_jaxpr(functools.partial(step, takes_mapped))(*program.in_avals)
+            return source._replace(program=flat, policies=frozenset(policies))
+    return source
 
 
 class _Gate(NamedTuple):
     constant: Any
     flag: Any
-    axes: tuple[int, ...]  # of the constant, for each of the flag's
-    is_repeated: tuple[bool, ...]  # whether the constant is the same along each
+    axes: Axes = ()  # of the constant, for each of the flag's
+    is_repeated: tuple[bool, ...] = ()  # whether the constant is the same along each
+    is_ours: bool = True  # If not, it is yet to be proved that a shut gate's values are dropped.
 
 
 class _Gates:
     """Each table is by an array's id, and `_arrays` keeps those from being used again."""
 
-    def __init__(self, moving: Sequence[Any], takes_conds: bool, policies: set[Any]) -> None:
-        self._arrays, self._moving = list(moving), set(map(id, moving))
-        self._takes_conds, self._policies = takes_conds, policies
+    def __init__(
+        self, moving: Sequence[Any], policies: set[Any], takes_conds: bool, takes_mapped: bool
+    ) -> None:
+        self._arrays, self._moving, self._policies = list(moving), set(map(id, moving)), policies
+        self._takes_conds, self._takes_mapped = takes_conds, takes_mapped
         self._gates: dict[int, _Gate] = {}
         self._stopped: dict[int, Any] = {}
-        self._broadcasts: dict[int, tuple[Any, tuple[int, ...]]] = {}
+        self._broadcasts: dict[int, tuple[Any, Axes]] = {}
+        self._tests: dict[int, tuple[int, int]] = {}  # An index's id, and the number that it is.
+        # What is no longer the program's own value where a flag, along these axes, is false.
+        self._changed: dict[int, set[tuple[int, Axes]]] = {}
 
     def run(self, program: Any, operands: Sequence[Any], calls: Calls = ()) -> list[Any]:
         def constant(value: Any, aval: Any) -> Any:
@@ -65,12 +73,14 @@ class _Gates:
 
         return jaxprs.interpret(program, operands, functools.partial(self._apply, calls), constant)
 
+    def proved(self, results: list[Any]) -> list[Any]:
+        if any(self._changed.get(id(result)) for result in results):
+            raise UnsupportedError("a shut gate's values are used")
+        return results
+
     def _apply(self, outer: Calls, equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
-        name, called, calls = (
-            jaxprs.name_of(equation),
-            jaxprs.called_program(equation),
-            (*outer, equation),
-        )
+        name, called = jaxprs.name_of(equation), jaxprs.called_program(equation)
+        calls = *outer, equation
         if called and not jaxprs.has_own_rule(equation):
             self._policies.update([jaxprs.policy_of(equation)] if name == "remat2" else [])
             return self.run(called, operands, calls)
@@ -82,7 +92,8 @@ class _Gates:
             with jaxprs.as_written(calls):
                 product = self._gated_product(equation, operands) if name == "dot_general" else None
                 results = product or jaxprs.evaluate(equation, *operands)
-                self._follow(equation, operands, results)
+                self._follow_gates(equation, operands, results)
+        self._follow_changes(equation, operands, results)
         self._note(results, operands)
         return results
 
@@ -95,93 +106,96 @@ class _Gates:
         def gated(flag: Any, array: Any) -> Any:
             if not isinstance(array, jax.core.Tracer) or not jaxprs.is_float(jax.typeof(array)):
                 return array
-            found = lax.select(flag, array, lax.stop_gradient(array))
-            if (outer := self._gates.get(id(array))) and not outer.axes:
+            found = _if_taken(flag, array, ())
+            if (outer := self._gates.get(id(array))) and outer.is_ours:
                 self._gates[id(found)] = outer._replace(flag=outer.flag & flag)
             elif id(array) not in self._moving:
-                self._gates[id(found)] = _Gate(array, flag, (), ())
+                self._gates[id(found)] = _Gate(array, flag)
             self._note([found], [index, array])
             return found
 
-        rows = []
+        found: list[Any] = []
         for n, branch in enumerate(calls[-1].params["branches"]):
-            given = map(functools.partial(gated, jnp.equal(index, n)), operands)
-            rows.append(self.run(branch, list(given), calls))
-        return [lax.select_n(index, *cases) for cases in zip(*rows, strict=True)]
+            flag = jnp.equal(index, n)
+            own = self.run(branch, [gated(flag, array) for array in operands], calls)
+            found = list(map(functools.partial(lax.select, flag), own, found)) if n else own
+        return found
 
-    def _follow(self, equation: JaxprEqn, operands: list[Any], results: Sequence[Any]) -> None:
+    def _follow_gates(self, equation: JaxprEqn, operands: list[Any], results: Any) -> None:
         name, gates = jaxprs.name_of(equation), [self._gates.get(id(a)) for a in operands]
         if name == "stop_gradient":
             self._stopped[id(results[0])] = operands[0]
-        elif name == "select_n" and len(operands) == 3:
-            flag, shut, array = operands
-            is_gate = self._stopped.get(id(shut)) is array and jnp.result_type(flag) == jnp.bool_
-            if is_gate and id(array) not in self._moving:
-                (flag, axes), (_, own) = self._unbroadcast(flag), self._unbroadcast(array)
-                self._gates[id(results[0])] = _Gate(
-                    array, flag, axes, tuple(n not in own for n in axes)
-                )
+        elif name == "eq" and isinstance(number := equation.invars[1], Literal):
+            self._tests[id(results[0])] = id(operands[0]), number.val
+        elif name == "select_n" and len(operands) == 3 and self._takes_mapped:
+            (flag, axes), (_, own) = map(self._unbroadcast, operands[::2])
+            is_gate = self._stopped.get(id(operands[1])) is operands[2] and id(flag) in self._tests
+            if is_gate and id(operands[2]) not in self._moving:
+                is_repeated = tuple(axis not in own for axis in axes)
+                self._gates[id(results[0])] = _Gate(operands[2], flag, axes, is_repeated, False)
         elif name in _MOVES and (first := gates[0]) and jaxprs.is_float(equation.outvars[0].aval):
             alike = [g for g in gates if g and g.flag is first.flag and g[2:] == first[2:]]
-            if len(alike) == len(gates) and (kept := _moved(equation, first.axes)) is not None:
+            kept = passed_axes(equation, 0, first.axes)
+            if len(alike) == len(gates) and kept:
                 moved = jaxprs.evaluate(equation, *(gate.constant for gate in alike))
-                for result, constant in zip(results, moved, strict=True):
-                    self._gates[id(result)] = first._replace(constant=constant, axes=kept)
+                for result, constant, axes in zip(results, moved, kept, strict=True):
+                    self._gates[id(result)] = first._replace(constant=constant, axes=axes)
         elif name == "broadcast_in_dim":
-            (array, own), places = (
-                self._unbroadcast(operands[0]),
-                equation.params["broadcast_dimensions"],
-            )
-            axes = tuple(int(places[n]) for n in own)
+            array, own = self._unbroadcast(operands[0])
+            axes = tuple(int(equation.params["broadcast_dimensions"][n]) for n in own)
             if jnp.shape(array) == tuple(results[0].shape[n] for n in axes):
                 self._broadcasts[id(results[0])] = array, axes
 
-    def _unbroadcast(self, array: Any) -> tuple[Any, tuple[int, ...]]:
+    def _follow_changes(self, equation: JaxprEqn, operands: list[Any], results: Any) -> None:
+        """A change ends where the index that shuts its gate selects another branch."""
+        for n, operand in enumerate(operands):
+            for flag, axes in self._changed.get(id(operand), ()):
+                index, places = self._unbroadcast(operands[0])
+                is_case = equation.primitive.name == "select_n" and places == axes
+                if is_case and self._tests[flag] == (id(index), n - 1):
+                    continue
+                if not (kept := passed_axes(equation, n, axes)):
+                    raise UnsupportedError("a shut gate's values reach other sequences")
+                for result, own in zip(results, kept, strict=True):
+                    self._changed.setdefault(id(result), set()).add((flag, own))
+
+    def _unbroadcast(self, array: Any) -> tuple[Any, Axes]:
         return self._broadcasts.get(id(array), (array, tuple(range(jnp.ndim(array)))))
 
     def _gated_product(self, equation: JaxprEqn, operands: list[Any]) -> list[Any] | None:
         sides = [n for n, array in enumerate(operands) if id(array) in self._gates]
-        if len(sides) != 1 or jaxprs.unknown_parameter(equation):
+        if len(sides) != 1:
             return None
         side, rank = sides[0], jaxprs.result_type(equation).ndim
         gate, found = self._gates[id(operands[side])], labels.einsum_labels(equation)
-        own, others, vector = found[side], found[1 - side], operands[1 - side]
+        own, others = found[side], found[1 - side]
         heads = [own[axis] for axis in gate.axes]
-        if not all(label < rank and label in others for label in heads):
+        places = [others.index(label) for label in heads if label < rank and label in others]
+        if len(places) < len(heads) or heads != sorted(heads) or places != sorted(places):
             return None
-        places = [others.index(label) for label in heads]
-        if heads != sorted(heads) or places != sorted(places):
-            return None
-        dropped = [axis for axis, flag in zip(gate.axes, gate.is_repeated, strict=True) if flag]
-        matrix = gate.constant[tuple(0 if n in dropped else slice(None) for n in range(len(own)))]
-        kept = [label for n, label in enumerate(own) if n not in dropped]
-
-        def product(vector: Any, matrix: Any) -> jax.Array:
-            if not dropped:
-                return jaxprs.evaluate(equation, *(vector, matrix)[:: 1 if side else -1])[0]
+        vector = _if_taken(gate.flag, operands[1 - side], places)
+        if dropped := [n for n, flag in zip(gate.axes, gate.is_repeated, strict=True) if flag]:
+            cuts = (0 if n in dropped else slice(None) for n in range(len(own)))
+            matrix = (
+                gate.constant[tuple(cuts)],
+                [n for at, n in enumerate(own) if at not in dropped],
+            )
             # A matrix for each sequence had all of float32's digits.
             parameters = with_all_digits(equation, None, 1).params
             settings = {name: parameters[name] for name in ("precision", "preferred_element_type")}
-            return jnp.einsum(vector, others, matrix, kept, range(rank), **settings)
+            product = jnp.einsum(vector, others, *matrix, range(rank), **settings)
+        else:
+            (product,) = jaxprs.evaluate(equation, *(vector, gate.constant)[:: 1 if side else -1])
+        result = _if_taken(gate.flag, product, heads)
+        self._changed[id(result)] = set() if gate.is_ours else {(id(gate.flag), tuple(heads))}
+        return [result]
 
-        def if_taken(array: jax.Array, axes: Sequence[int]) -> jax.Array:
-            flags = lax.broadcast_in_dim(gate.flag, array.shape, axes)
-            return lax.select(flags, array, lax.full_like(array, 0))
 
-        value = product(vector, lax.stop_gradient(matrix))
-        of_matrix = if_taken(product(if_taken(lax.stop_gradient(vector), places), matrix), heads)
-        return [with_slope_of(value, value + of_matrix)]
+def _if_taken(flag: Any, array: Any, axes: Sequence[int]) -> jax.Array:
+    flags = lax.broadcast_in_dim(flag, jnp.shape(array), axes)
+    return lax.select(flags, array, lax.full_like(array, 0))
 
 
 def _may_run_untaken(equation: JaxprEqn) -> bool:
     is_plain = not equation.params.get("branches_platforms")
     return is_plain and all(map(is_total, jaxprs.inner_equations(equation)))
-
-
-def _moved(equation: JaxprEqn, axes: tuple[int, ...]) -> tuple[int, ...] | None:
-    """Where these axes of a move's operands are in its results."""
-    with contextlib.suppress(UnsupportedError):
-        first, *_, last = labels.labels_of(equation) if axes else ((), ())
-        if all(first[axis] is not None and first[axis] in last for axis in axes):
-            return tuple(last.index(first[axis]) for axis in axes)
-    return None
