@@ -29,6 +29,7 @@ from jax_cudnn._tiled import passes as tiled
 from jax_cudnn._transforms import rules
 from jax_cudnn._transforms.mapping import launch_in_parts
 from jax_cudnn._transforms.sharding import partitioned, vary_alike
+from jax_cudnn._transforms.x64 import keeping_float64
 
 # The handler and operand shapes of each call that was compiled, as its device sees them.
 calls = []
@@ -40,6 +41,7 @@ _launching = []  # as opposed to finding the types of the results
 
 @contextlib.contextmanager
 def installed():
+    @keeping_float64
     def lower(context, *operands, kernel, **_):
         if kernel.runs_as_reference(*context.avals_in):
             return rules.lower_elsewhere(context, *operands, kernel=kernel)

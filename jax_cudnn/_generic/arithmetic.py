@@ -44,6 +44,7 @@ _OF_FLOATS: dict[str, Form] = {
     "logistic": ("Logistic({0})", 12),
     "sqrt": ("Sqrt({0})", 5),
     "rsqrt": ("InverseSqrt({0})", 5),
+    "digamma": ("Digamma({0})", 200),
     "erf_inv": ("erfinv({0})", 30),
     "pow": ("pow({0}, {1})", 70),
     "rem": ("fmod({0}, {1})", 60),

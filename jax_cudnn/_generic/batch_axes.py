@@ -2,6 +2,7 @@
 
 A value that lacks such an axis is either the same for all sequences, or a sum over them. While only
 linear work reads a sum, each sequence may keep its own share, and the shares are added at the end.
+Only gradients are carried that way.
 """
 
 import collections
@@ -41,7 +42,7 @@ class BatchAxis(NamedTuple):
     shares: set[int]  # the ids of the variables that are a sum over it
 
 
-def batch_axes(scan: jaxprs.Scan, state_count: int) -> list[BatchAxis]:
+def batch_axes(scan: jaxprs.Scan, state_count: int, is_backward: bool) -> list[BatchAxis]:
     """Those of the largest of the first `state_count` carries."""
     jaxpr, ties = scan.body.jaxpr, Ties()
     old, mixed = scan.split_operands(jaxpr.invars)[1], list[Hashable]()
@@ -71,7 +72,7 @@ def batch_axes(scan: jaxprs.Scan, state_count: int) -> list[BatchAxis]:
             if label is not None and label not in barred and label not in axes:
                 sums = {key for key, gone in summed.items() if label in map(ties.find, gone)}
                 shares = _shares(scan, sums, places[label])
-                if shares is not None:
+                if shares is not None and (is_backward or _are_summed_at_once(scan, shares)):
                     axes[label] = BatchAxis(size, places[label], shares)
     options = ([axes[label] for label in own if label in axes] for own in of_states)
     largest = max(options, key=lambda own: math.prod(axis.size for axis in own), default=[])
@@ -130,6 +131,13 @@ def _shares(scan: jaxprs.Scan, sums: set[int], places: dict[int, int]) -> set[in
         pairs = zip(scan.split_operands(jaxpr.invars)[1], jaxpr.outvars, strict=False)
         shares.update(id(old) for old, new in pairs if id(new) in shares)
     return shares
+
+
+def _are_summed_at_once(scan: jaxprs.Scan, shares: set[int]) -> bool:
+    """Shares that cancel would lose the total's digits if they were carried, or held in 16 bits."""
+    jaxpr = scan.body.jaxpr
+    is_narrow = (e.outvars[0] for e in jaxpr.eqns if jaxprs.result_type(e).dtype.itemsize < 4)
+    return shares.isdisjoint(map(id, (*jaxpr.invars, *is_narrow)))
 
 
 def _is_linear(equation: JaxprEqn, given: Sequence[int]) -> bool:

@@ -85,23 +85,11 @@ class Differentiable:
 
         def body(constants: Any, dnew: Any, totals: Any, inputs: Any, kept: Any, given: Any) -> Any:
             operands = [*constants, *kept[:count], *inputs]
-            saved = dict(zip(map(id, self._products), kept[count:], strict=True))
-
-            def apply(equation: JaxprEqn, operands: list[Any]) -> Arrays:
-                results = _evaluate(equation, operands)
-                return (
-                    [with_slope_of(saved[id(equation)], *results)]
-                    if id(equation) in saved
-                    else results
-                )
-
-            def results(*operands: jax.Array) -> Arrays:
-                return only(
-                    has_gradient, jaxprs.interpret(step.program, operands, apply, _constant)
-                )
-
-            pullback = jax.vjp(hold_others(results, wanted, operands), *only(wanted, operands))[1]
-            gradients = pullback([*dnew, *given])
+            saved = kept[count:]
+            pullback, _ = self._linearized(
+                operands, has_gradient, lambda n, a: with_slope_of(saved[n], a)
+            )
+            gradients = only(wanted, spread(self.moves, pullback([*dnew, *given])))
             terms, dold, dinputs = jaxprs.split_operands(gradients, len(totals), len(dnew))
             return (
                 dold,
@@ -122,7 +110,8 @@ class Differentiable:
     def _products(self) -> list[JaxprEqn]:
         jaxpr = self.step.program.jaxpr
         constants = set(map(id, self.step.split(jaxpr.invars)[0]))
-        return [equation for equation in jaxpr.eqns if products.with_constant(equation, constants)]
+        live = jaxprs.live_equations(jaxpr.eqns, jaxpr.outvars)
+        return [equation for equation in live if products.with_constant(equation, constants)]
 
     @functools.cached_property
     def _is_needed(self) -> Flags:
@@ -137,16 +126,40 @@ class Differentiable:
 
     @functools.cached_property
     def _keeping(self) -> Step:
-        jaxpr = self.step.program.jaxpr
-        kept = *self.step.split(jaxpr.invars)[1], *(e.outvars[0] for e in self._products)
-        more = jaxpr.replace(outvars=[*jaxpr.outvars, *only(self._is_kept, kept)])
-        return dataclasses.replace(self.step, program=self.step.program.replace(jaxpr=more))
+        """The step as a derivative runs it, in which a custom rule gives its function's value."""
+
+        def body(*operands: jax.Array) -> Arrays:
+            results, found = self._linearized(operands, self.has_tangent, lambda _, a: a)[1]
+            return [*results, *only(self._is_kept, [*self.step.split(operands)[1], *found])]
+
+        with jax.enable_x64(self.step.has_x64):
+            return dataclasses.replace(
+                self.step, program=jax.make_jaxpr(body)(*self.step.program.in_avals)
+            )
+
+    def _linearized(
+        self, operands: Arrays, has_gradient: Flags, product: Callable[[int, jax.Array], jax.Array]
+    ) -> tuple[Any, tuple[Arrays, Arrays]]:
+        """Gives the pullback, the results and the large products, each of which `product` gets."""
+        numbers = {id(equation): n for n, equation in enumerate(self._products)}
+
+        def results(*operands: jax.Array) -> Any:
+            found: list[jax.Array] = []
+
+            def apply(equation: JaxprEqn, operands: list[Any]) -> Arrays:
+                results = _evaluate(equation, operands)
+                if id(equation) not in numbers:
+                    return results
+                found.append(product(numbers[id(equation)], *results))
+                return found[-1:]
+
+            results = jaxprs.interpret(self.step.program, operands, apply, lambda value, _: value)
+            return only(has_gradient, results), (results, found)
+
+        function: Any = hold_others(results, self.moves, operands)
+        return jax.vjp(function, *only(self.moves, operands), has_aux=True)[1:]
 
 
 def _evaluate(equation: JaxprEqn, operands: list[Any]) -> Arrays:
     with jaxprs.as_written([equation]):
         return jaxprs.evaluate(equation, *operands)
-
-
-def _constant(value: Any, _: Any) -> Any:
-    return value

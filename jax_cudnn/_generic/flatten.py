@@ -19,6 +19,7 @@ from jax_cudnn._recurrence.codegen.primitives import IDENTITIES
 _MOST_UNROLLED = 2000  # equations of an inner scan
 _RUNNING = {"cumsum": lax.add, "cumprod": lax.mul, "cummax": lax.max, "cummin": lax.min}
 _RESTATED = {"squeeze", "stack", "unstack", "split", "tile", "stop_gradient", "reduce_precision"}
+_RESTATED |= {"polynomial", "fmuladd", "lt_to", "le_to", "eq_to"}
 NAMES = {*_RESTATED, *IDENTITIES, *_RUNNING, "custom_linear_solve", "empty2", "platform_index"}
 
 
@@ -83,7 +84,8 @@ def bind(equation: JaxprEqn, operands: Sequence[Any], **changes: Any) -> list[An
     """Applies an equation's primitive outside the mesh that it may have been traced on."""
     unplaced = {key: None for key in ("sharding", "out_sharding") if key in equation.params}
     parameters = equation.primitive.get_bind_params(equation.params | unplaced | changes)
-    results = equation.primitive.bind(*operands, **parameters)
+    with jax.threefry_partitionable(jaxprs.has_partitionable_keys(equation)):
+        results = equation.primitive.bind(*operands, **parameters)
     return list(results) if equation.primitive.multiple_results else [results]
 
 
@@ -92,6 +94,8 @@ def _restated(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any] | None:
     result, axis = jaxprs.result_type(equation), parameters.get("axis", 0)
     if called := jaxprs.called_program(equation):
         return _run(called, *operands)
+    if expand := jaxprs.expansion_of(equation):
+        return _run(jax.make_jaxpr(expand)(*operands), *operands)
     if name in IDENTITIES or name == "stop_gradient":
         return operands
     if name in _RUNNING:
@@ -114,6 +118,15 @@ def _restated(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any] | None:
             return None if loses else operands
         case "pad" if not jnp.size(operands[0]):
             return [lax.broadcast(operands[1], result.shape)]
+        case "polynomial" | "fmuladd":
+            x, *factors = operands if name == "polynomial" else (operands[0], *operands[:0:-1])
+            return [
+                jnp.broadcast_to(
+                    functools.reduce(lambda a, b: a * x + b, factors[::-1]), result.shape
+                )
+            ]
+        case "lt_to" | "le_to" | "eq_to":
+            return [getattr(lax, name[:2])(*map(_in_total_order, operands))]
         case "empty2":
             return [jnp.zeros(result.shape, result.dtype)]
         case "squeeze":
@@ -134,6 +147,15 @@ def _restated(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any] | None:
         case "concatenate" if not all(map(jnp.size, operands)) and result.size:
             return [lax.concatenate(list(filter(jnp.size, operands)), parameters["dimension"])]
     return None
+
+
+def _in_total_order(x: jax.Array) -> jax.Array:
+    """Integers that compare as these values do when they are sorted."""
+    if not jaxprs.is_float(aval := jax.typeof(x)):
+        return x
+    wide = x if aval.dtype.itemsize > 2 else lax.convert_element_type(x, np.float32)
+    bits = lax.bitcast_convert_type(wide, f"int{8 * wide.dtype.itemsize}")
+    return lax.select(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
 
 
 def _item(array: jax.Array, n: int, axis: int = 0) -> jax.Array:

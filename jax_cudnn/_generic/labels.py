@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 from jax import lax
 from jax.extend.core import JaxprEqn
 
@@ -67,7 +66,11 @@ def _check(equation: JaxprEqn) -> None:
     name, parameters = jaxprs.name_of(equation), equation.params
     if name not in NAMES:
         raise UnsupportedError(f"the operation {name}")
-    if unknown := jaxprs.unknown_parameter(equation, _PARAMETERS.get(name)):
+    # The kernels' functions have all of their dtype's digits, but no stated tolerance.
+    is_accurate = isinstance(parameters.get("accuracy"), lax.AccuracyMode)
+    if unknown := jaxprs.unknown_parameter(
+        equation, "accuracy" if is_accurate else _PARAMETERS.get(name)
+    ):
         raise UnsupportedError(f"the operation {name} with {unknown}")
     for aval in (types := jaxprs.all_types(equation)):
         kind_of(aval)
@@ -81,7 +84,7 @@ def _check(equation: JaxprEqn) -> None:
         and parameters.get("num_keys", 1) == parameters.get("num_streams", 1) == 1
         and not (name == "scatter" and parameters["update_jaxpr"])
         and not (name in ("gather", *SCATTERS) and str(types[0].dtype) == KEY)
-        and (jax.threefry_partitionable.value or not name.startswith("random"))
+        and (not name.startswith("random") or jaxprs.has_partitionable_keys(equation))
     )
     if not is_plain:
         raise UnsupportedError(f"an unusual form of {name}")

@@ -107,7 +107,7 @@ class Step:
     def _sequences(self) -> Sequences | UnsupportedError:
         try:
             with self._tracing():
-                sequences = sequences_of(self._flat[0], self.state_count)
+                sequences = sequences_of(self._flat[0], self.state_count, self.role == "backward")
             kernel.forms_of(sequences, self._all_outputs)
         except UnsupportedError as reason:
             return reason.with_traceback(None)

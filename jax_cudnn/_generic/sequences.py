@@ -103,9 +103,12 @@ class Sequences:
         return [*(final[0] for final in found[:count]), *found[count:]]
 
 
-def sequences_of(scan: jaxprs.Scan, state_count: int) -> Sequences:
+def sequences_of(scan: jaxprs.Scan, state_count: int, is_backward: bool) -> Sequences:
     """Takes a flat step. Raises `UnsupportedError` if no kernel has one of its operations."""
-    jaxpr, axes = scan.body.jaxpr, batch_axes(scan, state_count) or [BatchAxis(1, {}, set())]
+    jaxpr, axes = (
+        scan.body.jaxpr,
+        batch_axes(scan, state_count, is_backward) or [BatchAxis(1, {}, set())],
+    )
     orders = products.best_orders(scan)
 
     def layout(atom: Any) -> Layout:

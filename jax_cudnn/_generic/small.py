@@ -20,7 +20,6 @@ from jax_cudnn._generic.scalars import (
     where,
 )
 from jax_cudnn._generic.source import (
-    MOST_INSTRUCTIONS,
     Arrays,
     Code,
     Tiling,
@@ -31,7 +30,8 @@ from jax_cudnn._generic.source import (
 from jax_cudnn._jax import jaxprs
 from jax_cudnn._tiled.tiling import MULTIPROCESSORS
 
-_MOST_ELEMENTS = 60_000  # that are written out to count the instructions
+_MOST_INSTRUCTIONS = 6500  # Past this it spills, compiles slowly, and is no faster than a block.
+_MOST_ELEMENTS = 30_000  # that are written out to count the instructions
 _MOST_HELD = 96  # values that never change, and stay in registers
 _MOST_SHARED_BYTES = 48 << 10
 _REGISTERS, _LOOP_CYCLES = 200, 50
@@ -43,7 +43,10 @@ class SmallForm:
     def __init__(self, step: jaxprs.Scan) -> None:
         jaxpr, self._arrays = step.body.jaxpr, Arrays(step)
         if sum(map(_work, jaxpr.eqns)) + sum(v.aval.size for v in jaxpr.outvars) > _MOST_ELEMENTS:
-            raise too_long()
+            raise too_long(_MOST_INSTRUCTIONS)
+        sums = (e for e in jaxpr.eqns if e.primitive.name in labels.REDUCTIONS)
+        if sum(map(_work, sums)) > _MOST_INSTRUCTIONS:
+            raise too_long(_MOST_INSTRUCTIONS)
         self.matrices: dict[int, int] = {}
         self._values: dict[Any, np.ndarray] = {}
         for n, v in enumerate(self._arrays.old):
@@ -55,8 +58,8 @@ class SmallForm:
         del self._values
         roots = [scalar for _, scalars in self._results for scalar in scalars]
         self._scalars = list(needed_for(roots))
-        if sum(scalar.instructions for scalar in self._scalars) > MOST_INSTRUCTIONS:
-            raise too_long()
+        if sum(scalar.instructions for scalar in self._scalars) > _MOST_INSTRUCTIONS:
+            raise too_long(_MOST_INSTRUCTIONS)
         if self._arrays.ring_bytes > _MOST_SHARED_BYTES:
             raise TooLarge("a step of one sequence reads too many inputs")
         held = {o for s in self._scalars if s.changes for o in s.operands if not o.changes}

@@ -14,7 +14,6 @@ from jax_cudnn._jax import jaxprs
 from jax_cudnn._tiled.launch import Source
 
 MOST_ARRAYS = 200
-MOST_INSTRUCTIONS = 12_000  # NVRTC takes a few seconds for so many.
 CYCLES_A_MICROSECOND = 1700
 _STAGES, _LONGEST_RUN, _STAGE_BYTES = 3, 16, 1024  # for each sequence
 _UNROLLED_INSTRUCTIONS = 800
@@ -25,8 +24,8 @@ class TooLarge(UnsupportedError):
     """The kernels have all of a step's operations, but no room for them."""
 
 
-def too_long() -> TooLarge:
-    return TooLarge(f"a step of one sequence is over {MOST_INSTRUCTIONS:,} instructions")
+def too_long(most: int) -> TooLarge:
+    return TooLarge(f"a step of one sequence is over {most:,} instructions")
 
 
 class Tiling(NamedTuple):

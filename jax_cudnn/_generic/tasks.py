@@ -13,7 +13,6 @@ from jax_cudnn._generic.indexing import Place
 from jax_cudnn._generic.scalars import Scalar, Writer, needed_for, ravel, unravel, variable
 from jax_cudnn._generic.small import array_of
 from jax_cudnn._generic.source import (
-    MOST_INSTRUCTIONS,
     Arrays,
     TooLarge,
     block,
@@ -26,6 +25,7 @@ from jax_cudnn._generic.stages import Matmul, Schedule, allocate
 from jax_cudnn._jax import jaxprs
 from jax_cudnn._tiled.tiling import SHARED_BYTES
 
+_MOST_INSTRUCTIONS = 12_000  # NVRTC takes a few seconds for so many.
 _MOST_READS = 30_000  # that are written out to count the instructions
 _MOST_SPLITS = 16
 _INDEX, _TERM = variable("int", "i"), variable("int", "k")
@@ -59,8 +59,8 @@ class Tasks:
         self.of_stages = [self._write_stage(stage, results) for stage in range(count)]
         self.offsets, self.shared_bytes = allocate(self._lives, start)
         _check_room(self.shared_bytes)
-        if sum(task.instructions for task in itertools.chain(*self.of_stages)) > MOST_INSTRUCTIONS:
-            raise too_long()
+        if sum(task.instructions for task in itertools.chain(*self.of_stages)) > _MOST_INSTRUCTIONS:
+            raise too_long(_MOST_INSTRUCTIONS)
 
     def splits(self, matmul: Matmul) -> int:
         """Into how many parts of its depth a product is cut, so that all threads have one."""
@@ -149,7 +149,7 @@ class Tasks:
     def _element(self, atom: Any, place: Place) -> Scalar:
         if (id(atom), place) not in self._known:
             if (reads := self._reads + 1) > _MOST_READS:
-                raise too_long()
+                raise too_long(_MOST_INSTRUCTIONS)
             self._reads = reads
             found = self.arrays.element(atom, place) or self._loaded_or_computed(atom, place)
             self._known[id(atom), place] = found

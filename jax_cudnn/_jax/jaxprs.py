@@ -170,6 +170,13 @@ def called_program(equation: JaxprEqn) -> Any:
     return program and (program if hasattr(program, "consts") else ClosedJaxpr(program, ()))
 
 
+def expansion_of(equation: JaxprEqn) -> Callable[..., Any] | None:
+    """What gives the values of one of JAX's own "hijax" primitives, as of its `searchsorted`."""
+    call = equation.params.get("_prim")
+    is_known = type(call).__module__.startswith("jax.") and name_of(equation) == "SearchSorted"
+    return getattr(call, "expand", None) if is_known else None
+
+
 def branch_for_gpus(equation: JaxprEqn) -> Any:
     """The branch that a `platform_dependent` takes on a GPU, if it takes the same on a CPU."""
     platforms = equation.params.get("branches_platforms") or ()
@@ -299,6 +306,12 @@ def transformations_of(equation: JaxprEqn) -> set[str]:
 
 def has_device_of_its_own(equation: JaxprEqn) -> bool:
     return getattr(equation.ctx, "compute_type", None) not in (None, "device")
+
+
+def has_partitionable_keys(equation: JaxprEqn) -> bool:
+    """Which of threefry's two streams it draws, as was set where it was traced."""
+    with equation.ctx.manager:
+        return bool(jax.threefry_partitionable.value)
 
 
 def must_keep_its_place(equation: JaxprEqn) -> bool:

@@ -127,13 +127,16 @@ def _run_simple(
     reverse = values.scan.reverse
     if cycle.is_delay:
         new = values.at_each_step(cycle.new[0])
-    elif cycle.increment and initial[0].dtype != bool:
-        increments, shape = values.at_each_step(cycle.increment), initial[0].shape
-        increments = jax.vmap(lambda step: jnp.broadcast_to(step, shape))(increments)
-        new = initial[0][None] + jax.lax.cumsum(increments, reverse=reverse)
+        last = new[0 if reverse else -1]
+    elif cycle.terms and initial[0].dtype != bool:
+        whole = jax.vmap(lambda step: jnp.broadcast_to(step, initial[0].shape))
+        terms = ((is_minus, whole(values.at_each_step(v))) for is_minus, v in cycle.terms)
+        steps = functools.reduce(jnp.add, (-term if is_minus else term for is_minus, term in terms))
+        new = initial[0][None] + jax.lax.cumsum(steps, reverse=reverse)
+        last = initial[0] + steps.sum(0, steps.dtype)
     else:
         return _scan_alone(cycle, values, initial, launch)
-    first, last = initial[0][None], new[0 if reverse else -1]
+    first = initial[0][None]
     old = jnp.concatenate([new[1:], first] if reverse else [first, new[:-1]])
     return [typed_like(cycle.old[0].aval, last), old]
 

@@ -29,7 +29,7 @@ from jax_cudnn._scan.passes.batch_axes import batch_axes
 from jax_cudnn._scan.passes.build_cell import build_cell
 from jax_cudnn._scan.passes.build_step import build_step
 from jax_cudnn._scan.passes.canonicalize import canonicalize
-from jax_cudnn._scan.passes.check_generic import check_generic, check_parameters
+from jax_cudnn._scan.passes.check_generic import check_generic, check_source
 from jax_cudnn._scan.passes.check_operations import check_operations
 from jax_cudnn._scan.passes.custom_derivatives import custom_derivatives
 from jax_cudnn._scan.passes.element_graph import element_graph
@@ -45,7 +45,7 @@ from jax_cudnn._scan.passes.unbranch import unbranch
 from jax_cudnn._scan.passes.unpack_carries import unpack_carries
 from jax_cudnn._scan.whole import WholeRecurrence
 from jax_cudnn._select.thresholds import Scan
-from jax_cudnn._shapes import exceeds
+from jax_cudnn._shapes import exceeds, is_symbolic
 from jax_cudnn._transforms.x64 import needs_x64
 
 Pass = Callable[[Any], Any]
@@ -71,7 +71,7 @@ TILED_PASSES: tuple[Pass, ...] = (
 )
 # Any other loop takes these, for the generic kernels or to be rescheduled.
 WHOLE_PASSES: tuple[Pass, ...] = (
-    check_parameters,
+    check_source,
     unbranch,  # Source
     canonicalize,  # Body
     partition,  # Partition
@@ -86,8 +86,15 @@ def source_of_scan(equation: JaxprEqn) -> Source:
     scan = jaxprs.scan_of(equation)
     units = max((aval.size for aval in scan.body.out_avals[: scan.carry_count]), default=0)
     is_large = exceeds(units, Scan.MANY_UNITS) and exceeds(units * scan.length, Scan.MANY_STATES)
+    sizes = (size for aval in scan.body.in_avals for size in getattr(aval, "shape", ()))
     packing = Packing((0,) * scan.carry_count)
-    return Source(scan.body, scan.constant_count, packing, is_large=is_large)
+    return Source(
+        scan.body,
+        scan.constant_count,
+        packing,
+        is_large=is_large,
+        is_symbolic=is_symbolic(scan.length, *sizes),
+    )
 
 
 def compile_loop(equation: JaxprEqn, **choices: Any) -> Loop | str:
@@ -152,7 +159,7 @@ class _Driver:
             if source.join or is_too_large:
                 raise
             with contextlib.suppress(NotACell):
-                if (flat := self.run(WHOLE_PASSES[:2], source)) is not source:
+                if (flat := self.run([check_source, unbranch], source)) is not source:
                     return self._special(self.run([canonicalize], flat))
             if source.names_tiling:
                 raise
@@ -253,8 +260,13 @@ def _never(*_: Any) -> Any:
 
 def _most_telling(as_cell: NotACell, as_whole: UnsupportedError) -> NotACell:
     """A whole step may hold all that a cell may, so what is in its way is in a cell's too."""
-    is_about_size = isinstance(as_whole, TooLarge) and str(as_cell) != _NO_FLOAT_STATE
-    return NotACell(f"{as_cell}, and {as_whole}" if is_about_size else str(as_whole))
+    if not isinstance(as_whole, TooLarge):
+        is_ours = isinstance(as_whole, NotACell) or "the operation" not in str(as_whole)
+        return NotACell(
+            f"{as_whole}" + ("" if is_ours else "; keep it out of the carry if you can")
+        )
+    cause = f"it is no cell, as {as_cell}; and " * (str(as_cell) != _NO_FLOAT_STATE)
+    return NotACell(f"{cause}it is no small state or deep cell, as {as_whole}")
 
 
 def _is_better_tiled(recurrence: TiledRecurrence) -> bool:

@@ -195,10 +195,11 @@ class _Timeline:
         elif name == "scan":
             return self._loop(equation, operands)
         elif inner := [estimate(p, None, self._copies) for p in jaxprs.inner_programs(equation)]:
+            pick = min if name == "cond" else max  # A costly branch may be a rare one.
             wait = Gpu.BRANCH_MICROSECONDS * (
                 name == "cond" and not jaxprs.branch_for_gpus(equation)
             )
-            cost = Cost(wait + max(c.microseconds for c in inner), max(c.scratch for c in inner))
+            cost = Cost(wait + pick(c.microseconds for c in inner), max(c.scratch for c in inner))
         elif name in _SELECTIONS:
             return [_part_of(operands[0], size) for size in sizes]
         else:

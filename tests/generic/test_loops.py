@@ -12,7 +12,7 @@ import jax_cudnn as jc
 from benchmarks.stock.other_loops import PROGRAMS, SMALL
 from jax_cudnn._generic import kernel, source
 from tests.generic.support import check, implementations, launches
-from tests.tiled.support import assert_same, draw, with_gradients
+from tests.tiled.support import assert_same, draw, on_cpu, with_gradients
 
 
 def benchmark(name, **sizes):
@@ -63,11 +63,74 @@ def test_a_total_over_the_batch_may_be_carried(kernels, form):
     def run(w, start, xs):
         def step(state, x):
             h = jnp.tanh(jnp.roll(state[0], 1, 1) * w + x)
-            return (h, 0.9 * state[1] + (h * h).mean(0) + w), state[1]
+            return (h, state[1] - (h * h).mean(0) + w), state[1]
 
         return lax.scan(step, (start, w), xs)
 
     check(run, *shifting_arguments(300))
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("float32", 3000), ("float16", 100)])
+def test_sequences_that_cancel_at_each_step_keep_their_totals_digits(passes, dtype, size):
+    def run(xs):
+        def step(state, x):
+            h = jnp.roll(state[0], 1, 1) / 2 + x
+            return (h, state[1] + h.sum()), None
+
+        return lax.scan(step, (jnp.zeros((2, 9), dtype), jnp.zeros((), dtype)), xs)[0][1]
+
+    xs = (np.array([[size], [-size]]) + np.ones((2000, 2, 9)) / 8).astype(dtype)
+    np.testing.assert_allclose(jax.jit(jc.accelerate(run))(xs), on_cpu(run, xs), rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["jvp", "vjp"])
+def test_a_rule_gives_the_value_in_training(kernels, form, kind):
+    function = getattr(jax, f"custom_{kind}")(jnp.tanh)
+    if kind == "jvp":
+        function.defjvp(lambda x, dx: (jnp.sin(*x), dx[0] / 2))
+    else:
+        function.defvjp(lambda x: (jnp.sin(x), x), lambda x, dy: (dy * jnp.cos(x),))
+
+    def run(w, start, xs):
+        def step(h, x):
+            is_high = function(2 * h) > 0.5  # No gradient reaches this one.
+            return (h := function(jnp.roll(h, 1, 1) * w + x) * (1 + is_high) / 2), h
+
+        return lax.scan(step, start, xs)
+
+    check(run, *shifting_arguments(3))
+
+
+def test_the_older_stream_of_random_numbers_is_kept(passes):
+    def run(w, start, xs):
+        def step(state, x):
+            key, own = jax.random.split(state[1])
+            h = jnp.tanh(jnp.roll(state[0], 1, 1) * w + jax.random.normal(own, x.shape))
+            return (h, key), h
+
+        with jax.threefry_partitionable(False):
+            return lax.scan(step, (start, jax.random.key(0)), xs)[1]
+
+    given = shifting_arguments(3)
+    assert_same(jax.jit(jc.accelerate(run))(*given), jax.jit(run)(*given))
+
+
+def test_float64_stays_after_its_context_is_left(kernels):
+    def run(*given):
+        with jax.enable_x64():
+            return (shifting(*map(jnp.float64, given))[1] % 1e-6).astype(jnp.float32)
+
+    given = shifting_arguments(3)
+    assert launches(jc.accelerate(run), *given)
+    assert_same(with_gradients(jc.accelerate(run))(*given), on_cpu(with_gradients(run), *given))
+
+
+def test_a_symbolic_length_is_left_alone(as_on_a_gpu):
+    w, start, xs = shifting_arguments(3)
+    steps = jax.ShapeDtypeStruct(jax.export.symbolic_shape("t, 3, 9"), np.float32)
+    with pytest.warns(UserWarning, match="speeds up none"):
+        exported = jax.export.export(jax.jit(jc.accelerate(shifting)))(w, start, steps)
+    assert_same(exported.call(w, start, xs), shifting(w, start, xs))
 
 
 def test_a_step_that_mixes_a_small_batch_takes_it_as_one_sequence(kernels, form):

@@ -79,6 +79,12 @@ def functions(m, x, i):
     return sum([*results, *(f(1 + unit) for f in of_positive)]) / 30
 
 
+def lookups(m, x, i):
+    curve = jnp.interp(m, jnp.linspace(-1, 1, 6), x.ravel()[:6])
+    gamma = special.gammaln(4 + 2 * m) + special.gammaln(m / 8 - 1.5)
+    return curve + jnp.polyval(x[0], m) / 4 + gamma / 9 + jax.scipy.stats.norm.cdf(m)
+
+
 def branches(m, x, i):
     cases = lambda a: jnp.log(a[0, 0] - 1e3) * a, lambda a: a @ a, lambda a: jnp.sin(a.T)
     return lax.switch(1 + (i > 1), cases, m) + lax.cond(
@@ -99,7 +105,10 @@ STEP_FUNCTIONS = {
     "inner loop": lambda m, x, i: lax.scan(
         lambda a, row: (jnp.sin(a.T) + row, a[0]), m, x, reverse=True
     )[1],
-} | {f.__name__: f for f in (solves, scatters, gathers, moves, reductions, functions, branches)}
+} | {
+    f.__name__: f
+    for f in (solves, scatters, gathers, moves, reductions, functions, lookups, branches)
+}
 
 
 def loop_of(function):

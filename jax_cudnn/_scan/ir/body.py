@@ -48,6 +48,7 @@ class Source(NamedTuple):
     copies: int = 1  # An outer `vmap` makes this many of each sequence.
     join: Any = None  # the `Join` of an associative scan
     is_large: bool = False  # whether all steps' states would cost more to keep than to find again
+    is_symbolic: bool = False  # whether its length or any size is
     names_tiling: bool = False  # Only a cell has tilings that can be named.
     is_generic: bool = False  # whether it is for the generic kernels, though it may be a cell
     rescheduled_for: str = ""  # If it is to stay XLA's loop, this says why.
@@ -159,6 +160,19 @@ class Cycle(NamedTuple):
         if len(self.carries) > 1 or [node.name for node in self.nodes] != ["add"]:
             return None
         return next((value for value in self.nodes[0].invars if value is not self.old[0]), None)
+
+    @property
+    def terms(self) -> list[tuple[bool, Value]]:
+        """What it adds and subtracts at each step, if it does nothing else. True is subtracted."""
+        total, found = self.old[0], []
+        for node in self.nodes:
+            others = [value for value in node.invars if value not in self.values]
+            adds = node.name == "add" and total in node.invars
+            if len(others) != 1 or not (adds or (node.name == "sub" and node.invars[0] is total)):
+                return []
+            total = node.outvars[0]
+            found.append((not adds, others[0]))
+        return found if self.new == [total] and set(self.outputs) <= {*self.old, total} else []
 
     def __str__(self) -> str:
         read = f", giving {names(self.outputs)}" * bool(self.outputs)

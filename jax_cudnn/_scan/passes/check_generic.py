@@ -8,7 +8,9 @@ from jax_cudnn._scan.ir.body import NotACell, Source
 from jax_cudnn._scan.ir.whole import WholeStep
 
 
-def check_parameters(source: Source) -> Source:
+def check_source(source: Source) -> Source:
+    if source.is_symbolic:
+        raise NotACell("it is no cell, and its sizes are symbolic; give it concrete ones")
     for equation in jaxprs.all_equations(source.program.jaxpr):
         if unknown := jaxprs.unknown_parameter(equation):
             where = f"{equation.primitive.name} with {unknown} at {source_of([equation])}"
@@ -26,5 +28,8 @@ def check_generic(whole: WholeStep, step: Step) -> None:
     if any(aval.size == 0 for aval in (*types, *step.program.out_avals)):
         raise NotACell("it has an empty array")
     if (count := step.product_count) > MOST_PRODUCTS:
-        raise NotACell(f"a step has {count} products, where the limit is {MOST_PRODUCTS}")
+        raise NotACell(
+            f"a step has {count} products, where the limit is {MOST_PRODUCTS}; join the "
+            "matrices that share an operand"
+        )
     step.check()

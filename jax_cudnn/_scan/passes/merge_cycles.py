@@ -10,7 +10,6 @@ from jax_cudnn._generic.arithmetic import POINTWISE
 from jax_cudnn._jax import jaxprs
 from jax_cudnn._scan.ir.body import Cycle, Node, NotACell, Partition, Value
 from jax_cudnn._scan.ir.whole import Deferrable, WholeStep
-from jax_cudnn._shapes import is_symbolic
 
 _MOVES = {*labels.MOVES, "squeeze", "stack", "unstack", "split", "tile", "iota"}
 FUSED_BY_XLA = {*POINTWISE, *_MOVES, "stop_gradient"}
@@ -20,8 +19,6 @@ _MOST_DEPTH = 100  # of the work before the loop that is looked at
 
 def merge_cycles(partition: Partition, takes_readouts: bool = True) -> WholeStep:
     body, cycles = partition.body, _cycles_to_merge(partition)
-    if any(is_symbolic(*value.aval.shape) for value in (*body.constants, *body.old, *body.inputs)):
-        raise NotACell("its sizes are symbolic")
     carries = tuple(sorted(n for cycle in cycles for n in cycle.carries))
     old, new = [body.old[n] for n in carries], [body.new[n] for n in carries]
     bits, in_kernel = sum(1 << n for n in carries), not body.source.rescheduled_for
@@ -56,7 +53,7 @@ def _needs(cycle: Cycle, bits: int) -> bool:
 
 def _cycles_to_merge(partition: Partition) -> list[Cycle]:
     """The cycles of floats, or else those of integers, and all that need them."""
-    body, cycles = partition.body, partition.cycles
+    cycles = partition.cycles
     seeds = [cycle for cycle in cycles if cycle.needs_kernel] or [
         cycle for cycle in cycles if not cycle.is_delay and not cycle.increment
     ]
@@ -67,15 +64,14 @@ def _cycles_to_merge(partition: Partition) -> list[Cycle]:
         if cycle in seeds or _needs(cycle, bits):
             found.append(cycle)
             bits |= sum(1 << n for n in cycle.carries)
-    # A loss that is summed in the carry would keep its readout's product in the loop.
-    has_products = any(map(has_large_matrix, body.nodes))
-    return [cycle for cycle in found if not (has_products and _is_final_sum(cycle, found))]
+    # A loss that is summed in the carry would keep its readout in the loop, and may mix the batch.
+    return [cycle for cycle in found if not _is_final_sum(cycle, found)]
 
 
 def _is_final_sum(cycle: Cycle, cycles: list[Cycle]) -> bool:
     others = [other for other in cycles if other is not cycle]
     return (
-        cycle.increment is not None
+        bool(cycle.terms)
         and cycle.old[0].aval.dtype.itemsize >= 4
         and any(_needs(cycle, 1 << n) for other in others for n in other.carries)
         and not any(_needs(other, 1 << cycle.carries[0]) for other in others)

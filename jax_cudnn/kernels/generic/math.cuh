@@ -58,6 +58,19 @@ inline double InverseSqrt(double x) { return Divide(1.0, Sqrt(x)); }
 inline double Logistic(double x) { return Divide(1.0, 1 + exp(-x)); }
 inline float Logistic(float x) { return Sigmoid<true>(x); }
 
+// Reflects a small argument, raises it by the recurrence, and sums the asymptotic series.
+template <typename T>
+T Digamma(T x) {
+  constexpr double kPi = 3.14159265358979323846;
+  if (x <= 0 && x == floor(x)) return FromBits(0x7fc00000u);
+  double y = x < T(0.5) ? 1 - double(x) : x;
+  double total = x < T(0.5) ? -kPi / tan(kPi * (x - rint(x))) : 0;
+  for (int n = 0; n < 10; ++n, ++y) total -= 1 / y;
+  const double r = 1 / (y * y);
+  const double tail = 1. / 240 - r * (1. / 132 - r * (691. / 32760 - r / 12));
+  return total + log(y) - 0.5 / y - r * (1. / 12 - r * (1. / 120 - r * (1. / 252 - r * tail)));
+}
+
 template <typename T>
 constexpr bool kIsSigned = T(-1) < 0;
 template <typename T>
