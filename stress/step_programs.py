@@ -230,7 +230,14 @@ def changing_product(d: Draft) -> Link:
         "matrices": lambda v, m: (m @ jnp.sin(v[..., None] * v[..., None, :] + m)).mean(-1),
         "crf": lambda v, m: jax.nn.logsumexp(v[..., None] + m, -2) - math.log(n),
     }
-    kinks = {"viterbi": lambda v, m: (v[..., None] + m).max(-2) - 0.5}
+
+    def viterbi(v: Any, m: Any) -> Any:
+        # On a CPU, XLA's gradient of a computed maximum can be NaN, so this one goes by its index.
+        scores = jnp.sin(v)[..., None] + m
+        chosen = jnp.take_along_axis(scores, scores.argmax(-2, keepdims=True), -2)[..., 0, :]
+        return chosen - m.max(-2)
+
+    kinks = {"viterbi": viterbi}
     function = d.variant(functions if d.is_coarse else functions | kinks)
     return lambda v, env: 0.3 * v + 0.7 * function(v, env[m])
 
@@ -302,10 +309,12 @@ def counter(d: Draft) -> Link:
 def noise(d: Draft) -> Link:
     d.whole_states.add("key")
     random, shape = jax.random, (d.width,)
-    # The reference must draw the same bits, so each draw names its dtype.
+    # The reference must draw the same bits, so each draw names its dtype. A normal's last bit
+    # differs between libraries, so it needs all the digits that are judged.
+    judged = "float64" if d.dtype == "float64" else "float32"
     sample = d.variant(
         {
-            "normal": lambda key: random.normal(key, shape, "float32"),
+            "normal": lambda key: random.normal(key, shape, judged),
             "uniform": lambda key: random.uniform(key, shape, "float32"),
             "dropout": lambda key: random.bernoulli(key, np.float32(0.7), shape),
             "integers": lambda key: random.randint(key, shape, -1, 2, "int32"),
