@@ -43,16 +43,22 @@ class Differentiable:
         residuals = [*constants, *inputs, *spread(self._is_kept, results[count:])]
         return results[:count], spread(self._is_needed, only(self._is_needed, residuals))
 
-    def _wanted(self, is_given: Flags) -> Flags:
+    def run(self, operands: Arrays, course: Course) -> Arrays:
+        return self.step.run(operands, course)
+
+    def given(self, cotangents: Sequence[Any]) -> Flags:
+        pairs = zip(self.has_tangent, cotangents, strict=True)
+        return tuple(flag and not isinstance(c, SymbolicZero) for flag, c in pairs)
+
+    def wanted(self, is_given: Flags) -> Flags:
         return tuple(map(all, zip(self.moves, self.reach(is_given), strict=True)))
 
     def pull_back(
         self, residuals: Sequence[Any], cotangents: Sequence[Any], course: Course
     ) -> list[Any]:
         """Takes cotangents that may be symbolic zeros. An operand that none reaches gets None."""
-        pairs = zip(self.has_tangent, cotangents, strict=True)
-        is_given = tuple(flag and not isinstance(c, SymbolicZero) for flag, c in pairs)
-        step, wanted = self.step, self._wanted(is_given)
+        is_given = self.given(cotangents)
+        step, wanted = self.step, self.wanted(is_given)
         if not any(wanted):
             return [None] * len(wanted)
         flags, count = list(map(tuple, step.split(wanted))), step.carry_count
@@ -79,7 +85,7 @@ class Differentiable:
         return self._backward[is_given]
 
     def _trace_backward(self, is_given: Flags) -> Step:
-        step, wanted, count = self.step, self._wanted(is_given), self.step.carry_count
+        step, wanted, count = self.step, self.wanted(is_given), self.step.carry_count
         flags = list(map(tuple, step.split(wanted)))
         has_gradient = (*flags[1], *is_given[count:])
 

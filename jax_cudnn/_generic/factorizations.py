@@ -8,14 +8,15 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jax_cudnn._generic.scalars import Scalar, all_of, apply, as_index, constant, equal, where
-from jax_cudnn._jax import jaxprs
 
 Matrix = np.ndarray  # of scalars
 
 
-def expand(equation: JaxprEqn, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """Gives each result's elements, from each operand's."""
-    results = [np.full(aval.shape, None) for aval in jaxprs.result_types(equation)]
+def expand(
+    equation: JaxprEqn, operands: Sequence[np.ndarray], shapes: Sequence[Sequence[int]]
+) -> list[np.ndarray]:
+    """Gives the elements of results of these shapes, from each operand's."""
+    results = [np.full(shape, None) for shape in shapes]
     name = equation.primitive.name
     function, rank = _FUNCTIONS[name]
     axis = equation.params["dimension"] if name == "sort" else -1

@@ -109,21 +109,22 @@ class SmallForm:
 
     def _expand(self, equation: JaxprEqn) -> Sequence[np.ndarray]:
         if equation.primitive.name in factorizations.NAMES:
-            return factorizations.expand(equation, list(map(self._whole, equation.invars)))
+            shapes = [aval.shape for aval in jaxprs.result_types(equation)]
+            return factorizations.expand(equation, list(map(self._whole, equation.invars)), shapes)
 
         def read(n: int, place: Place) -> Scalar:
             return self._element(equation.invars[n], place)
 
-        return [array_of(equation.outvars[0].aval, _formula(equation, read))]
+        return [_array_of(equation.outvars[0].aval, _formula(equation, read))]
 
     def _whole(self, atom: Any) -> np.ndarray:
-        return array_of(atom.aval, functools.partial(self._element, atom))
+        return _array_of(atom.aval, functools.partial(self._element, atom))
 
     def _element(self, atom: Any, place: Place) -> Scalar:
         return self._arrays.element(atom, place) or _search(self._values[atom], place)
 
 
-def array_of(aval: Any, element: Any) -> np.ndarray:
+def _array_of(aval: Any, element: Any) -> np.ndarray:
     array = np.empty(aval.shape, object)
     for place in np.ndindex(aval.shape):
         array[place] = element(place)

@@ -6,12 +6,21 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax.extend.core import JaxprEqn
 
-from jax_cudnn._generic import arithmetic, elements, factorizations
+from jax_cudnn._generic import arithmetic, elements, factorizations, labels
 from jax_cudnn._generic.indexing import Place
-from jax_cudnn._generic.scalars import Scalar, Writer, needed_for, ravel, unravel, variable
-from jax_cudnn._generic.small import array_of
+from jax_cudnn._generic.scalars import (
+    Scalar,
+    Writer,
+    apply,
+    lifted,
+    needed_for,
+    ravel,
+    unravel,
+    variable,
+)
 from jax_cudnn._generic.source import (
     Arrays,
     TooLarge,
@@ -120,10 +129,7 @@ class Tasks:
     def _whole_task(self, equation: JaxprEqn) -> Task:
         result: Any = equation.outvars[0]
         if not (reduction := elements.reduction_of(equation, self._reader(equation))):
-            given = [array_of(v.aval, functools.partial(self._element, v)) for v in equation.invars]
-            pairs = zip(equation.outvars, factorizations.expand(equation, given), strict=True)
-            found = [(self._target(v, i), x) for v, a in pairs for i, x in enumerate(a.flat)]
-            return _task(1, 1, found, functools.partial(block, loop_over(1, "FIRST")))
+            return self._factorization(equation)
         term = reduction.term(unravel(_INDEX, result.aval.shape), _TERM)
         a, b = variable(term.kind, "a"), variable(term.kind, "b")
         sizes = f"{result.aval.size}, {reduction.terms}, FIRST"
@@ -142,6 +148,46 @@ class Tasks:
             return [*block(f"Reduce<{sizes}>([&](int i, int k)", lines)[:-1], *rest]
 
         return _task(result.aval.size, reduction.terms, [("return", term)], around)
+
+    def _factorization(self, equation: JaxprEqn) -> Task:
+        """Each matrix, and each column that is solved for, has a thread."""
+        atoms, count = (*equation.invars, *equation.outvars), len(equation.invars)
+        found, types = labels.labels_of(equation), jaxprs.all_types(equation)
+        sizes = {
+            n: size
+            for n, size in zip(found[count], types[count].shape, strict=True)
+            if n is not None
+        }
+        own = dict(zip(sizes, unravel(_INDEX, list(sizes.values())), strict=True))
+        arrays = []
+        for aval, names in zip(types, found, strict=True):
+            axes = (
+                range(size) if n is None else [own[n]]
+                for n, size in zip(names, aval.shape, strict=True)
+            )
+            shape = [size if n is None else 1 for n, size in zip(names, aval.shape, strict=True)]
+            arrays.append((shape, list(itertools.product(*axes))))
+        given = [
+            np.array([self._element(atom, place) for place in places], object).reshape(shape)
+            for atom, (shape, places) in zip(atoms, arrays[:count], strict=False)
+        ]
+        results = factorizations.expand(equation, given, [shape for shape, _ in arrays[count:]])
+        stores = []
+        for v, aval, (_, places), array in zip(
+            equation.outvars, types[count:], arrays[count:], results, strict=True
+        ):
+            form = self._target(v, "{0}") + " = {1}"
+            for place, x in zip(places, array.flat, strict=True):
+                stores.append(
+                    apply(x.kind, form, lifted(ravel(place, aval.shape)), x, changes=True)
+                )
+        items = math.prod(sizes.values())
+        return _task(
+            items,
+            1,
+            [("", store) for store in stores],
+            functools.partial(block, loop_over(items, "FIRST")),
+        )
 
     def _reader(self, equation: JaxprEqn) -> Callable[[int, Place], Scalar]:
         return lambda n, place: self._element(equation.invars[n], place)
@@ -175,9 +221,10 @@ def loop_over(size: int, first: object = 0) -> str:
 
 
 def _statements(assignments: Sequence[tuple[str, Scalar]]) -> list[str]:
+    """With no target, a scalar is itself an assignment."""
     writer = Writer()
     lines = writer.declare(needed_for(scalar for _, scalar in assignments))
-    return lines + [f"{to}{' =' * (to != 'return')} {writer[x]};" for to, x in assignments]
+    return lines + [f"{to}{' =' * (to != 'return')} {writer[x]};" for to, x in assignments if to]
 
 
 def _task(

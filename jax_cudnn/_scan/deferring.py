@@ -24,17 +24,10 @@ class Deferred(NamedTuple):
         types = (product.node.outvars[0].aval for product in self.products)
         return [jax.lax.broadcast(zeros(aval), (self.steps,)) for aval in types]
 
-    def tangents(self, stacked: Arrays, of_operands: Arrays) -> list[jax.Array]:
-        """Each product's tangent in its weights, given its other operand at all steps."""
-        return [
-            self._linear(product, operand)(of_operands[self.constants.index(product.weights)])
-            for product, operand in zip(self.products, stacked, strict=True)
-        ]
-
     def with_gradients(
         self, of_operands: Sequence[Any], stacked: Arrays, of_products: Sequence[Any]
     ) -> list[Any]:
-        """The transpose of `tangents`. A gradient that is zero is None."""
+        """Adds the weights' gradients, from each product's operands and gradients. None is zero."""
         found = list(of_operands)
         for product, operand, given in zip(self.products, stacked, of_products, strict=True):
             if given is not None:

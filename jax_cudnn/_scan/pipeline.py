@@ -169,7 +169,11 @@ class _Driver:
                 raise _most_telling(reason, other) from None
 
     def rescheduled(self, source: Source) -> WholeLoop:
-        return self._as_whole(self.run(WHOLE_PASSES, source))
+        """A branch that isn't taken may be costly, so it stays unless it holds all the products."""
+        whole = self.run(WHOLE_PASSES, source._replace(keeps_branches=True))
+        if not whole.products and any(node.name == "cond" for node in whole.cycle.nodes):
+            whole = self.run(WHOLE_PASSES, source)
+        return self._as_whole(whole)
 
     def generic(self, source: Source) -> WholeLoop:
         parts = self.run(WHOLE_PASSES[:-1], source)

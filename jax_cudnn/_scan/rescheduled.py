@@ -1,6 +1,7 @@
 """A whole step's loop on XLA, unrolled, with few residuals and no weight's gradient in it."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import jaxpr_as_fun
@@ -8,10 +9,9 @@ from jax.extend.core import jaxpr_as_fun
 from jax_cudnn._arguments import accumulator_dtype
 from jax_cudnn._generic.derivative import Differentiable
 from jax_cudnn._generic.launch import Course, Step
-from jax_cudnn._scan.deferring import Deferred
 from jax_cudnn._scan.launch import Launch
 from jax_cudnn._scan.passes.merge_cycles import FUSED_BY_XLA
-from jax_cudnn._transforms.derivatives import only, spread
+from jax_cudnn._transforms.derivatives import only, spread, zeros
 from jax_cudnn._transforms.kernel import Arrays
 
 
@@ -39,30 +39,42 @@ def run(
     return [*final, *outputs]
 
 
-def train(
-    launch: Launch, derivative: Differentiable, deferred: Deferred, course: Course, operands: Arrays
-) -> Arrays:
-    moves, count = derivative.moves, len(derivative.has_tangent) - len(deferred.products)
+class Rescheduled(NamedTuple):
+    """The two passes of `derivative`, as JAX's own derivative of the loop."""
 
-    def with_stacked(*operands: jax.Array) -> tuple[Arrays, Arrays]:
-        results = run(derivative.step, course, launch, operands, moves)
-        return results[:count], results[count:]
+    derivative: Differentiable
+    launch: Launch
 
-    @jax.custom_jvp
-    def loop(*operands: jax.Array) -> Arrays:
-        return with_stacked(*operands, *deferred.zeros())[0]
+    def run(self, operands: Arrays, course: Course) -> Arrays:
+        return run(self.derivative.step, course, self.launch, operands, self.derivative.moves)
 
-    @loop.defjvp
-    def push_forward(primals: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
-        given = [*primals, *deferred.zeros()]
-        results, linear, stacked = jax.linearize(
-            lambda *moving: with_stacked(*spread(moves, moving, given)),
-            *only(moves, given),
-            has_aux=True,
+    def forward(self, operands: Arrays, course: Course) -> tuple[Arrays, Any]:
+        moves, has_tangent = self.derivative.moves, self.derivative.has_tangent
+
+        def with_tangents(*moving: jax.Array) -> tuple[Arrays, Arrays]:
+            results = self.run(spread(moves, moving, operands), course)
+            return only(has_tangent, results), results
+
+        _, linear, results = jax.linearize(with_tangents, *only(moves, operands), has_aux=True)
+        return results, linear
+
+    def pull_back(self, linear: Any, cotangents: Sequence[Any], course: Course) -> list[Any]:
+        step, moves, has_tangent = (
+            self.derivative.step,
+            self.derivative.moves,
+            self.derivative.has_tangent,
         )
-        return results, linear(*only(moves, [*tangents, *deferred.tangents(stacked, tangents)]))
+        is_given = self.derivative.given(cotangents)
+        constants, carries, inputs = step.split(list(map(zeros, step.program.in_avals)))
+        like = only(
+            moves, [*constants, *carries, *(jax.lax.broadcast(x, (course.steps,)) for x in inputs)]
+        )
 
-    return loop(*operands) if deferred.products else with_stacked(*operands)[0]
+        def used(*tangents: jax.Array) -> Arrays:
+            return only(is_given, spread(has_tangent, linear(*tangents)))
+
+        found = spread(moves, jax.linear_transpose(used, *like)(only(is_given, cotangents)))
+        return spread(wanted := self.derivative.wanted(is_given), only(wanted, found))
 
 
 def _is_worth_keeping(primitive: Any, *_: Any, **__: Any) -> bool:

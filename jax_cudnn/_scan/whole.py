@@ -1,4 +1,4 @@
-"""A whole step as a program, and its loop on the generic kernels.
+"""A whole step as a program, and its loop: on the generic kernels, or rescheduled.
 
 A zero is added to each product with constant weights, so that the loop's gradient for that zero is
 the product's. One product of all steps' operands with those then gives the weights' gradient.
@@ -24,7 +24,6 @@ from jax_cudnn._scan.ir.whole import Deferrable, WholeStep
 from jax_cudnn._scan.launch import Launch
 from jax_cudnn._select.decision import Decision
 from jax_cudnn._transforms.kernel import Arrays
-from jax_cudnn._transforms.sharding import vary_alike
 
 Flags = tuple[bool, ...]
 # It keeps `accelerate` out of a loop that it has made.
@@ -67,8 +66,7 @@ class WholeRecurrence:
             if moving is None:
                 return self.step.run(operands, course)
             deferred = Deferred(self._deferred(moving), whole.constants, course.steps, launch.wrap)
-            train = functools.partial(rescheduled.train, launch) if launch.unroll else _train
-            results = train(self._derivative(moving), deferred, course, operands)
+            results = _train(self._derivative(moving), deferred, course, launch, operands)
         pairs = zip((*cycle.old, *cycle.outputs), results, strict=True)
         return [
             a if v in moving or not jaxprs.is_float(v.aval) else jax.lax.stop_gradient(a)
@@ -146,25 +144,28 @@ def trace_step(
 
 
 def _train(
-    derivative: Differentiable, deferred: Deferred, course: Course, operands: Arrays
+    derivative: Differentiable, deferred: Deferred, course: Course, launch: Launch, operands: Arrays
 ) -> Arrays:
+    passes = rescheduled.Rescheduled(derivative, launch) if launch.unroll else derivative
+    if launch.unroll and not deferred.products:
+        return passes.run(operands, course)
     step, count = derivative.step, len(derivative.has_tangent) - len(deferred.products)
 
     @jax.custom_vjp
     def loop(*operands: jax.Array) -> Arrays:
-        return step.run([*operands, *deferred.zeros()], course)[:count]
+        return passes.run([*operands, *deferred.zeros()], course)[:count]
 
     def forward(*given: Any) -> Any:
         operands = [operand.value for operand in given]
-        results, residuals = derivative.forward([*operands, *deferred.zeros()], course)
+        results, residuals = passes.forward([*operands, *deferred.zeros()], course)
         return results[:count], (residuals, results[count:])
 
     @jax.enable_x64(step.has_x64)
     def backward(saved: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
         residuals, stacked = saved
-        gradients = derivative.pull_back(residuals, [*cotangents, *stacked], course)
+        gradients = passes.pull_back(residuals, [*cotangents, *stacked], course)
         own = len(gradients) - len(stacked)
         return tuple(deferred.with_gradients(gradients[:own], stacked, gradients[own:]))
 
     loop.defvjp(forward, backward, symbolic_zeros=True)
-    return loop(*vary_alike(list(operands)))
+    return loop(*operands)

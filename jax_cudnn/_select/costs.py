@@ -289,17 +289,22 @@ def _arithmetic_microseconds(equation: JaxprEqn, copies: int) -> float:
 
 
 def _scan_cost(equation: JaxprEqn, copies: int) -> Cost:
-    """XLA fuses across the steps that are unrolled together, and stores the carries after them."""
-    scan, timeline = jaxprs.scan_of(equation), _Timeline(copies)
+    """XLA fuses across the steps that are unrolled together, where that doesn't repeat reads."""
+    scan, types = jaxprs.scan_of(equation), jaxprs.operand_types(equation)
     steps, unroll = nominal(scan.length), unroll_of(equation)
-    fused = min(unroll, _MOST_STEPS)
-    results = timeline.steps(scan, fused, list(map(_given, jaxprs.operand_types(equation))))
-    timeline.store(*results)
-    cost = timeline.cost(results[scan.carry_count :])
+
+    def of_turn(count: int) -> Cost:
+        timeline = _Timeline(copies)
+        results = timeline.steps(scan, count, list(map(_given, types)))
+        timeline.store(*results)
+        cost = timeline.cost(results[scan.carry_count :])
+        return cost._replace(microseconds=cost.microseconds * steps / count)
+
+    cost = min(map(of_turn, {1, min(unroll, _MOST_STEPS)}))
     turns = steps / unroll if unroll < steps else 0
-    microseconds = cost.microseconds * steps / fused + turns * Gpu.ITERATION_MICROSECONDS
+    microseconds = cost.microseconds + turns * Gpu.ITERATION_MICROSECONDS
     if steps % unroll:  # The steps that are left over run apart, and all are then copied together.
-        _, _, inputs = scan.split_operands(jaxprs.operand_types(equation))
-        size = copies * sum(map(bytes_of, (*inputs, *jaxprs.result_types(equation))))
+        stacked = *scan.split_operands(types)[2], *jaxprs.result_types(equation)
+        size = copies * sum(map(bytes_of, stacked))
         return Cost(microseconds + 2 * size / Gpu.BYTES_A_MICROSECOND, cost.scratch + size)
     return Cost(microseconds, cost.scratch)

@@ -153,6 +153,37 @@ def test_a_step_that_is_skipped_passes_on_no_nan(passes, cell, batch):
     assert_same(actual, expected)
 
 
+def test_nested_branches_under_vmap_keep_their_matrix_constant(passes):
+    def run(w, start, xs):
+        def step(h, x):
+            def inner():
+                return lax.cond(x[1] > 0, lambda: jnp.tanh(jnp.roll(h, 1) @ w + x), lambda: -h)
+
+            return (new := lax.cond(x[0] > -1, inner, lambda: h)), new
+
+        return lax.scan(step, start, xs)
+
+    check(jax.vmap(run, (None, 0, 0)), draw(0, 200, 200) / 14, draw(1, 3, 200), draw(2, 3, 9, 200))
+
+
+@pytest.mark.parametrize("is_all", [False, True])
+def test_a_rescheduled_loop_with_a_branch_may_be_mapped(no_kernels, is_all):
+    def run(kernel, start, xs):
+        def step(h, x):
+            def convolved(h):
+                return jnp.tanh(lax.conv(h, kernel, (1,), "SAME") + x)
+
+            h = lax.cond(x[0, 0, 0] > 0, convolved if is_all else jnp.sin, lambda h: h, h)
+            return (h := h if is_all else convolved(h)), h
+
+        return lax.scan(step, start, xs)
+
+    given = draw(0, 2, 2, 3) / 2, draw(1, 3, 1, 2, 5), draw(2, 3, 9, 1, 2, 5)
+    ours, plain = (jax.vmap(f, (None, 0, 0)) for f in (jc.accelerate(run), run))
+    assert implementations(ours, *given) == ["rescheduled"]
+    assert_same(with_gradients(ours)(*given), with_gradients(plain)(*given))
+
+
 def test_a_gate_on_a_matrix_stays_if_its_values_are_used(passes):
     def run(w, start, xs, frozen):
         def step(h, given):

@@ -8,8 +8,8 @@ import pytest
 import jax_cudnn as jc
 from stress.cells import random_loop
 from tests import stand_in
-from tests.checks import assert_close
 from tests.accelerate.support import kernels_of
+from tests.checks import assert_close
 from tests.scan.bodies import CELLS, NOT_CELLS, fused
 
 

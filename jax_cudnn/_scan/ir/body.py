@@ -52,6 +52,7 @@ class Source(NamedTuple):
     names_tiling: bool = False  # Only a cell has tilings that can be named.
     is_generic: bool = False  # whether it is for the generic kernels, though it may be a cell
     rescheduled_for: str = ""  # If it is to stay XLA's loop, this says why.
+    keeps_branches: bool = False
     policies: frozenset[Any] = frozenset()  # of the checkpoints that a pass has inlined
 
     @property

@@ -23,17 +23,17 @@ from jax_cudnn._scan.ir.body import Source
 
 Axes = tuple[int, ...]
 Calls = tuple[JaxprEqn, ...]  # those that lead to an equation, and then itself
+_PRODUCTS = {"dot_general", "conv_general_dilated"}
 _MOVES = {"convert_element_type", "squeeze", "split", *labels.MOVES} - {"pad"}
 
 
 def unbranch(source: Source) -> Source:
-    """A rescheduled loop keeps its branches, since one that isn't taken may be costly."""
     program, policies = source.program, set(source.policies)
     names = set(map(jaxprs.name_of, jaxprs.all_equations(program.jaxpr)))
 
     def step(takes_mapped: bool, *operands: jax.Array) -> list[Any]:
         moving = operands[source.constant_count :]
-        gates = _Gates(moving, policies, not source.rescheduled_for, takes_mapped)
+        gates = _Gates(moving, policies, not source.keeps_branches, takes_mapped)
         return gates.proved(gates.run(program, operands))
 
     may_be_mapped = {"select_n", "stop_gradient", "dot_general"} <= names
@@ -46,10 +46,17 @@ def unbranch(source: Source) -> Source:
 
 class _Gate(NamedTuple):
     constant: Any
-    flag: Any
-    axes: Axes = ()  # of the constant, for each of the flag's
+    flags: tuple[Any, ...]  # It is open where all are true.
+    axes: Axes = ()  # of the constant, for each of the flags'
     is_repeated: tuple[bool, ...] = ()  # whether the constant is the same along each
     is_ours: bool = True  # If not, it is yet to be proved that a shut gate's values are dropped.
+
+    @property
+    def key(self) -> Any:
+        return list(map(id, self.flags)), self[2:]
+
+    def if_open(self, array: Any, axes: Sequence[int] = ()) -> jax.Array:
+        return _if_taken(functools.reduce(jnp.logical_and, self.flags), array, axes)
 
 
 class _Gates:
@@ -90,7 +97,7 @@ class _Gates:
             results = self._all_branches(calls, *operands)
         else:
             with jaxprs.as_written(calls):
-                product = self._gated_product(equation, operands) if name == "dot_general" else None
+                product = self._gated_product(equation, operands) if name in _PRODUCTS else None
                 results = product or jaxprs.evaluate(equation, *operands)
                 self._follow_gates(equation, operands, results)
         self._follow_changes(equation, operands, results)
@@ -108,9 +115,9 @@ class _Gates:
                 return array
             found = _if_taken(flag, array, ())
             if (outer := self._gates.get(id(array))) and outer.is_ours:
-                self._gates[id(found)] = outer._replace(flag=outer.flag & flag)
+                self._gates[id(found)] = outer._replace(flags=(*outer.flags, flag))
             elif id(array) not in self._moving:
-                self._gates[id(found)] = _Gate(array, flag)
+                self._gates[id(found)] = _Gate(array, (flag,))
             self._note([found], [index, array])
             return found
 
@@ -130,11 +137,13 @@ class _Gates:
         elif name == "select_n" and len(operands) == 3 and self._takes_mapped:
             (flag, axes), (_, own) = map(self._unbroadcast, operands[::2])
             is_gate = self._stopped.get(id(operands[1])) is operands[2] and id(flag) in self._tests
-            if is_gate and id(operands[2]) not in self._moving:
+            if is_gate and (outer := gates[2]) and outer.axes == axes and not outer.is_ours:
+                self._gates[id(results[0])] = outer._replace(flags=(*outer.flags, flag))
+            elif is_gate and id(operands[2]) not in self._moving:
                 is_repeated = tuple(axis not in own for axis in axes)
-                self._gates[id(results[0])] = _Gate(operands[2], flag, axes, is_repeated, False)
+                self._gates[id(results[0])] = _Gate(operands[2], (flag,), axes, is_repeated, False)
         elif name in _MOVES and (first := gates[0]) and jaxprs.is_float(equation.outvars[0].aval):
-            alike = [g for g in gates if g and g.flag is first.flag and g[2:] == first[2:]]
+            alike = [g for g in gates if g and g.key == first.key]
             kept = passed_axes(equation, 0, first.axes)
             if len(alike) == len(gates) and kept:
                 moved = jaxprs.evaluate(equation, *(gate.constant for gate in alike))
@@ -167,13 +176,18 @@ class _Gates:
         if len(sides) != 1:
             return None
         side, rank = sides[0], jaxprs.result_type(equation).ndim
-        gate, found = self._gates[id(operands[side])], labels.einsum_labels(equation)
+        if (gate := self._gates[id(operands[side])]).is_ours:
+            given = (gate.if_open(operands[1 - side]), gate.constant)[:: 1 if side else -1]
+            return [gate.if_open(*jaxprs.evaluate(equation, *given))]
+        if equation.primitive.name != "dot_general":
+            return None
+        found = labels.einsum_labels(equation)
         own, others = found[side], found[1 - side]
         heads = [own[axis] for axis in gate.axes]
         places = [others.index(label) for label in heads if label < rank and label in others]
         if len(places) < len(heads) or heads != sorted(heads) or places != sorted(places):
             return None
-        vector = _if_taken(gate.flag, operands[1 - side], places)
+        vector = gate.if_open(operands[1 - side], places)
         if dropped := [n for n, flag in zip(gate.axes, gate.is_repeated, strict=True) if flag]:
             cuts = (0 if n in dropped else slice(None) for n in range(len(own)))
             matrix = (
@@ -186,8 +200,8 @@ class _Gates:
             product = jnp.einsum(vector, others, *matrix, range(rank), **settings)
         else:
             (product,) = jaxprs.evaluate(equation, *(vector, gate.constant)[:: 1 if side else -1])
-        result = _if_taken(gate.flag, product, heads)
-        self._changed[id(result)] = set() if gate.is_ours else {(id(gate.flag), tuple(heads))}
+        result = gate.if_open(product, heads)
+        self._changed[id(result)] = {(id(flag), tuple(heads)) for flag in gate.flags}
         return [result]
 
 
