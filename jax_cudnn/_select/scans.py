@@ -140,7 +140,8 @@ def _decide(call: Call, moves: Flags | None, shares_launch: bool) -> Decision:
     xla, ours = cost(None), cost(schedule)
     margins = Scan.MOST_TIME, Scan.LEAST_GAIN_MICROSECONDS
     if isinstance(loop, WholeLoop):
-        most_time = Scan.MOST_TIME_RESCHEDULED if loop.is_rescheduled else Scan.MOST_TIME
+        on_kernels = Scan.MOST_TIME_DEEP if loop.recurrence.whole.products else Scan.MOST_TIME
+        most_time = Scan.MOST_TIME_RESCHEDULED if loop.is_rescheduled else on_kernels
         margins = most_time, Scan.WHOLE_STEP_GAIN_MICROSECONDS
     if is_tree := loop.body.source.join is not None:
         xla = xla._replace(microseconds=Scan.TREE_SHARE * xla.microseconds)
@@ -184,13 +185,15 @@ def _unroll(call: Call) -> int:
     loop, own = call.members.loop, unroll_of(call.members.equations[0])
     if not loop.is_rescheduled:
         return 0
-    # With one step in a turn, XLA repeats products to write them straight into their stacks.
-    most = min(max(Scan.MOST_UNROLLED // max(len(loop.cycles[0].nodes), 1), 2), Scan.MOST_UNROLL)
-    # Steps that are left over cost a copy of all that the loop stacks.
-    even = (
-        n for n in range(most, max(most // 3, 1), -1) if nominal(call.members.scan.length) % n == 0
+    length, fitting = (
+        call.members.scan.length,
+        Scan.MOST_UNROLLED // max(len(loop.cycles[0].nodes), 1),
     )
-    return own if own > 1 else next(even, min(most, 4))
+    # With one step in a turn, XLA repeats products to write them straight into their stacks.
+    most = min(max(fitting, 2), Scan.MOST_UNROLL)
+    # Steps that are left over cost a copy of all that the loop stacks.
+    counts = *range(most, max(most // 3, 1), -1), *range(most + 1, min(fitting, 3 * most) + 1)
+    return own if own > 1 else next((n for n in counts if length % n == 0), min(most, 4))
 
 
 def _gains(ours: Cost, xla: Cost, most_time: float, least_gain: float) -> bool:

@@ -87,6 +87,7 @@ class Scan:
     MANY_UNITS, MANY_STATES = 8191, 2**25
     # A rescheduled loop makes the launches of XLA's own, less some, so both estimates err alike.
     MOST_TIME_RESCHEDULED = 0.93
+    MOST_TIME_DEEP = 0.8  # XLA's small matmuls take about twice their estimate, and ours don't.
     WHOLE_STEP_GAIN_MICROSECONDS = 100  # Less isn't worth the seconds that it takes to compile.
     MOST_UNROLL, MOST_UNROLLED = 8, 500  # steps and operations in a turn
     ATTEMPTS = 3  # to find a segment that is short enough
