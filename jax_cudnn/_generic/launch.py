@@ -58,6 +58,10 @@ class Step:
         constants = products.constants_of(scan)
         return sum(bool(products.with_constant(equation, constants)) for equation in scan.body.eqns)
 
+    @property
+    def has_batch(self) -> bool:
+        return isinstance(self._sequences, Sequences) and self._sequences.sizes != (1,)
+
     def check(self) -> None:
         """Raises `UnsupportedError`, with the reason, if no kernel can run it."""
         if isinstance(self._sequences, UnsupportedError):

@@ -58,8 +58,9 @@ class Schedule:
         stage = max(map(self.ready, operands), default=0)
         if matmul := self._matmul_of(equation):
             self.matmuls[result], stage = matmul, self._stored(matmul.vector)
-        elif name == "dot_general" or name in labels.SCATTERS:  # Each element is read many times.
-            costly = (v for v in operands[name != "dot_general" :] if self._is_costly(v))
+        elif name in ("dot_general", *labels.SCATTERS, *factorizations.NAMES):
+            # Each element would be found many times, or all by one thread.
+            costly = (v for v in equation.invars[name in labels.SCATTERS :] if self._is_costly(v))
             stage = max([stage, *map(self._stored, costly)])
         if name in labels.REDUCTIONS or name in factorizations.NAMES:
             self.runs_in[result] = stage

@@ -176,15 +176,20 @@ class _Driver:
         return self._as_whole(whole)
 
     def generic(self, source: Source) -> WholeLoop:
+        """Takes in the readouts too, unless the step is then too large or mixes its batch."""
         parts = self.run(WHOLE_PASSES[:-1], source)
-        whole: WholeStep = self.run(WHOLE_PASSES[-1:], parts)
-        try:
+        whole, least = self.run(WHOLE_PASSES[-1:], parts), merge_cycles(parts, takes_readouts=False)
+        if least.cycle.nodes == whole.cycle.nodes:
             return self._in_kernels(whole)
+        try:
+            loop = self._in_kernels(whole)
         except UnsupportedError:
-            least = merge_cycles(parts, takes_readouts=False)
-            if least.cycle.nodes == whole.cycle.nodes:
-                raise
             return self._in_kernels(least)
+        if not loop.recurrence.step.has_batch:
+            with contextlib.suppress(UnsupportedError):
+                if (other := self._in_kernels(least)).recurrence.step.has_batch:
+                    return other
+        return loop
 
     def _in_kernels(self, whole: WholeStep) -> WholeLoop:
         loop = self._as_whole(whole)

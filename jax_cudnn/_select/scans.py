@@ -15,7 +15,7 @@ from jax_cudnn._scan.call import Call
 from jax_cudnn._scan.loop import Flags, Loop, TiledLoop, WholeLoop
 from jax_cudnn._scan.passes.partition import cycles_of
 from jax_cudnn._scan.pipeline import compile_loop, reschedule
-from jax_cudnn._select.costs import Cost, estimate, nominal, unroll_of
+from jax_cudnn._select.costs import Cost, bytes_of, estimate, nominal, unroll_of
 from jax_cudnn._select.decision import Decision, Schedule
 from jax_cudnn._select.recurrence import reasons_xla_is_faster
 from jax_cudnn._select.thresholds import Fused, Scan
@@ -193,7 +193,9 @@ def _unroll(call: Call) -> int:
     most = min(max(fitting, 2), Scan.MOST_UNROLL)
     # Steps that are left over cost a copy of all that the loop stacks.
     counts = *range(most, max(most // 3, 1), -1), *range(most + 1, min(fitting, 3 * most) + 1)
-    return own if own > 1 else next((n for n in counts if length % n == 0), min(most, 4))
+    is_large = sum(map(bytes_of, loop.body.source.program.out_avals)) > Scan.LARGE_STEP_BYTES
+    even = (n for n in counts if length % n == 0 and n < length)
+    return own if own > 1 else next(even, 1 if is_large else min(most, 4))
 
 
 def _gains(ours: Cost, xla: Cost, most_time: float, least_gain: float) -> bool:

@@ -90,6 +90,7 @@ class Scan:
     MOST_TIME_DEEP = 0.8  # XLA's small matmuls take about twice their estimate, and ours don't.
     WHOLE_STEP_GAIN_MICROSECONDS = 100  # Less isn't worth the seconds that it takes to compile.
     MOST_UNROLL, MOST_UNROLLED = 8, 500  # steps and operations in a turn
+    LARGE_STEP_BYTES = 4 << 20  # of its results, whose copy then costs more than unrolling gains
     ATTEMPTS = 3  # to find a segment that is short enough
 
 

@@ -139,7 +139,7 @@ class Stacked(nn.Module):
         return h, h
 
 
-@pytest.mark.parametrize("batch", [(), (3,), (2, 2)])
+@pytest.mark.parametrize("batch", [(), (1,), (3,), (2, 2)])
 @pytest.mark.parametrize("cell", [nn.GRUCell(24), Stacked()], ids=["cell", "deep"])
 def test_a_step_that_is_skipped_passes_on_no_nan(passes, cell, batch):
     run = functools.reduce(lambda f, _: jax.vmap(f, (None, 0, 0, 0)), batch, skipping(cell))

@@ -18,7 +18,7 @@ _MOST_DEPTH = 100  # of the work before the loop that is looked at
 
 
 def merge_cycles(partition: Partition, takes_readouts: bool = True) -> WholeStep:
-    body, cycles = partition.body, _cycles_to_merge(partition)
+    body, cycles = partition.body, _cycles_to_merge(partition, takes_readouts)
     carries = tuple(sorted(n for cycle in cycles for n in cycle.carries))
     old, new = [body.old[n] for n in carries], [body.new[n] for n in carries]
     bits, in_kernel = sum(1 << n for n in carries), not body.source.rescheduled_for
@@ -51,7 +51,7 @@ def _needs(cycle: Cycle, bits: int) -> bool:
     return any(value.carries & bits for value in cycle.new)
 
 
-def _cycles_to_merge(partition: Partition) -> list[Cycle]:
+def _cycles_to_merge(partition: Partition, takes_readouts: bool) -> list[Cycle]:
     """The cycles of floats, or else those of integers, and all that need them."""
     cycles = partition.cycles
     seeds = [cycle for cycle in cycles if cycle.needs_kernel] or [
@@ -64,6 +64,13 @@ def _cycles_to_merge(partition: Partition) -> list[Cycle]:
         if cycle in seeds or _needs(cycle, bits):
             found.append(cycle)
             bits |= sum(1 << n for n in cycle.carries)
+    body = partition.body
+    if (
+        takes_readouts
+        and not body.source.rescheduled_for
+        and not any(map(has_large_matrix, body.nodes))
+    ):
+        return found
     # A loss that is summed in the carry would keep its readout in the loop, and may mix the batch.
     return [cycle for cycle in found if not _is_final_sum(cycle, found)]
 
@@ -114,7 +121,7 @@ def _readouts(moved: list[Node], needed: set[Node], bits: int) -> set[Node]:
         is_ready = all(value.node is None or value.node in possible for value in own)
         if node not in needed and is_ready and _may_enter_kernel(node):
             possible.add(node)
-            shrinks = _elements(node.outvars) < max(value.aval.size for value in own)
+            shrinks = _elements(node.outvars) < _elements(set(own))
             worthy += node.outvars * (shrinks or _is_slow_outside(node))
     return set(jaxprs.live_equations(moved, worthy))
 

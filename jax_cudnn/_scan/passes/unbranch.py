@@ -152,7 +152,9 @@ class _Gates:
         elif name == "broadcast_in_dim":
             array, own = self._unbroadcast(operands[0])
             axes = tuple(int(equation.params["broadcast_dimensions"][n]) for n in own)
-            if jnp.shape(array) == tuple(results[0].shape[n] for n in axes):
+            if [size for size in jnp.shape(array) if size > 1] == [
+                results[0].shape[n] for n in axes
+            ]:
                 self._broadcasts[id(results[0])] = array, axes
 
     def _follow_changes(self, equation: JaxprEqn, operands: list[Any], results: Any) -> None:
@@ -169,7 +171,9 @@ class _Gates:
                     self._changed.setdefault(id(result), set()).add((flag, own))
 
     def _unbroadcast(self, array: Any) -> tuple[Any, Axes]:
-        return self._broadcasts.get(id(array), (array, tuple(range(jnp.ndim(array)))))
+        """The array that it repeats, and where that one's axes of more than one item are."""
+        long = tuple(axis for axis, size in enumerate(jnp.shape(array)) if size > 1)
+        return self._broadcasts.get(id(array), (array, long))
 
     def _gated_product(self, equation: JaxprEqn, operands: list[Any]) -> list[Any] | None:
         sides = [n for n, array in enumerate(operands) if id(array) in self._gates]
@@ -206,7 +210,7 @@ class _Gates:
 
 
 def _if_taken(flag: Any, array: Any, axes: Sequence[int]) -> jax.Array:
-    flags = lax.broadcast_in_dim(flag, jnp.shape(array), axes)
+    flags = lax.broadcast_in_dim(jnp.squeeze(flag), jnp.shape(array), axes)
     return lax.select(flags, array, lax.full_like(array, 0))
 
 
