@@ -40,7 +40,7 @@ def run_fused(members: Members, operands: Sequence[Any]) -> Arrays:
     call = Call.of(members, operands)
     failed = Decision("xla", "jax_cudnn failed to read it")
     decision = call.attempt(lambda: _first_decision(call), lambda _: failed)
-    if not decision.may_be_fused:
+    if not decision.may_gain:
         raise NotACell(decision.reason)
     return call.attempt(lambda: _bind(call, decision, operands), lambda f: f(*operands))
 

@@ -23,7 +23,7 @@ class Decision(NamedTuple):
     in_training: str = ""  # the implementation, if training takes a faster one than inference
 
     @property
-    def may_be_fused(self) -> bool:
+    def may_gain(self) -> bool:
         return self.implementation in ("fused", "rescheduled") or bool(self.in_training)
 
 

@@ -45,9 +45,9 @@ def restated(
         except Exception as error:
             warn_of_fault(first, error)
             decision = _FAILED
-        if decision.may_be_fused:
+        if decision.may_gain:
             current = new
-        if decision.may_be_fused or not is_scan:
+        if decision.may_gain or not is_scan:
             outcomes.append((first, operation, decision))
-    has_gained = any(decision.may_be_fused for *_, decision in outcomes)
+    has_gained = any(decision.may_gain for *_, decision in outcomes)
     return current if has_gained else equations, outcomes

@@ -97,7 +97,7 @@ def gains(equation: JaxprEqn) -> bool:
     return (
         is_layer
         or isinstance(problem, Problem | TiledProblem | GenericProblem)
-        or bool(decision and decision.may_be_fused)
+        or bool(decision and decision.may_gain)
     )
 
 
