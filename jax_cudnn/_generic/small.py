@@ -30,7 +30,7 @@ from jax_cudnn._generic.source import (
 from jax_cudnn._jax import jaxprs
 from jax_cudnn._tiled.tiling import MULTIPROCESSORS
 
-_MOST_INSTRUCTIONS = 6500  # Past this it spills, compiles slowly, and is no faster than a block.
+_MOST_INSTRUCTIONS = 4500  # Past this it spills, compiles slowly, and is no faster than a block.
 _MOST_ELEMENTS = 30_000  # that are written out to count the instructions
 _MOST_HELD = 96  # values that never change, and stay in registers
 _MOST_SHARED_BYTES = 48 << 10

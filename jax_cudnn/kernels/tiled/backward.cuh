@@ -47,7 +47,8 @@ struct Unit {
 
   template <bool kIsWhole>
   void GoBack(const Block& block, int stage, int count, const Step::States& first) {
-    Step::States states[kRun + 1];
+    // NVRTC merges arrays of one type, and a short run's lies in local memory.
+    Step::States states[kRun + kIsWhole];
     states[0] = first;
     block.EachStep<Step::Inputs, kIsWhole, false>(stage, count, [&](int i, const auto& inputs) {
       states[i + 1] = Step::Advance(constants, states[i], inputs);
