@@ -57,7 +57,11 @@ def measure_row(row: str, peers: bool) -> Cells:
         for unroll in ((1,) if row in LARGE else (1, 8)) * peers:
             functions[f"unroll {unroll}"] = functools.partial(function, unroll)
         steps = {k: JaxStep(step_of(f, *arguments), arguments, tuple) for k, f in functions.items()}
-        cells = measure([Entry(row, column, step) for column, step in steps.items()])[row]
+        for step in steps.values():
+            step.compile()
+        cells = measure([Entry(row, k, functools.partial(steps.__getitem__, k)) for k in steps])[
+            row
+        ]
     for column, step in steps.items():
         cells[column] |= {"scratch_bytes": step.scratch_bytes(), "compile_s": step.compile_seconds}
     return cells

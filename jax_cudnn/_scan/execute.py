@@ -132,8 +132,9 @@ def _run_simple(
         whole = jax.vmap(lambda step: jnp.broadcast_to(step, initial[0].shape))
         terms = ((is_minus, whole(values.at_each_step(v))) for is_minus, v in cycle.terms)
         steps = functools.reduce(jnp.add, (-term if is_minus else term for is_minus, term in terms))
-        new = initial[0][None] + jax.lax.cumsum(steps, reverse=reverse)
-        last = initial[0] + steps.sum(0, steps.dtype)
+        # The first term may cancel the initial total.
+        steps = steps.at[-1 if reverse else 0].add(initial[0])
+        new, last = jax.lax.cumsum(steps, reverse=reverse), steps.sum(0, steps.dtype)
     else:
         return _scan_alone(cycle, values, initial, launch)
     first = initial[0][None]

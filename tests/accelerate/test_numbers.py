@@ -96,7 +96,7 @@ def test_one_sequence_keeps_all_digits_unless_vmap_adds_more(as_on_a_gpu):
 def test_exact_products_yield_to_tensor_cores_at_a_large_batch(as_on_a_gpu):
     f = loop_of(lambda h, r, x: h @ r + x)
     found = [jc.explain(f, floats(512, 512), floats(64, n, 512))[0] for n in (16, 8192)]
-    assert [entry.implementation for entry in found] == ["fused", "xla"]
+    assert [entry.implementation for entry in found] == ["fused", "rescheduled"]
 
 
 def test_an_exact_cancellation_keeps_its_order(tolerance):

@@ -199,6 +199,20 @@ def test_a_gate_on_a_matrix_stays_if_its_values_are_used(passes):
         assert_same(with_gradients(jc.accelerate(run))(*given), with_gradients(run)(*given))
 
 
+def test_a_gate_on_a_matrix_stays_if_another_operand_has_none(passes):
+    def run(w, gain, start, xs, indices):
+        def step(h, given):
+            x, index = given
+            z = h @ jnp.where(index == 1, w, lax.stop_gradient(w))
+            return (h := lax.select_n(index, h, jnp.tanh(gain * z / jnp.linalg.norm(z) + x))), h
+
+        return lax.scan(step, start, (xs, indices))
+
+    given = draw(0, 24, 24), draw(1, 24), draw(2, 3, 24), draw(3, 9, 3, 24), np.int32(~flags(0, 9))
+    with jax.default_matmul_precision("highest"):
+        assert_same(with_gradients(jc.accelerate(run))(*given), with_gradients(run)(*given))
+
+
 def test_a_skipped_step_is_rescheduled_with_no_matrix_for_each_sequence(no_kernels):
     cell = nn.GRUCell(24)
     run, given = jax.vmap(skipping(cell), (None, 0, 0, 0)), skipping_arguments(cell, 3)

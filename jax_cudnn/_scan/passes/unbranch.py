@@ -73,6 +73,8 @@ class _Gates:
         self._tests: dict[int, tuple[int, int]] = {}  # An index's id, and the number that it is.
         # What is no longer the program's own value where a flag, along these axes, is false.
         self._changed: dict[int, set[tuple[int, Axes]]] = {}
+        # The flags of the gates that all of a value's gradient must pass. None if it has none.
+        self._behind: dict[int, set[int] | None] = {}
 
     def run(self, program: Any, operands: Sequence[Any], calls: Calls = ()) -> list[Any]:
         def constant(value: Any, aval: Any) -> Any:
@@ -100,6 +102,7 @@ class _Gates:
                 product = self._gated_product(equation, operands) if name in _PRODUCTS else None
                 results = product or jaxprs.evaluate(equation, *operands)
                 self._follow_gates(equation, operands, results)
+        self._follow_gradients(equation, operands, results)
         self._follow_changes(equation, operands, results)
         self._note(results, operands)
         return results
@@ -111,7 +114,7 @@ class _Gates:
 
     def _all_branches(self, calls: Calls, index: Any, *operands: Any) -> list[Any]:
         def gated(flag: Any, array: Any) -> Any:
-            if not isinstance(array, jax.core.Tracer) or not jaxprs.is_float(jax.typeof(array)):
+            if not _may_have_gradient(array):
                 return array
             found = _if_taken(flag, array, ())
             if (outer := self._gates.get(id(array))) and outer.is_ours:
@@ -134,12 +137,11 @@ class _Gates:
             self._stopped[id(results[0])] = operands[0]
         elif name == "eq" and isinstance(number := equation.invars[1], Literal):
             self._tests[id(results[0])] = id(operands[0]), number.val
-        elif name == "select_n" and len(operands) == 3 and self._takes_mapped:
+        elif self._takes_mapped and self._gate_flag(equation, operands) is not None:
             (flag, axes), (_, own) = map(self._unbroadcast, operands[::2])
-            is_gate = self._stopped.get(id(operands[1])) is operands[2] and id(flag) in self._tests
-            if is_gate and (outer := gates[2]) and outer.axes == axes and not outer.is_ours:
+            if (outer := gates[2]) and outer.axes == axes and not outer.is_ours:
                 self._gates[id(results[0])] = outer._replace(flags=(*outer.flags, flag))
-            elif is_gate and id(operands[2]) not in self._moving:
+            elif id(operands[2]) not in self._moving:
                 is_repeated = tuple(axis not in own for axis in axes)
                 self._gates[id(results[0])] = _Gate(operands[2], (flag,), axes, is_repeated, False)
         elif name in _MOVES and (first := gates[0]) and jaxprs.is_float(equation.outvars[0].aval):
@@ -157,6 +159,26 @@ class _Gates:
             ]:
                 self._broadcasts[id(results[0])] = array, axes
 
+    def _follow_gradients(self, equation: JaxprEqn, operands: list[Any], results: Any) -> None:
+        sloped = filter(_may_have_gradient, operands)
+        sets = [flags for a in sloped if (flags := self._behind.get(id(a), set())) is not None]
+        found = (
+            set.intersection(*sets) if sets and equation.primitive.name != "stop_gradient" else None
+        )
+        if found is not None and (flag := self._gate_flag(equation, operands)) is not None:
+            found.add(id(flag))
+        for result in results:
+            own = {flag for flag, _ in self._changed.get(id(result), ())}
+            self._behind[id(result)] = None if found is None else found | own
+
+    def _gate_flag(self, equation: JaxprEqn, operands: list[Any]) -> Any:
+        """The flag, if the equation is a gate as `vmap` makes them."""
+        if equation.primitive.name != "select_n" or len(operands) != 3:
+            return None
+        flag = self._unbroadcast(operands[0])[0]
+        is_gate = self._stopped.get(id(operands[1])) is operands[2] and id(flag) in self._tests
+        return flag if is_gate else None
+
     def _follow_changes(self, equation: JaxprEqn, operands: list[Any], results: Any) -> None:
         """A change ends where the index that shuts its gate selects another branch."""
         for n, operand in enumerate(operands):
@@ -168,6 +190,9 @@ class _Gates:
                 if not (kept := passed_axes(equation, n, axes)):
                     raise UnsupportedError("a shut gate's values reach other sequences")
                 for result, own in zip(results, kept, strict=True):
+                    # A slope at a changed value may be NaN, which only the gates stop.
+                    if (behind := self._behind[id(result)]) is not None and flag not in behind:
+                        raise UnsupportedError("an operand of a branch has no gate")
                     self._changed.setdefault(id(result), set()).add((flag, own))
 
     def _unbroadcast(self, array: Any) -> tuple[Any, Axes]:
@@ -207,6 +232,10 @@ class _Gates:
         result = gate.if_open(product, heads)
         self._changed[id(result)] = {(id(flag), tuple(heads)) for flag in gate.flags}
         return [result]
+
+
+def _may_have_gradient(array: Any) -> bool:
+    return isinstance(array, jax.core.Tracer) and jaxprs.is_float(jax.typeof(array))
 
 
 def _if_taken(flag: Any, array: Any, axes: Sequence[int]) -> jax.Array:
