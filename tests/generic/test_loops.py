@@ -33,8 +33,10 @@ def shifting_arguments(*batch):
 
 @pytest.mark.parametrize("name", SMALL)
 def test_the_benchmarks_small_loops(kernels, form, name):
+    # The backward step of five states is too long for a thread.
+    sizes = {"states": 4} if (name, form) == ("kalman", "small") else {}
     with jax.enable_x64(name == "orbit"):
-        names = check(*benchmark(name), grad=name != "viterbi")
+        names = check(*benchmark(name, **sizes), grad=name != "viterbi")
     assert all(each.startswith(form) for each in names)
 
 

@@ -140,7 +140,7 @@ def test_gradients_that_depend_on_the_order_are_jax_s(passes, operator):
 @pytest.mark.parametrize("reverse", [False, True])
 def test_the_operator_joins_chunks(passes, short_chunks, name, reverse):
     operator, elements = OPERATORS[name]
-    elements = jax.tree.map(lambda x: np.concatenate([x, x[::-1], x])[:59], elements)
+    elements = jax.tree.map(lambda x: np.concatenate([x, x[::-1]] * 2)[:75], elements)
     found = check(lambda x: lax.associative_scan(operator, x, reverse)[1], elements)
     assert [each.params["kernel"].problem.chunks > 2 for each in found] == [True, True]
 
