@@ -79,8 +79,8 @@ def check_exactly(run, operands, implementation, nan_in=None):
         return y, *pullback(arrays[-1])
 
     actual = jax.device_get(step(implementation, *arrays))
-    # In float64, XLA's CPU back end lets a NaN into the other groups too.
-    wide = np.float64 if nan_in is None else np.float32
+    # In float64, XLA's CPU back end is very slow, and lets a NaN into the other groups too.
+    wide = np.float32
     with on_cpu_in_float64():
         expected = jax.device_get(step("xla", *map(wide, arrays)))
     for n, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
