@@ -19,6 +19,17 @@ void MultiplyAll(const Arguments& arguments, Series<Multiplier, kMatmuls>& multi
   }
 }
 
+// Inlined, this slows the usual loop's start by up to 10 microseconds. A grid's backward pass loses
+// more by the call, and only Hopper was timed.
+constexpr bool kStreamsInACall =
+    __CUDA_ARCH__ == 900 && (kTiling.exchange == Exchange::kCluster || !kLayer.is_backward);
+
+template <template <int> class Multiplier>
+__noinline__ void StreamAll(const Arguments& arguments) {
+  Series<Multiplier, kMatmuls> multipliers(arguments);
+  MultiplyAll<true>(arguments, multipliers);
+}
+
 template <template <int> class Multiplier>
 void RunMatmuls(const Arguments& arguments) {
   bool is_idle = true;
@@ -32,7 +43,11 @@ void RunMatmuls(const Arguments& arguments) {
     // Streaming has its own loop, so that it takes no registers from the usual one.
     bool streams = false;
     ForEach<0, kMatmuls>([&]<int k> { streams |= multipliers.template Get<k>().IsStreamed(); });
-    if (streams) return MultiplyAll<true>(arguments, multipliers);
+    if constexpr (kStreamsInACall) {
+      if (streams) return StreamAll<Multiplier>(arguments);
+    } else {
+      if (streams) return MultiplyAll<true>(arguments, multipliers);
+    }
   }
   MultiplyAll<false>(arguments, multipliers);
 }
