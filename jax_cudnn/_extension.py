@@ -33,7 +33,7 @@ TARGETS = tuple(
 
 # Handlers refuse a call in another format, as an exported program may hold. Raise this, and its
 # twin in call.cc, when the meaning of any handler's operands, results or attributes changes.
-_CALL_FORMAT = 8
+_CALL_FORMAT = 9
 _MODULE = "jax_cudnn._native"
 _DISK_CACHE_BYTES = 128 << 20
 _lock = threading.Lock()

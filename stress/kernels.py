@@ -93,6 +93,10 @@ def streamed(tiling: str, hidden: int) -> None:
     check_finite(f"{tiling} with a huge weight", with_gradients(run)(from_input))
 
 
+# With a feed, no matmul is left to cuBLAS.
+ALWAYS_FED = mock.patch.object(device, "feed_microseconds", lambda *_: -1)
+
+
 def stack(mode: str, dtype: str, hidden: int, **options: Any) -> None:
     """Every matmul is a bridge, as racecheck itself fails on cuBLAS's in 16 bits."""
     case = Case(mode, 90, (3,), 24, hidden, layers=2, dtype=dtype).but(**options)
@@ -104,10 +108,22 @@ def stack(mode: str, dtype: str, hidden: int, **options: Any) -> None:
     check_finite(f"a stack of {mode}s", results)
 
 
-def gradients(*tiling: int) -> None:
-    case = Case("lstm", 5, (37,), 20, 68, directions=BOTH)
-    with mock.patch.object(matrices.OnePass, "tiling", lambda *_: matrices.Tiling(*tiling)):
-        results = with_gradients(functools.partial(case.run, "fused"))(*case.operands())
+def feed(mode: str, dtype: str, inputs: int, tiling: str) -> None:
+    case = Case(mode, 11, (7,), inputs, 40, directions=BOTH, dtype=dtype)
+    run = functools.partial(case.run, "fused", tuning=jc.Tuning(algorithm=tiling))
+    with ALWAYS_FED:
+        results = jax.jit(run)(*case.operands())
+    check_finite(f"a feed of {inputs} on {tiling}", results)
+
+
+def gradients(*tiling: int, dtype: str = "float32") -> None:
+    case = Case("lstm", 5, (37,), 20, 68, directions=BOTH, dtype=dtype)
+    weights, x, state = case.operands()
+    with (
+        mock.patch.object(matrices.OnePass, "tiling", lambda *_: matrices.Tiling(*tiling)),
+        ALWAYS_FED,
+    ):
+        results = with_gradients(lambda weights: case.run("fused", weights, x, state))(weights)
     check_finite(f"the matrices' gradients on {tiling}", results)
 
 
@@ -285,8 +301,12 @@ SMALL_PARTS: dict[str, Callable[[], None]] = {
     ),
     "small-stack": functools.partial(stack, "lstm", "float32", 36, dropout=0.3),
     "small-16-bit-stack": functools.partial(stack, "gru", "bfloat16", 56, dropout=0.3),
-    "small-gradients": functools.partial(gradients, 96, 192),
+    "small-gradients": functools.partial(gradients, 128, 192),
     "small-split-gradients": functools.partial(gradients, 32, 160),
+    "small-16-bit-gradients": functools.partial(gradients, 64, 128, dtype="bfloat16"),
+    "small-feed": functools.partial(feed, "lstm", "float32", 20, "cluster_2x32x16"),
+    "small-exact-feed": functools.partial(feed, "gru", "float32", 3, "cluster_1x64x4"),
+    "small-16-bit-feed": functools.partial(feed, "gru", "bfloat16", 37, "cluster_2x32x8"),
     "small-norm-block": functools.partial(scan, "layer-norm", "cluster_1x32x4", 3, 28),
     "small-norm-cluster": functools.partial(scan, "layer-norm", "cluster_2x32x4", 3, 40),
     "small-norm-grid": functools.partial(scan, "layer-norm", "grid_1x16x8", 3, 28),

@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+from pathlib import Path
 from unittest import mock
 
 # These must be set before JAX starts a back end.
@@ -15,6 +16,7 @@ import pytest
 
 from jax_cudnn import _dispatch, _extension
 from jax_cudnn._recurrence import device
+from jax_cudnn._select import thresholds
 from tests import stand_in
 
 # Tracing makes many objects and little garbage.
@@ -31,6 +33,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if name := config.getoption("--as-gpu"):
         device.pretend(name)
+    # Many tests compile the same programs, so pytest-xdist's workers share what they compile.
+    if hasattr(config, "workerinput") and not jax.config.jax_compilation_cache_dir:
+        jax.config.update("jax_compilation_cache_dir", f"{Path(config.option.basetemp).parent}/jax")
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def pytest_runtest_setup(item):
@@ -76,6 +82,21 @@ def always_ours(monkeypatch):
     monkeypatch.setattr("jax_cudnn._select.convolutions.fused_is_fastest", lambda *_: True)
     for operation in ("convolutions", "ctc"):
         monkeypatch.setattr(f"jax_cudnn._select.{operation}.cudnn_beats_xla", lambda *_: True)
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """Makes the tests' tiny layers move fewer bytes, in each way that a large one can."""
+    if not device.all_are_hopper():
+        pytest.skip("only Hopper takes a feed")
+    for name in ("MANY_UNITS", "FEWEST_ROWS", "FEWEST_GATES", "FEWEST_16_BIT_VALUES"):
+        monkeypatch.setattr(thresholds.Gradients, name, 0)
+    monkeypatch.setattr("jax_cudnn._recurrence.chain.Chain._side_by_side", lambda c, _: c.parts)
+    estimate = device.feed_microseconds  # It stays infinite for a feed that doesn't fit.
+    monkeypatch.setattr(device, "feed_microseconds", lambda *given: estimate(*given) - 1e9)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
 
 
 @pytest.fixture

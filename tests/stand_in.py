@@ -173,13 +173,15 @@ _fused_forward = _fused_backward = _fused
 
 
 def _fused_gradients(types, dgates, *factors, split_rows, **_):
+    product = functools.partial(jnp.einsum, "rdg,rdh->dgh", preferred_element_type=jnp.float32)
+
     def shares(factor):
         factor = jnp.broadcast_to(factor, (*dgates.shape[:2], factor.shape[2]))
         pairs = (
             jnp.split(each, np.arange(split_rows, len(each), split_rows))
             for each in (dgates, factor)
         )
-        return jnp.stack([jnp.einsum("rdg,rdh->dgh", *pair) for pair in zip(*pairs, strict=True)])
+        return jnp.stack([product(*pair) for pair in zip(*pairs, strict=True)])
 
     return list(map(shares, factors))
 

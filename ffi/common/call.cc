@@ -6,7 +6,7 @@ namespace {
 namespace ffi = xla::ffi;
 
 // The same number as in _extension.py, which says when it changes.
-constexpr int64_t kCallFormat = 8;
+constexpr int64_t kCallFormat = 9;
 
 void CheckFormat(const ffi::Dictionary& attributes) {
   const auto format = attributes.get<int64_t>("format");

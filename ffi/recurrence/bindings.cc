@@ -56,6 +56,7 @@ void Expose(nb::module_ module) {
     return least;
   });
   module.def("solve", Solve);
+  module.def("feed_microseconds", FeedMicroseconds);
   module.def("mail_bytes", [](const Limits& limits, const Problem& problem) {
     const Tiling tiling = Solve(limits, problem);
     const int64_t teams = std::min<int64_t>(Teams(problem, tiling), ResidentTeams(limits, tiling));

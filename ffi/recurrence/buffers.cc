@@ -5,11 +5,7 @@
 namespace jax_cudnn::recurrence {
 namespace {
 
-DataType TypeOf(const std::string& dtype) {
-  return dtype == "float16" ? DataType::F16 : dtype == "bfloat16" ? DataType::BF16 : DataType::F32;
-}
-
-DataType TypeOf(Type type) {
+DataType DataTypeOf(Type type) {
   return std::array{DataType::F32, DataType::F16, DataType::BF16}[int(type)];
 }
 
@@ -31,11 +27,14 @@ class Pass {
       : buffers_(buffers), attributes_(attributes), problem_(problem), t_(steps) {
     arguments_.steps = Narrow(steps + 8, "the number of steps") - 8;  // Kernels look ahead.
     arguments_.all_steps = arguments_.steps, arguments_.batch = int(b_);
-    if (layer_.lists[problem.is_backward ? kOutputs : kInputs].count == 0)
+    if (problem.feed_inputs > 0) {
+      TakeFeed();
+    } else if (layer_.lists[problem.is_backward ? kOutputs : kInputs].count == 0) {
       Next(Use::kOperand, "the clock", DataType::U8, {m_, t_});
+    }
   }
 
-  // From `(*inputs or a clock, *weights, flags, scalars, constants, biases, *states)` to
+  // From `(*inputs or a feed or a clock, *weights, flags, scalars, constants, biases, *states)` to
   // `(*outputs, *residuals, *states)`. Only training has residuals: `(*sums, totals, *old states)`.
   Arguments Forward() {
     TakeList(Use::kOperand, kInputs, "an input");
@@ -72,8 +71,19 @@ class Pass {
       const auto& [type, planes, is_shared, is_present] = list.arrays[k];
       if (!is_present) continue;
       const Shape shape = is_shared ? Shape{m_, t_, 1, d_, planes * h_} : rows_.Of({planes * h_});
-      arguments_.lists[role][k] = Next(use, name, TypeOf(type), shape);
+      arguments_.lists[role][k] = Next(use, name, DataTypeOf(type), shape);
     }
+  }
+
+  void TakeFeed() {
+    const auto next = [&](const char* name, const Shape& shape) {
+      return buffers_.Next(Use::kOperand, name, TypeOf(problem_.dtype), shape,
+                           16 / layer_.feed.value_bytes);
+    };
+    const int64_t inputs = problem_.feed_inputs, gates = problem_.matmuls[0][0];
+    arguments_.feed_rows =
+        next("a feed's rows", Rows{m_, t_, b_, rows_.inner_batch, 1}.Of({inputs}));
+    arguments_.feed_weights = next("a feed's weights", {m_, d_, gates * h_, inputs});
   }
 
   // Takes the operands that both passes read alike.
@@ -126,6 +136,10 @@ class Pass {
 };
 
 }  // namespace
+
+DataType TypeOf(const std::string& dtype) {
+  return dtype == "float16" ? DataType::F16 : dtype == "bfloat16" ? DataType::BF16 : DataType::F32;
+}
 
 void* Buffers::Next(Use use, const char* name, DataType dtype, const Shape& shape, int alignment) {
   const Buffer buffer = use == Use::kResult ? call_.Result(results_taken_++)

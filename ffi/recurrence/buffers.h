@@ -10,6 +10,8 @@ namespace jax_cudnn::recurrence {
 
 enum class Use { kOperand, kResult };
 
+DataType TypeOf(const std::string& dtype);
+
 class Buffers {
  public:
   explicit Buffers(const Call& call) : call_(call) {}

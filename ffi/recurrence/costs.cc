@@ -15,7 +15,7 @@ float InCluster(const Layer& layer, const Tiling& tiling, int k) {
   struct Cost {
     float fixed, per_tile, per_unit, per_peer_sequence, second_group, per_unit_of_second_group;
   };
-  constexpr Cost kForward = {0.251f, 0.0051f, 0.055f, 0.0016f, 0.122f, 0.049f},
+  constexpr Cost kForward = {0.251f, 0.0051f, 0.055f, 0.0016f, 0.13f, 0.049f},
                  kBackward = {0.322f, 0.0043f, 0.045f, 0.0032f, 0.139f, 0.074f};
   const Cost& cost = layer.is_backward ? kBackward : kForward;
   const WeightTiles tiles = ClusterLayout{layer, tiling}.Weights(k);
@@ -24,6 +24,14 @@ float InCluster(const Layer& layer, const Tiling& tiling, int k) {
   return cost.fixed + cost.per_tile * tiles.rows * tiles.columns + cost.per_unit * units +
          cost.per_peer_sequence * peers * tiling.GroupSize() +
          (tiling.Groups() - 1) * (cost.second_group + cost.per_unit_of_second_group * units);
+}
+
+// The smaller the layer, the more of this its matmul warps do while they wait. It was fitted on an
+// H100, and errs on the high side.
+float InFeed(const Layer& layer, const Tiling& tiling) {
+  const int runs = layer.feed.IsExact() ? layer.feed.inputs / 2 : layer.feed.Runs();
+  const float each = 0.04f + 0.012f * ClusterLayout{layer, tiling}.FeedRows(0) * runs;
+  return tiling.Groups() * each * std::clamp(layer.hidden / 256.f, 0.5f, 1.f);
 }
 
 // A step takes one group's round trip or all groups' turns at the matmul, and more where the two
@@ -89,6 +97,7 @@ float StepMicroseconds(const Layer& layer, const Tiling& tiling, int unit_regist
                          : tiling.exchange == Exchange::kGrid ? in_grid
                                                               : in_cluster;
   for (int k = 0; k < layer.matmul_count; ++k) total += of_matmul(layer, tiling, k);
+  if (layer.feed.inputs > 0) total += InFeed(layer, tiling);
   return total * crowding * crowding;
 }
 
@@ -110,6 +119,15 @@ float LibraryMicroseconds(const Bridge& bridge, int64_t rows) {
   return 4 + bytes * masking / kBytes +
          bytes * std::max(bridge.depth * bridge.columns / kProductBytes,
                           (bridge.depth + bridge.columns) / kBytes);
+}
+
+float UnfedMicroseconds(const Layer& layer, int64_t rows) {
+  Bridge bridge{};
+  bridge.depth = layer.feed.inputs, bridge.operand_bytes = layer.feed.value_bytes;
+  bridge.columns = layer.directions * layer.matmuls[0].gates * layer.hidden;
+  // Memory bounds a float32 pass in training, and in 16 bits the input is first padded.
+  const bool is_memory_bound = layer.is_training && bridge.operand_bytes == 4;
+  return LibraryMicroseconds(bridge, rows) * (is_memory_bound ? 1.5f : 1.15f);
 }
 
 }  // namespace jax_cudnn::recurrence

@@ -22,5 +22,7 @@ float TileLagMicroseconds(const Bridge& bridge);
 
 // The same matmul as XLA runs it, on the whole GPU.
 float LibraryMicroseconds(const Bridge& bridge, int64_t rows);
+// What it would cost to leave a layer's feed to XLA, and to read the results.
+float UnfedMicroseconds(const Layer& layer, int64_t rows);
 
 }  // namespace jax_cudnn::recurrence

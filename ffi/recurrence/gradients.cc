@@ -1,4 +1,4 @@
-// The handler that finds float32 matrices' gradients.
+// The handler that finds matrices' gradients.
 #include "handlers.h"
 #include "jit/plans.h"
 #include "recurrence/buffers.h"
@@ -11,8 +11,7 @@ void MatrixGradients(Call& call) {
   const auto number = [&](const char* key) { return Narrow(call.Attribute<int64_t>(key), key); };
   const int columns = number("tile_columns");
   const Shape all = ShapeOf(call.Operand(0), "dgates", 3);
-  const std::string description = Concat("matrices' gradients of ", ToString(all));
-  call.describe = [description] { return description; };
+  call.describe = [all] { return Concat("matrices' gradients of ", ToString(all)); };
   GradientArguments arguments{};
   auto& [rows, directions, gates, split_rows, column_tiles, dgates, factors] = arguments;
   rows = Narrow(2 * all[0], "twice the rows") / 2, directions = Narrow(all[1], "the directions");
@@ -21,18 +20,19 @@ void MatrixGradients(Call& call) {
   const int splits = (rows - 1) / split_rows + 1;
 
   Buffers buffers(call);
-  const auto next = [&](Use use, const char* name, const Shape& shape) {
-    Require(shape.back() % 4 == 0, name, " must be a multiple of 4 wide");
-    return static_cast<float*>(buffers.Next(use, name, DataType::F32, shape, 4));
+  const DataType dtype = TypeOf(std::string(call.Attribute<std::string_view>("dtype")));
+  const auto next = [&](Use use, const char* name, const Shape& shape, int multiple = 4) {
+    Require(shape.back() % multiple == 0, name, " must be a multiple of ", multiple, " wide");
+    return buffers.Next(use, name, use == Use::kResult ? DataType::F32 : dtype, shape, multiple);
   };
-  dgates = next(Use::kOperand, "dgates", all);
+  dgates = next(Use::kOperand, "dgates", all, 16 / xla::ffi::ByteWidth(dtype));
   factors[1].directions = 1;
   for (size_t n = 1; n < call.OperandCount(); ++n) {
     const Shape own = ShapeOf(call.Operand(n), "a factor", 3);
     const int width = Narrow(own[2], "a width"), own_directions = own[1] == 1 ? 1 : directions;
-    factors[n - 1] = {width, own_directions,
-                      next(Use::kOperand, "a factor", {rows, own_directions, width}),
-                      next(Use::kResult, "a gradient", {splits, directions, gates, width})};
+    factors[n - 1] = {
+        width, own_directions, next(Use::kOperand, "a factor", {rows, own_directions, width}),
+        static_cast<float*>(next(Use::kResult, "a gradient", {splits, directions, gates, width}))};
   }
   buffers.RequireNoMore();
   column_tiles = CeilDiv(factors[0].width + factors[1].width, columns);

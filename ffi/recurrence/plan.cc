@@ -50,10 +50,11 @@ jit::Source SourceOf(const Problem& problem, const Tiling& tiling, bool is_chain
   }
   // A forward matmul's operand has one plane, so a grid never splits it.
   const int split = problem.is_backward || tiling.exchange == Exchange::kPanel ? tiling.split : 1;
-  text << "}, " << is_chained << "};\nconstexpr Tiling kTiling = {Exchange::" << exchange << ", "
-       << tiling.blocks << ", " << tiling.block_units << ", " << tiling.sequences << ", " << split
-       << ", " << tiling.is_exact << ", " << tiling.room << ", " << tiling.has_stints << ", "
-       << tiling.spare_registers << "};\n";
+  text << "}, " << is_chained << ", {" << layer.feed.inputs << ", " << layer.feed.value_bytes
+       << "}};\nconstexpr Tiling kTiling = {Exchange::" << exchange << ", " << tiling.blocks << ", "
+       << tiling.block_units << ", " << tiling.sequences << ", " << split << ", " << tiling.is_exact
+       << ", " << tiling.room << ", " << tiling.has_stints << ", " << tiling.spare_registers
+       << "};\n";
   text << "#include \"recurrence/cell_math.cuh\"\n"
        << problem.cell_source << "#include \"recurrence/" << header << ".cuh\"\n";
   return {Concat("recurrence_", pass, "_", name), text.str()};

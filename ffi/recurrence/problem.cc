@@ -8,7 +8,7 @@ namespace {
 
 // These limits are far above what any GPU holds. They keep the layouts' arithmetic within 32 bits.
 constexpr int kMaxHidden = 1 << 14, kMaxGates = 32, kMaxReductions = 32;
-constexpr int kMaxInnerBatch = 1 << 24;
+constexpr int kMaxInnerBatch = 1 << 24, kMaxInputs = 1 << 12;
 
 void AddArrays(std::span<const int64_t> fields, Layer& layer) {
   for (; fields.size() >= 5; fields = fields.subspan(5)) {
@@ -60,13 +60,21 @@ Layer Problem::ToLayer() const {
           "inner_batch must divide the batch, and be at most ", kMaxInnerBatch);
   layer.inner_batch = inner_batch;
   AddArrays(arrays, layer);
+  if (feed_inputs != 0) {
+    const int bytes = dtype == "float32" ? 4 : 2;
+    Require(feed_inputs > 0 && feed_inputs <= kMaxInputs && feed_inputs * bytes % 16 == 0 &&
+                !is_backward && !has_exact_matmuls && !matmuls.empty(),
+            "this pass can't multiply ", feed_inputs, " inputs itself");
+    layer.feed = {int(feed_inputs), bytes}, layer.lists[kInputs] = {};
+  }
   return layer;
 }
 
 std::string Problem::ToString() const {
   return Concat(cell_name, is_backward ? " backward " : " forward ", dtype, " members=", members,
                 " batch=", batch, " hidden=", hidden, " directions=", directions,
-                has_exact_matmuls ? " exact" : "");
+                has_exact_matmuls ? " exact" : "",
+                feed_inputs ? Concat(" inputs=", feed_inputs) : "");
 }
 
 }  // namespace jax_cudnn::recurrence

@@ -28,6 +28,7 @@ struct Problem {
   int64_t reductions, reduction_size;
   int64_t inner_batch;
   std::vector<int64_t> arrays;  // for each: its `Role`, and then the fields of an `Array`
+  int64_t feed_inputs;          // With any, the list of inputs is not read.
   int64_t unit_registers;       // roughly, what a cell thread needs for each of its units
   bool is_affine;               // in its one state, with no stage
   int64_t states;
@@ -73,6 +74,7 @@ Problem ReadProblem(const Source& source, int64_t members, int64_t batch, int64_
       .reduction_size = count("reduction_size"),
       .inner_batch = count("inner_batch"),
       .arrays = source.Integers("arrays"),
+      .feed_inputs = count("feed_inputs"),
       .unit_registers = 3 * (count("sums") + count("states") + count("constants")) +
                         2 * (count("totals") + count("scalars")) + count("outputs"),
       .is_affine = flag("is_affine"),

@@ -1,6 +1,7 @@
 #include "recurrence/solver.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 
 #include "recurrence/cluster/layout.h"
@@ -76,6 +77,7 @@ bool FitsPanels(const Layer& layer, const Tiling& tiling) {
 }
 
 bool Fits(const Limits& limits, Layer layer, const Tiling& tiling) {
+  if (layer.feed.inputs > 0 && tiling.exchange != Exchange::kCluster) return false;
   if (tiling.Units() < layer.hidden || tiling.ThreadUnits() > kUnitAlignment ||
       tiling.ThreadUnits() * tiling.Groups() > kMaxThreadCells ||
       kThreadRegisters * kThreads > limits.registers || ResidentTeams(limits, tiling) == 0)
@@ -134,9 +136,10 @@ int64_t LeastMailBytes(const Problem& problem, const Tiling& tiling) {
 int SharedBytes(const Layer& layer, const Tiling& tiling) {
   if (tiling.exchange == Exchange::kPanel)
     return PanelLayout{layer, tiling}.SharedBytes(layer.matmul_count);
-  return tiling.exchange == Exchange::kGrid
-             ? GridLayout{layer, tiling}.SharedBytes(layer.matmul_count)
-             : ClusterLayout{layer, tiling}.SharedBytes(layer.matmul_count);
+  if (tiling.exchange == Exchange::kGrid)
+    return GridLayout{layer, tiling}.SharedBytes(layer.matmul_count);
+  const ClusterLayout layout = {layer, tiling};
+  return layout.SharedBytes(layer.matmul_count) + layout.FeedBytes();
 }
 
 int64_t Teams(const Problem& problem, const Tiling& tiling) {
@@ -220,8 +223,22 @@ Tiling Solve(const Limits& limits, const Problem& problem) {
   return std::ranges::min(tilings, {}, [&](const Tiling& tiling) {
     // A tiling that may spill must promise a good deal more than one that won't.
     const int lacking = WantedSpare(limits, problem, tiling) - tiling.spare_registers;
-    return PaceOf(limits, problem, tiling) * (1 + lacking / 64.f);
+    // So must a panel beside a cluster, since it moves its rows in short pieces.
+    const bool is_doubtful = needs_no_grid && tiling.exchange == Exchange::kPanel;
+    return PaceOf(limits, problem, tiling) * (1 + lacking / 64.f + 0.15f * is_doubtful);
   });
+}
+
+float FeedMicroseconds(const Limits& limits, const Problem& fed, int64_t steps) {
+  const auto is_allowed = [&](const Tiling& t) {
+    return fed.tiling.empty() || fed.tiling == NameOf(t);
+  };
+  if (std::ranges::none_of(Tilings(limits, fed.ToLayer()), is_allowed)) return INFINITY;
+  Problem unfed = fed;
+  unfed.feed_inputs = 0;
+  const auto pace = [&](const Problem& each) { return PaceOf(limits, each, Solve(limits, each)); };
+  return 2 * kStartMicroseconds + steps * (pace(fed) - pace(unfed)) -
+         UnfedMicroseconds(fed.ToLayer(), fed.members * steps * fed.batch);
 }
 
 float PaceOf(const Limits& limits, const Problem& problem, const Tiling& tiling) {

@@ -19,6 +19,9 @@ std::vector<Tiling> Tilings(const Limits& limits, const Layer& layer);
 // differently and results must repeat bit for bit.
 Tiling Solve(const Limits& limits, const Problem& problem);
 
+// How much later a pass with a feed should finish than XLA's matmul and the same pass without one.
+float FeedMicroseconds(const Limits& limits, const Problem& fed, int64_t steps);
+
 // The time of a step, for all of the teams.
 float PaceOf(const Limits& limits, const Problem& problem, const Tiling& tiling);
 

@@ -35,7 +35,7 @@ def in_tf32(array: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Bridge(Link):
-    """Its problem is that of the layer that it feeds. Outside a chain, XLA runs it."""
+    """Its problem is that of the layer that it feeds. Where it runs alone, XLA runs it."""
 
     gates: int
     inputs: int
@@ -108,14 +108,14 @@ class Bridge(Link):
                 matrix,
                 precision=self.problem.precision,
             )
-            return [self._dropped(arrays.from_storage(found[..., None, :], inner), mask)]
-        rows = arrays.to_storage(self._dropped(rows, mask), inner).squeeze(-2)
+            return [self.dropped(arrays.from_storage(found[..., None, :], inner), mask)]
+        rows = arrays.to_storage(self.dropped(rows, mask), inner).squeeze(-2)
         multiply = jax.vmap(functools.partial(inputs.from_input, self.problem))
         return [arrays.from_storage(multiply(rows, matrix, constant), inner)]
 
     def product(self, feed: Feed, dgates: jax.Array) -> Product:
-        factor = self._dropped(feed.rows, feed.mask)
+        factor = self.dropped(feed.rows, feed.mask)
         return Product(feed.matrix, dgates, factor, self.problem.precision)
 
-    def _dropped(self, values: jax.Array, mask: jax.Array) -> jax.Array:
+    def dropped(self, values: jax.Array, mask: jax.Array) -> jax.Array:
         return jnp.where(mask, values / self.kept, 0) if self.kept else values

@@ -13,18 +13,11 @@ from jax_cudnn import _extension
 from jax_cudnn._recurrence import device
 from jax_cudnn._recurrence.arrays import Sizes
 from jax_cudnn._recurrence.bridge import Bridge
-from jax_cudnn._recurrence.parts import Link
+from jax_cudnn._recurrence.fed import Fed
+from jax_cudnn._recurrence.parts import Link, with_first
 from jax_cudnn._recurrence.passes import Pass
 from jax_cudnn._shapes import Size, is_symbolic
 from jax_cudnn._transforms.kernel import Arrays, Function
-
-
-def with_first(tree: Any, first: Any) -> Any:
-    """Replaces the first array of a part's operands or results, which may be None."""
-    leaves, layout = jax.tree.flatten(tree, lambda node: node is None)
-    # A pass's operands start with a clock, which it has none of in a chain.
-    leaves[int(hasattr(tree, "clock"))] = first
-    return jax.tree.unflatten(layout, leaves)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,9 +65,18 @@ class Chain(Link):
         return _extension.load().fused.Chain(self.attributes(sizes.batch) | {"steps": sizes.steps})
 
     def runs(self, sizes: Sizes) -> list[Link]:
-        """Cuts it into the parts that are best alone, and the runs that are best side by side."""
-        is_possible = self.may_overlap and device.all_are_hopper()
-        if not is_possible or is_symbolic(*sizes) or sizes.members * sizes.directions > 1:
+        """Cuts it into the parts that are best alone, and those that are best in one call."""
+        widths = (part.inputs for part in self.parts if isinstance(part, Bridge))
+        if not self.may_overlap or not device.all_are_hopper() or is_symbolic(*sizes, *widths):
+            return list(self.parts)
+        runs = list[Link]()
+        for run in self._side_by_side(sizes):
+            fed = runs and Fed.if_faster(runs[-1], run, sizes)
+            runs = [*runs[:-1], fed] if fed else [*runs, run]
+        return runs
+
+    def _side_by_side(self, sizes: Sizes) -> list[Link]:
+        if sizes.members * sizes.directions > 1:
             return list(self.parts)
         lengths, *on_others = map(self._solvable(sizes).runs, device.limits_or_h100())
         if any(other != lengths for other in on_others):
@@ -125,8 +127,9 @@ class Chain(Link):
     ) -> Arrays:
         given, found = iter(self.named(operands)), list[Any]()
         for run in runs:
-            own = list(itertools.islice(given, len(run.parts) if isinstance(run, Chain) else 1))
+            parts = run.parts if isinstance(run, Chain | Fed) else (run,)
+            own = list(itertools.islice(given, len(parts)))
             handed_on = jax.tree.leaves(found[-1:])[:1]
             results = run.named_results(function_of(run)(*handed_on, *jax.tree.leaves(own)))
-            found += results if isinstance(run, Chain) else [results]
+            found += results if parts[1:] else [results]
         return jax.tree.leaves(self._given_out(found))

@@ -185,6 +185,12 @@ def _solvable(attributes: dict[str, Any], sizes: Sizes) -> Any:
     return _extension.load().fused.Problem(attributes, *known)
 
 
+def feed_microseconds(attributes: dict[str, Any], sizes: Sizes) -> float:
+    """Estimates how much longer a pass takes with its feed. That is infinite if it doesn't fit."""
+    estimate, problem = _extension.load().fused.feed_microseconds, _solvable(attributes, sizes)
+    return max(estimate(limits, problem, sizes.steps) for limits in limits_or_h100())
+
+
 def source(attributes: dict[str, Any], limits: Any, sizes: Sizes) -> str:
     fused, problem = _extension.load().fused, _solvable(attributes, sizes)
     tiling = fused.solve(limits, problem)

@@ -51,6 +51,8 @@ class Kept(NamedTuple):
 class Recurrence(Forward, DifferentiableKernel):
     """A forward pass that saves no residuals unless it is differentiated."""
 
+    shares_in_part: bool = False  # as in its backward pass
+
     is_training = False
 
     def for_vmap(self, operands: Arrays, dims: BatchAxes) -> tuple[Self, Arrays]:
@@ -72,7 +74,9 @@ class Recurrence(Forward, DifferentiableKernel):
             return gradient.only_if(is_wanted or has_stages)
 
         dinputs = tuple(map(gradient_of, self.inputs, moves.inputs))
-        return Backward(self.problem, self.inputs, dinputs, bool(moves.fixed.scalars))
+        return Backward(
+            self.problem, self.inputs, dinputs, bool(moves.fixed.scalars), self.shares_in_part
+        )
 
     def training_pass(self, sequel: Backward | None = None) -> Forward:
         return Forward(self.problem, self.inputs, sequel=sequel)
@@ -144,7 +148,9 @@ class Recurrence(Forward, DifferentiableKernel):
 
         def product(k: int) -> Product:
             gates, operand_units, result_units = problem.shapes[k]
-            dgates = steps.inputs[0] if steps.matmuls[k] is None else steps.matmuls[k]
+            own = steps.matmuls[k]
+            is_all_own = own is not None and own.shape[-1] == gates * problem.hidden
+            dgates, last = (own, None) if is_all_own else (steps.inputs[0], own)
             factor = factors[k][..., :operand_units].astype(problem.dtype)
             sizes = batch, gates * result_units, operand_units
             needs_digits = problem.layer.has_exact_matmuls and is_narrow(*sizes)
@@ -153,6 +159,7 @@ class Recurrence(Forward, DifferentiableKernel):
                 resize_units(dgates, problem.hidden, result_units),
                 arrays.from_storage(factor, inner_batch),
                 jax.lax.Precision.HIGHEST if needs_digits else problem.precision,
+                last,
             )
 
         return [product(k) if flag else None for k, flag in enumerate(moves.fixed.matrices)]

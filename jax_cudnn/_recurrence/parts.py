@@ -43,6 +43,14 @@ def has_own_rows(kind: Array | Kind) -> bool:
     return not kind.is_shared if isinstance(kind, Array) else kind == Kind.PER_STEP
 
 
+def with_first(tree: Any, first: Any) -> Any:
+    """Replaces the first array of a part's operands or results, which may be None."""
+    leaves, layout = jax.tree.flatten(tree, lambda node: node is None)
+    # A pass's operands start with a clock, which it has none of in a chain.
+    leaves[int(hasattr(tree, "clock"))] = first
+    return jax.tree.unflatten(layout, leaves)
+
+
 @dataclasses.dataclass(frozen=True)
 class Part(Kernel):
     """A kernel whose operands and results are the leaves of two trees."""

@@ -147,6 +147,7 @@ class Pass(Link):
             "directions": len(problem.is_reversed),
             "hidden": problem.hidden,
             "inner_batch": arrays.fitting_inner_batch(problem.inner_batch, batch),
+            "feed_inputs": 0,
             "sums": cell.sum_count,
             "biases": cell.bias_count,
             "states": cell.state_count,
@@ -265,14 +266,23 @@ class Forward(Pass):
 class Backward(Pass):
     dinputs: tuple[Array, ...]
     finds_dscalars: bool
+    # Whether a matmul that adds to most of the input's sums takes their gradients from there.
+    shares_in_part: bool = False
 
     is_backward = True
 
     @property
-    def has_own_gradient(self) -> tuple[bool, ...]:
-        """For each matmul, whether it needs another array than the first input's gradient."""
-        is_whole = self.dinputs == (Array(self.problem.dtype, self.problem.cell.input_gates),)
-        return tuple(flag or not is_whole for flag in self.problem.cell.has_own_gradient)
+    def own_gates(self) -> tuple[int, ...]:
+        """For each matmul, how many of its last gates the first input's gradient doesn't serve."""
+        cell, every = self.problem.cell, tuple(range(self.problem.cell.input_gates))
+
+        def shared(sums: tuple[int, ...]) -> int:
+            if self.dinputs != (Array(self.problem.dtype, len(every)),) or len(sums) != len(every):
+                return 0
+            alike = max(n for n in range(len(sums) + 1) if sums[:n] == every[:n])
+            return alike if sums == every or (self.shares_in_part and 2 * alike > len(sums)) else 0
+
+        return tuple(len(stage.sums) - shared(stage.sums) for stage in cell.matmuls)
 
     @property
     def lists(self) -> _Lists:
@@ -281,20 +291,26 @@ class Backward(Pass):
         for array in self.inputs:
             inputs.append(array.only_if(any(emitted.reads_sum[first : first + array.planes])))
             first += array.planes
-        pairs = zip(cell.matmuls, self.has_own_gradient, strict=True)
+        dmatmuls = [
+            array
+            for stage, own in zip(cell.matmuls, self.own_gates, strict=True)
+            for array in (Array(dtype, len(stage.sums) - own, is_present=False), Array(dtype, own))
+            if array.planes
+        ]
         return _Lists(
             self.dinputs,
             self.problem.outputs,
             self._own_sums if cell.stages else inputs,
             list(map(Array(dtype).only_if, emitted.reads_state)),
-            [Array(dtype, len(stage.sums)).only_if(is_own) for stage, is_own in pairs],
+            dmatmuls,
             [Array(dtype, cell.scalar_count)] if self.finds_dscalars else [],
         )
 
     def kinds(self) -> tuple[Any, Any]:
         cell, lists, (fixed, residuals, state) = self.problem.cell, self.lists, self._common_kinds()
         dscalars = lists.scalar_gradients[0] if self.finds_dscalars else None
-        steps = StepGradients(_present(lists.inputs), _present(lists.matmul_gradients), dscalars)
+        dmatmuls = tuple(Array(self.problem.dtype, n) if n else None for n in self.own_gates)
+        steps = StepGradients(_present(lists.inputs), dmatmuls, dscalars)
         dbiases = Kind.PER_SEQUENCE.if_any(cell.bias_count)
         clock = Kind.SHARED.if_any(not cell.output_count)
         return (
@@ -310,7 +326,7 @@ class Backward(Pass):
         lists = self.lists
         residuals = residuals._replace(sums=self._joined(residuals.sums, lists.sums, operands))
         fixed, sequences = (matrices, constants, dstate), (flags, scalars, residuals, doutputs)
-        scan = functools.partial(scans.backward, has_own_gradient=self.has_own_gradient)
+        scan = functools.partial(scans.backward, own_gates=self.own_gates)
         (dstate, dconstants), steps = self._scan(scan, fixed, sequences)
         dbiases = self._dbiases(steps, dstate[0]) if self.problem.cell.bias_count else None
         dinputs = arrays.apart(steps.inputs, self.dinputs, self.problem.hidden)
@@ -322,7 +338,8 @@ class Backward(Pass):
     def _dbiases(self, steps: StepGradients, like: jax.Array) -> jax.Array:
         """Sums the biases' gradients. A sum that is only a residual has no bias, and gets 0."""
         cell, dsums = self.problem.cell, dict[int, jax.Array]()
-        targets = range(cell.input_gates), *(stage.sums for stage in cell.matmuls)
+        pairs = zip(cell.matmuls, self.own_gates, strict=True)
+        targets = range(cell.input_gates), *(stage.sums[-own:] for stage, own in pairs)
         for sums, gradients in zip(targets, (steps.inputs, *steps.matmuls), strict=True):
             if gradients is not None:
                 gates = jnp.split(gradients.sum(axis=1, dtype=like.dtype), len(sums), axis=-1)

@@ -96,5 +96,5 @@ class Residuals(NamedTuple):
 
 class StepGradients(NamedTuple):
     inputs: Any
-    matmuls: tuple[Any, ...]  # None for one that has the same as the input
+    matmuls: tuple[Any, ...]  # of its last gates, or None if the input's serve for all
     scalars: Any  # each unit's share, or None

@@ -58,7 +58,7 @@ def forward(problem: Problem, reverse: bool, fixed: Any, sequences: Any, is_trai
 
 
 def backward(
-    problem: Problem, reverse: bool, fixed: Any, sequences: Any, has_own_gradient: Sequence[bool]
+    problem: Problem, reverse: bool, fixed: Any, sequences: Any, own_gates: Sequence[int]
 ) -> Any:
     """Scans `(flags, scalars, residuals, doutputs)`, given `(matrices, constants, dstate)`.
 
@@ -92,8 +92,8 @@ def backward(
         if problem.has_resets:
             dold = _select(flags == RESET, (0.0,) * len(dold), dold)
         own = tuple(
-            _joined(dsums[n] for n in stage.sums) if is_own else None
-            for stage, is_own in zip(cell.matmuls, has_own_gradient, strict=True)
+            _joined(dsums[n] for n in stage.sums[-count:]) if count else None
+            for stage, count in zip(cell.matmuls, own_gates, strict=True)
         )
         steps = StepGradients(_joined(dsums[: cell.input_gates]), own, _joined(dscalars))
         dconstants = jax.tree.map(jnp.add, dconstants, _joined(more))

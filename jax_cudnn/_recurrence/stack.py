@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import jax
 
 from jax_cudnn._recurrence import matrices
-from jax_cudnn._recurrence.arrays import Array
+from jax_cudnn._recurrence.arrays import Array, Sizes
 from jax_cudnn._recurrence.bridge import Bridge, Feed
-from jax_cudnn._recurrence.chain import Chain, with_first
+from jax_cudnn._recurrence.chain import Chain
 from jax_cudnn._recurrence.gradient import Kept, Recurrence
-from jax_cudnn._recurrence.parts import Link
+from jax_cudnn._recurrence.parts import Link, with_first
 from jax_cudnn._recurrence.passes import Operands
 from jax_cudnn._recurrence.problem import Problem
 from jax_cudnn._transforms import DifferentiableKernel
@@ -29,14 +29,16 @@ class StackedLayer(NamedTuple):
 
 def run(layers: Sequence[StackedLayer]) -> list[tuple[Arrays, Arrays]]:
     """Each layer's outputs and final state. An output that feeds another layer is None."""
-    parts = list[Link]()
+    parts, operands = list[Link](), [(layer.feed, layer.operands) for layer in layers]
+    sizes = Sizes.of(jax.tree.leaves(operands))
     for problem, feed, own, kept in layers:
+        shares = False
         if feed:
             gates, inputs = feed.matrix.shape[-2:]
             parts.append(Bridge(problem, gates, inputs, feed.constant is not None, kept))
+            shares = matrices.gains_by_sharing(problem, inputs, sizes)
         dtype = problem.input_dtype if feed else own.inputs[0].dtype
-        parts.append(Recurrence(problem, (Array(dtype, problem.cell.input_gates),)))
-    operands = [(layer.feed, layer.operands) for layer in layers]
+        parts.append(Recurrence(problem, (Array(dtype, problem.cell.input_gates),), shares))
     results = Stack(layers[0].problem, tuple(parts)).on_trees(operands)
     return [(outputs, state) for _, (outputs, _, state) in _by_layer(results)]
 

@@ -57,7 +57,7 @@ def run_kernels(
         shards = [
             _Shard(cell, problem_of, steps, arrays, rank, outer_rank) for cell, arrays in pairs
         ]
-        if shards[1:]:
+        if cells[-1].matmuls:
             found = stack.run([shard.as_layer() for shard in shards])
         else:
             found = [_run(shards[0].problem, shards[0].operands(shards[0].inputs()))]

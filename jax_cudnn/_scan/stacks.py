@@ -14,7 +14,7 @@ from jax_cudnn._scan.ir.body import Value
 from jax_cudnn._scan.ir.external import Matmuls
 from jax_cudnn._scan.ir.step import Plane, Recurrence, Result
 from jax_cudnn._scan.loop import Carries, Variant
-from jax_cudnn._select.thresholds import Scan
+from jax_cudnn._select.thresholds import Gradients, Scan
 from jax_cudnn._shapes import Size, is_symbolic
 
 
@@ -30,11 +30,25 @@ class StackedCell(NamedTuple):
 
 def may_stack(recurrence: Recurrence, steps: Size) -> bool:
     """Whether it is a plain cell that is likely to leave most of a GPU idle."""
-    sizes = _batch_shape(recurrence)
     return (
-        not is_symbolic(steps, *sizes)
+        _is_plain(recurrence, steps)
         and steps >= Scan.FEWEST_STACKED_STEPS
-        and math.prod(sizes) * recurrence.hidden <= Scan.MOST_STACKED_UNITS
+        and _units(recurrence) <= Scan.MOST_STACKED_UNITS
+    )
+
+
+def _is_large(recurrence: Recurrence, steps: Size) -> bool:
+    """Whether it is a plain cell that gains by taking its input's matmul along, even alone."""
+    return _is_plain(recurrence, steps) and steps * _units(recurrence) >= Gradients.MANY_UNITS
+
+
+def _units(recurrence: Recurrence) -> Size:
+    return math.prod(_batch_shape(recurrence)) * recurrence.hidden
+
+
+def _is_plain(recurrence: Recurrence, steps: Size) -> bool:
+    return (
+        not is_symbolic(steps, *_batch_shape(recurrence))
         and bool(recurrence.shapes)
         and (recurrence.dtype.itemsize == 2 or recurrence.precision != Precision.HIGHEST)
         and device.all_are_hopper()
@@ -60,7 +74,11 @@ def stacks_in(
                 break
         else:
             stacks.append([cell])
-    return stacks
+    return [stack if stack[1:] else [_alone(stack[0].recurrence, steps)] for stack in stacks]
+
+
+def _alone(recurrence: Recurrence, steps: Size) -> StackedCell:
+    return StackedCell(recurrence, _matmuls(recurrence) if _is_large(recurrence, steps) else None)
 
 
 def _batch_shape(recurrence: Recurrence) -> list[Size]:

@@ -25,11 +25,16 @@ class Fused:
 
 
 class Gradients:
-    # Our kernel takes a float32 matrix's gradient from these sizes on.
+    # Our kernel takes a matrix's gradient from these sizes on.
     FEWEST_ROWS, FEWEST_GATES = 2048, 192
+    # In 16 bits it gains only where memory bounds it: with narrow factors, and many gates' values.
+    MOST_16_BIT_WIDTH, FEWEST_16_BIT_VALUES = 256, 2**25
     # In microseconds: a block's start and end, each of its slabs, and each column of a slab.
-    START, SLAB, COLUMN = 6, 0.38, 0.0034
+    START, SLAB, COLUMN = 6, 0.55, 0.0023
     MOST_SHARED_VALUES = 2**23  # of all the splits' shares
+    # From this many units over all rows, it pays to move fewer bytes at the cost of more launches.
+    MANY_UNITS = 2**22
+    MOST_SHARING_WIDTH = 512  # Past it, arithmetic bounds the gradients, and not memory.
 
 
 class Exact:

@@ -15,6 +15,7 @@ from jax_cudnn._recurrence import device
 from jax_cudnn._recurrence.stack import Stack
 from tests.accelerate.support import check, drawn_like, kernels_of
 from tests.checks import assert_close, normal, with_gradients
+from tests.rnn.test_feeds import feeds_in, gradient_planes
 
 pytestmark = pytest.mark.skipif(not device.all_are_hopper(), reason="only Hopper runs stacks")
 
@@ -241,3 +242,49 @@ def test_nnx(tolerance):
 
     assert stacked_layers(f, parameters, XS.swapaxes(0, 1)) == [2]
     check(f, parameters, XS.swapaxes(0, 1), tolerance=tolerance)
+
+
+def with_cell(cell):
+    def run(p, xs):
+        def step(h, x):
+            return (cell(h, jnp.split(x @ p[0] + p[2], 3, -1), jnp.split(h @ p[1], 3, -1)),) * 2
+
+        return lax.scan(step, H.astype(xs.dtype), xs)
+
+    return run
+
+
+def normalised(h, from_input, from_state):
+    a, b, c = map(jnp.add, from_input, from_state)
+    return jnp.tanh(a - a.mean(-1, keepdims=True)) * jax.nn.sigmoid(b) + h * jax.nn.sigmoid(c) / 2
+
+
+def crossed(h, from_input, from_state):
+    (xa, xb, xc), (ha, hb, hc) = from_input, from_state
+    return jnp.tanh(xa * jnp.tanh(hb)) * jax.nn.sigmoid(xb + hc) + jnp.tanh(xc + ha) / 2
+
+
+# Each has the number of gradients that its backward pass writes for a unit.
+LONE_CELLS = {
+    "plain": (layer, 4),
+    "resets": (functools.partial(layer, done=DONE), 4),
+    "reversed": (functools.partial(layer, reverse=True), 4),
+    "a reduction": (with_cell(normalised), 3),
+    "gates in another order": (with_cell(crossed), 6),
+}
+
+
+@pytest.mark.parametrize(("run", "planes"), LONE_CELLS.values(), ids=LONE_CELLS)
+def test_a_large_cell_takes_its_input_s_matmul_along(run, planes, as_if_large, monkeypatch):
+    monkeypatch.setattr("jax_cudnn._dispatch._can_use_gpu", lambda: True)
+    step, operands = with_gradients(jc.accelerate(run)), (*weights(1), XS)
+    assert feeds_in(step, *operands) == 1
+    assert gradient_planes(step, *operands) == planes
+
+
+@pytest.mark.parametrize("name", LONE_CELLS)
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_large_cell_keeps_its_values(name, dtype, as_if_large, tolerance):
+    operands = *weights(1, dtype, widths=(20, UNITS)), XS[..., :20].astype(dtype)
+    tolerance = tolerance if dtype == jnp.float32 else 6e-2
+    check(LONE_CELLS[name][0], *operands, tolerance=tolerance)

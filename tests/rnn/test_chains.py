@@ -1,4 +1,4 @@
-"""Layers that run side by side, and the kernel that finds float32 matrices' gradients."""
+"""Layers that run side by side, and the kernel that finds matrices' gradients."""
 
 import dataclasses
 import functools
@@ -13,6 +13,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import jax_cudnn as jc
 from jax_cudnn import _extension
 from jax_cudnn._recurrence import device, matrices
+from jax_cudnn._select.thresholds import Gradients
 from tests.checks import (
     assert_close,
     assert_identical,
@@ -227,21 +228,29 @@ print(handlers(case)["fused_chain"])
 
 @on_fused
 @pytest.mark.parametrize(
-    ("mode", "inputs", "hidden", "directions", "tiling"),
+    ("mode", "dtype", "inputs", "hidden", "directions", "tiling"),
     [
-        ("lstm", 20, 100, BOTH, None),
-        ("gru", 300, 136, BOTH[:1], None),
-        ("lstm", 7, 64, BOTH[:1], None),
-        ("lstm", 132, 72, BOTH, matrices.Tiling(128, 704)),
-        ("lstm", 16, 52, BOTH[:1], matrices.Tiling(96, 2112)),
-        ("gru", 64, 200, BOTH[1:], matrices.Tiling(64, 32)),
-        ("tanh", 44, 260, BOTH[:1], matrices.Tiling(32, 160)),
+        ("lstm", "float32", 20, 100, BOTH, None),
+        ("gru", "float32", 300, 136, BOTH[:1], None),
+        ("lstm", "float32", 7, 64, BOTH[:1], None),
+        ("lstm", "float32", 132, 72, BOTH, matrices.Tiling(128, 704)),
+        ("lstm", "float32", 16, 52, BOTH[:1], matrices.Tiling(128, 2112)),
+        ("gru", "float32", 64, 200, BOTH[1:], matrices.Tiling(64, 32)),
+        ("tanh", "float32", 44, 260, BOTH[:1], matrices.Tiling(32, 160)),
+        ("lstm", "bfloat16", 4, 100, BOTH, None),
+        ("gru", "float16", 101, 136, BOTH[:1], None),
+        ("gru", "bfloat16", 24, 72, BOTH[:1], matrices.Tiling(64, 64)),
+        ("lstm", "float16", 132, 72, BOTH, matrices.Tiling(128, 704)),
+        ("lstm", "bfloat16", 16, 52, BOTH[:1], matrices.Tiling(128, 2112)),
+        ("tanh", "bfloat16", 44, 264, BOTH[1:], matrices.Tiling(32, 160)),
     ],
 )
 def test_the_matrices_gradients(
-    implementation, on_hopper, monkeypatch, mode, inputs, hidden, directions, tiling
+    implementation, on_hopper, monkeypatch, mode, dtype, inputs, hidden, directions, tiling
 ):
-    case = Case(mode, 23, (91,), inputs, hidden, directions=directions).but(time_major=hidden > 99)
+    case = Case(mode, 23, (91,), inputs, hidden, directions=directions, dtype=dtype)
+    case = case.but(time_major=hidden > 99)
+    monkeypatch.setattr(Gradients, "FEWEST_16_BIT_VALUES", 0)
     if tiling:
         monkeypatch.setattr(matrices.OnePass, "tiling", lambda *_: tiling)
     step = with_gradients(functools.partial(case.run, implementation))
@@ -262,8 +271,11 @@ def test_they_keep_float32_s_range(scale):
     assert_close(actual, jax.tree.map(lambda each: scale * each, expected), "tf32")
 
 
-@pytest.mark.parametrize("case", [STACK.but(precision="highest"), CHAINS["no biases"], Case()])
-def test_xla_takes_the_gradients_that_are_exact_or_small_or_in_16_bits(case):
+@pytest.mark.parametrize(
+    "case",
+    [STACK.but(precision="highest"), Case(), Case("lstm", 90, (40,), 512, 512, dtype="float16")],
+)
+def test_xla_takes_the_gradients_that_are_exact_or_small_or_wide_in_16_bits(case):
     assert "fused_gradients" not in handlers(case)
 
 

@@ -50,16 +50,20 @@ def test_values_and_gradients(mode, dtype, tiling, hidden, options):
     assert_ran_in_stints(batch)
 
 
-def test_a_stint_that_starts_over_with_other_scales():
-    batch = overfull("cluster_1x32x4")
-    case = Case("gru", 120, (batch,), 8, 32, biases=(), has_state=False)
-    case = case.but(tuning=jc.Tuning(algorithm="cluster_1x32x4"))
+def check_with_faint_sequences(case):
     weights, x, _ = case.operands()
     x[::3] *= np.float32(1e-12)
     actual = with_gradients(functools.partial(case.run, "fused"))(weights, x)
     expected = reference(functools.partial(case.run, "xla"), weights, x)
     assert_close(actual, expected, "tf32")
     assert_close(actual[0][0][::3], expected[0][0][::3], "tf32")
+
+
+def test_a_stint_that_starts_over_with_other_scales():
+    batch = overfull("cluster_1x32x4")
+    case = Case("gru", 120, (batch,), 8, 32, biases=(), has_state=False)
+    case = case.but(tuning=jc.Tuning(algorithm="cluster_1x32x4"))
+    check_with_faint_sequences(case)
     assert_ran_in_stints(batch)
 
 

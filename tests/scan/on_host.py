@@ -128,10 +128,10 @@ def _backward(kernel, library, given, m, b):
         "dconstants": np.zeros((1, cell.constant_count, hidden)),
     }
     after = _launch(kernel, library.backward, given, m, b, steps, **arrays)
-    pairs = zip(cell.matmuls, kernel.has_own_gradient, strict=True)
+    pairs = zip(cell.matmuls, kernel.own_gates, strict=True)
     return (
         _apart(after["dsums"], lists.inputs),
-        [after["dsums"][:, list(each.sums)] for each, is_own in pairs if is_own],
+        [after["dsums"][:, list(each.sums[-own:])] for each, own in pairs if own],
         [after["dscalars"]] * kernel.finds_dscalars,
         [after["dsums"].sum(axis=0, keepdims=True)] * bool(cell.bias_count),
         [after["dconstants"]] * bool(cell.constant_count),

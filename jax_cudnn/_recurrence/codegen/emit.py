@@ -7,14 +7,14 @@ import enum
 import functools
 import itertools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from jax_cudnn._jax import jaxprs
-from jax_cudnn._recurrence.cell import Cell, Stage, trace_on_scalars
+from jax_cudnn._recurrence.cell import Cell, Point, Stage, trace_on_scalars
 from jax_cudnn._recurrence.codegen import primitives
 from jax_cudnn._recurrence.codegen.slopes import with_exact_slopes
 
@@ -75,6 +75,7 @@ class Emitted(NamedTuple):
     reads_sum: tuple[bool, ...]  # which sums the backward pass needs
     reads_state: tuple[bool, ...]  # and which old states
     keeps_state: tuple[bool, ...]  # those, and the ones that a matrix's gradient needs
+    starts_without_sums: bool  # whether the first stage's operands need none
 
 
 @functools.lru_cache(maxsize=256)
@@ -97,7 +98,8 @@ def emit_cell(cell: Cell) -> Emitted:
     linearize, transpose, transpose_first = map(backward.body, _Phase)
     reads_sum = tuple(f"at.sums[{n}]" in linearize for n in point.sums)
     reads_state = tuple(f"at.old[{n}]" in linearize for n in point.old)
-    keeps_state = tuple(map(operator.or_, reads_state, _multiplied_states(cell)))
+    keeps_state = tuple(map(operator.or_, reads_state, _read_by(cell, cell.multiplied).old))
+    at_first = _read_by(cell, lambda point: cell.stepped(point).operands[:1])
     pairs = zip(at, gradients, strict=True)
     source = _TEMPLATE.format(
         cell=cell,
@@ -115,16 +117,16 @@ def emit_cell(cell: Cell) -> Emitted:
         transpose=transpose,
         transpose_first=transpose_first,
     )
-    return Emitted(source, reads_sum, reads_state, keeps_state)
+    return Emitted(source, reads_sum, reads_state, keeps_state, not any(at_first.sums))
 
 
-def _multiplied_states(cell: Cell) -> list[bool]:
-    """For each old state, whether any matmul's operand depends on it."""
+def _read_by(cell: Cell, function: Callable[[Point], Any]) -> Point:
+    """For each value of a point, whether the function's results depend on it."""
     point = cell.layouts()[0]
-    jaxpr = trace_on_scalars(cell.multiplied, point).jaxpr
+    jaxpr = trace_on_scalars(function, point).jaxpr
     live = jaxprs.live_equations(jaxpr.eqns, jaxpr.outvars)
     read = {*map(id, jaxpr.outvars), *(id(v) for equation in live for v in equation.invars)}
-    return [id(v) in read for v in jax.tree.unflatten(jax.tree.structure(point), jaxpr.invars).old]
+    return jax.tree.unflatten(jax.tree.structure(point), [id(v) in read for v in jaxpr.invars])
 
 
 def _pullback(program: Any) -> Any:

@@ -54,6 +54,14 @@ struct Progress {
   unsigned full;
 };
 
+// An input that a forward pass multiplies itself, in the place of the list of inputs.
+struct FeedShape {
+  int inputs, value_bytes;
+
+  constexpr int Runs() const { return (inputs * value_bytes + 63) / 64; }  // of 64 bytes each
+  constexpr bool IsExact() const { return value_bytes == 4 && inputs < 16; }
+};
+
 struct Layer {
   int hidden, directions;
   bool starts_reversed;  // a lone direction is the reverse one
@@ -68,6 +76,7 @@ struct Layer {
   int inner_batch;
   Arrays lists[kRoles];
   bool is_chained;  // whether it runs beside the kernels before and after it
+  FeedShape feed;
 
   constexpr bool HasStages() const { return matmul_count + reductions > 0; }
 
@@ -87,6 +96,7 @@ struct Arguments {
   int first_team;                    // of this launch
   void* mail;                        // a grid's mailboxes, which start with all bits set
   const void* weights[kMaxMatmuls];  // [M, D, gates, result units, operand units]
+  const void* feed_weights;          // [M, D, gates, H, inputs]
   // [M, D, B, H]: the states that a pass starts from and ends with, or backward their gradients.
   const float* first_states[kMaxStates];
   float* last_states[kMaxStates];
@@ -94,9 +104,10 @@ struct Arguments {
   const float* constants;  // [M, D, B, constants, H]
   float* dconstants;
   // The rest have a row for each step of each sequence.
-  const void* flags;     // a byte
-  const float* scalars;  // one value for each
-  float* totals;         // one value for each, which the forward pass saves for the backward pass
+  const void* feed_rows;  // which the directions share
+  const void* flags;      // a byte
+  const float* scalars;   // one value for each
+  float* totals;          // one value for each, which the forward pass saves for the backward pass
   void* lists[kRoles][kMaxArrays];
   Progress before, own;  // The ends of a chain have only one of these.
 };

@@ -92,6 +92,10 @@ class Cells {
   template <int s>
   void Collect(int group, int step, Record& record) {
     links_.template Get<s>().Collect(group, step, [&](int n, int u, float result) {
+      if (const int gate = n - Cell::StageAt(s).results; gate >= 0) {  // from a feed
+        record.points[u].sums[gate] += result;
+        return;
+      }
       float& sum = record.points[u].sums[Cell::SumOf(s, n)];
       const float added = Cell::StageAt(s).IsReduction() ? result : sum + result;
       sum = s == 0 ? record.flags.IfReset(sum, added) : added;

@@ -29,7 +29,7 @@ concept Cells = requires(Given&... given) { T(given...).Run(); };
 
 // A cell thread's end of a stage. `Publish` sends `operand(plane, unit)` for the thread's units.
 // `Collect` waits for the stage, and calls `take(plane, unit, result)`. Each is called once for
-// each group of each step.
+// each group of each step. A link with a feed first gives that, as planes after its own.
 template <typename T>
 concept Link = requires(T link, int group, int step, float (*operand)(int, int),
                         void (*take)(int, int, float)) {

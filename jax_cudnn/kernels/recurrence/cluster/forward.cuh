@@ -2,6 +2,7 @@
 // multiplies the whole operand by the weights of its own units.
 #pragma once
 
+#include "recurrence/cluster/feed.cuh"
 #include "recurrence/cluster/stints.cuh"
 #include "recurrence/cluster/totals.cuh"
 #include "recurrence/cluster/weights.cuh"
@@ -12,12 +13,16 @@ namespace cluster::forward {
 
 template <int k>
 struct Channels {
+  static constexpr int kSumTiles = Weights<k>::kParts * Weights<k>::kRows;
+  static constexpr int kFeedTiles = ClusterLayout{kLayer, kTiling}.FeedRows(k);
   using Operands = Channel<WithinTeam, OperandTile, Weights<k>::kColumns + 1, kCellThreads>;
-  using Sums = Channel<WithinBlock, SumTile, Weights<k>::kParts * Weights<k>::kRows,
-                       Weights<k>::kBusyThreads>;
+  using Sums = Channel<WithinBlock, SumTile, kSumTiles + kFeedTiles, Weights<k>::kBusyThreads>;
   Operands operands;
   Sums sums;
 };
+
+template <int k>
+constexpr bool kHasFeed = Channels<k>::kFeedTiles > 0;
 
 // A float32 operand is scaled and sent as float16. Finding a scale at each step would delay the
 // matmul, so the kernel first tries a fixed one. That is valid while each block's largest operand
@@ -31,8 +36,8 @@ struct Matmuls {
     using W = Weights<k>;
 
    public:
-    Link(const Arguments&, const Place& at, bool& has_left_range)
-        : at_(at), has_left_range_(has_left_range) {}
+    Link(const Arguments& arguments, const Place& at, bool& has_left_range)
+        : at_(at), has_left_range_(has_left_range), feed_(arguments, at) {}
 
     template <typename Function>
     void Publish(int group, int step, Function operand) {
@@ -53,11 +58,21 @@ struct Matmuls {
       operands_.Finish(group, bytes_sent);
       if (kIsScaled && !kScalesEachStep) CheckRange(group, values);
       SwitchBuffersAfter(group, step, operands_, scales_);
+      if constexpr (kHasFeed<k>) {
+        if (group == kGroups - 1) feed_.AfterPublishing(step);
+      }
     }
 
     template <typename Function>
     void Collect(int group, int step, Function take) {
       sums_.Wait(group, step);
+#pragma unroll
+      for (int gate = 0; gate < Channels<k>::kFeedTiles / kBlockTiles; ++gate) {
+        const int tile = Channels<k>::kSumTiles + gate * kBlockTiles;
+        const auto inputs = sums_.template Read<float, kUnits>(group, tile);
+#pragma unroll
+        for (int u = 0; u < kUnits; ++u) take(Cell::kInputGates + gate, u, inputs[u]);
+      }
 #pragma unroll
       for (int gate = 0; gate < kLayer.matmuls[k].gates; ++gate) {
         float results[kUnits];
@@ -98,6 +113,7 @@ struct Matmuls {
 
     const Place& at_;
     bool& has_left_range_;
+    Conditional<kHasFeed<k>, feed::Copier, feed::None> feed_;
     Channels<k>::Operands::Port operands_{
         SharedOf<Channels, k>().operands,
         OperandTile::Offset(at_.sequence, at_.unit / kPairing * kPairing)};
@@ -115,12 +131,21 @@ struct Matmuls {
    public:
     static bool IsIdle() { return W::IsIdle(); }
 
-    explicit Multiplier(const Arguments& arguments) : weights_(arguments) {}
+    explicit Multiplier(const Arguments& arguments) : weights_(arguments), feed_(arguments) {}
 
     bool IsStreamed() const { return weights_.IsStreamed(); }
 
     template <bool kStreams>
     void Multiply(int group, int step) {
+      const auto send_from = [&](int first_tile) {
+        return [&, first_tile](int row, int n, auto value) {
+          sums_.Send(group, value, first_tile + row, 0, n * sizeof(SumTile::lanes[0]));
+        };
+      };
+      if constexpr (kHasFeed<k>) {
+        if (step == 0) operands_.Wait(group, step);  // No step before has brought its rows.
+        feed_.Multiply(group, step, send_from(Channels<k>::kSumTiles));
+      }
       operands_.Wait(group, step);
       weights_.template Multiply<kStreams, kScalesEachStep ? 1 : W::kWarpColumns>(
           operands_, group,
@@ -129,15 +154,14 @@ struct Matmuls {
             const int skip = W::Column(column) / kBlockTiles * OperandTile::kBlockScaleBytes;
             return scales_.template Read<float, kLaneSequences>(group, 0, skip)[n];
           },
-          [&](int row, int n, auto value) {
-            sums_.Send(group, value, row, 0, n * sizeof(SumTile::lanes[0]));
-          });
+          send_from(0));
       sums_.Finish(group);
       SwitchBuffersAfter(group, step, operands_, scales_, sums_);
     }
 
    private:
     const W weights_;
+    Conditional<kHasFeed<k>, feed::Weights<k>, feed::None> feed_;
     Channels<k>::Operands::Port operands_{SharedOf<Channels, k>().operands, W::OperandOffset()};
     Channels<k>::Operands::Port scales_{SharedOf<Channels, k>().operands,
                                         OperandTile::ScaleOffset(W::kColumns, W::FirstSequence())};
@@ -165,6 +189,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
         relay.StartOver(valid);
         cluster::InvalidateChannels<Channels>();
         Matmuls<kIsScaled>::Run(arguments, relay);
+      } else if (!kTiling.has_stints) {
+        return relay.Finish();  // The vote has synchronised the team.
       }
     }
     cluster::WithinTeam::Synchronize();  // A block must not exit while peers still send to it.

@@ -8,6 +8,9 @@ namespace jax_cudnn::recurrence {
 // With stints, the mail starts with this many counts, and a block needs this much shared memory.
 constexpr int kStintCounts = 1024, kStintBytes = 1024;
 
+constexpr int kFeedRunBytes = 32 * 64;  // of the weights from a run of inputs to a tile of sums
+constexpr int kFeedSlots = 8;           // A block holds the rows of this many steps.
+
 // A block's weights for one matmul, in tiles of 32 by 32, spread over its matmul warps.
 struct WeightTiles {
   int rows, columns;
@@ -41,6 +44,15 @@ struct ClusterLayout {
     return {own, all, layer.is_exact, is_by_gate ? 3 : 4};
   }
 
+  // The first matmul also hands on this many tiles of sums from the feed.
+  constexpr int FeedRows(int k) const {
+    return k == 0 && layer.feed.inputs > 0 && !layer.is_backward ? Weights(0).rows : 0;
+  }
+  constexpr int FeedBytes() const {
+    const int run = FeedRows(0) * kFeedRunBytes + kFeedSlots * tiling.sequences * 64;
+    return FeedRows(0) > 0 ? layer.feed.Runs() * run : 0;
+  }
+
   // The size of a reduction's channel: two steps' partial results from up to 16 blocks, and a
   // barrier for each step.
   constexpr int TotalBytes() const {
@@ -53,8 +65,8 @@ struct ClusterLayout {
     int bytes = layer.reductions * TotalBytes();
     for (int k = 0; k < matmuls; ++k) {
       const WeightTiles tiles = Weights(k);
-      const int sequence_bytes =
-          64 * tiling.Width() * (tiles.columns + 1) + 128 * tiles.rows * tiles.Parts();
+      const int sequence_bytes = 64 * tiling.Width() * (tiles.columns + 1) +
+                                 128 * (tiles.rows * tiles.Parts() + FeedRows(k));
       bytes += 2 * tiling.Groups() * (tiling.GroupSize() * sequence_bytes + 256);
     }
     return bytes;

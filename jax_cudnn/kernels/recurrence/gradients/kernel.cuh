@@ -1,8 +1,8 @@
-// In TF32 the tensor cores want both operands with the rows last, and these arrays have them first.
+// The tensor cores want both operands with the rows last, and these arrays have them first.
 // So two warpgroups transpose the factors on their way to shared memory, and two others read the
 // gates' gradients from there into registers and multiply.
 //
-// The generated source must first define `kColumns`. It needs Hopper.
+// The generated source must first define `kColumns` and `Element`. It needs Hopper.
 #pragma once
 
 #include "common/barrier.cuh"
@@ -13,7 +13,19 @@ namespace gradients {
 
 constexpr int kQuads = kColumns / 4, kFillers = 2, kMultiplyingThreads = 256;
 
-using Sums = warpgroup::Sums<Tf32, kColumns>;
+constexpr int kWordRows = 4 / sizeof(Element), kPieceRows = 4 * kWordRows;
+constexpr int kSlabRows = kSlabBytes / sizeof(Element), kWarpRows = kSlabRows / 4;
+constexpr int kGateRowBytes = kPaddedGates * sizeof(Element);
+
+using Sums = warpgroup::Sums<Conditional<kWordRows == 1, Tf32, Element>, kColumns>;
+
+// A word of one column, from as many rows as it takes.
+template <int N>
+uint32_t WordOf(const Pack<Element, N>* rows, int column) {
+  if constexpr (kWordRows == 1) return Tf32::Of(rows[0][column]).bits;
+  return __byte_perm(rows[0].words[column / 2], rows[kWordRows - 1].words[column / 2],
+                     column % 2 ? 0x7632 : 0x5410);
+}
 
 inline unsigned Lane() { return threadIdx.x % 32; }
 
@@ -69,7 +81,7 @@ class Buffer {
 // so that a filler's lanes write to different banks, and a multiplier's end with adjacent quads.
 inline unsigned Shuffled(unsigned quad) { return quad / 8 * 8 + quad % 4 * 2 + quad / 4 % 2; }
 
-// The fillers' warpgroups take the slabs in turn. Each thread transposes a quad of eight rows.
+// The fillers' warpgroups take the slabs in turn. Each thread transposes a quad of its warp's rows.
 class Filler {
  public:
   Filler(const GradientArguments& arguments, const Tile& tile)
@@ -80,73 +92,72 @@ class Filler {
                         Lane() < kQuads && Column(arguments, wanted).Exists() ? wanted : 0);
     const auto& [width, directions, values, _] = column.factor;
     stride_ = width * directions;
-    values_ = values + int64_t{tile.first_row} * stride_ + tile.direction % directions * width +
-              column.index;
+    values_ = static_cast<const Element*>(values) + int64_t{tile.first_row} * stride_ +
+              tile.direction % directions * width + column.index;
   }
 
   void Run() const {
 #pragma unroll 1
     for (int slab = warpgroup::Index(); slab < tile_.Slabs(); slab += kFillers) {
-      // Past the last row it reads that one again, which meets gates' gradients of 0.
-      Pack<float, 4> rows[8];
+      Pack<Element, 4> rows[kWarpRows];
 #pragma unroll
-      for (int n = 0; n < 8; ++n) {
-        const unsigned row = IntMin(slab * kSlabRows + first_row_ + n, tile_.rows - 1);
-        rows[n] = Pack<float, 4>::Load(values_ + uint64_t{row} * stride_);
+      for (int n = 0; n < kWarpRows; ++n) {
+        const unsigned row = slab * kSlabRows + first_row_ + n;
+        rows[n] = Pack<Element, 4>::LoadIf(row < tile_.rows, values_ + uint64_t{row} * stride_);
       }
       Fill(slab, rows);
     }
   }
 
  private:
-  void Fill(int slab, const Pack<float, 4> (&rows)[8]) const {
+  void Fill(int slab, const Pack<Element, 4> (&rows)[kWarpRows]) const {
     const Buffer buffer(slab);
     buffer.AwaitEmpty();
     if (Lane() == 0) CopyGates(slab, buffer);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int square = i / 4, j = i % 4;
-      const auto rounded = [&](int n) { return Tf32::Of(rows[4 * square + n][j]).bits; };
-      const Pack<float, 4> piece = {{rounded(0), rounded(1), rounded(2), rounded(3)}};
+      const auto word = [&](int n) { return WordOf(rows + kWordRows * (4 * square + n), j); };
+      const Pack<Element, kPieceRows> piece = {{word(0), word(1), word(2), word(3)}};
       const unsigned offset =
-          warpgroup::Offset(j * kQuads + Shuffled(Lane()), first_row_ / 4 + square);
+          warpgroup::Offset(j * kQuads + Shuffled(Lane()), first_row_ / kPieceRows + square);
       if (Lane() < kQuads) piece.StoreShared(buffer.Columns() + offset);
     }
     warpgroup::FinishWriting();
     buffer.Filled().Arrive();
   }
 
-  // Has the copy engine fetch the warp's rows.
+  // Has the copy engine fetch the warp's rows. Past the last it fetches that one again, which meets
+  // factors of 0.
   void CopyGates(int slab, const Buffer& buffer) const {
-    const int rows = IntMin(kSlabRows, tile_.rows - slab * kSlabRows);
-    const int bytes = 4 * IntMin(kTileGates, arguments_.gates - tile_.first_gate);
+    const int last = tile_.rows - 1 - slab * kSlabRows;
+    const int bytes = sizeof(Element) * IntMin(kTileGates, arguments_.gates - tile_.first_gate);
     const int stride = arguments_.directions * arguments_.gates;
-    const float* const first = arguments_.dgates +
-                               int64_t{tile_.first_row + slab * kSlabRows} * stride +
-                               tile_.direction * arguments_.gates + tile_.first_gate;
+    const Element* const first = static_cast<const Element*>(arguments_.dgates) +
+                                 int64_t{tile_.first_row + slab * kSlabRows} * stride +
+                                 tile_.direction * arguments_.gates + tile_.first_gate;
     const uint32_t barrier = buffer.Filled().address;
     if (first_row_ == 0)
       asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(barrier),
-                   "r"(rows * bytes));
+                   "r"(kSlabRows * bytes));
 #pragma unroll
-    for (int row = first_row_; row < first_row_ + 8; ++row) {
-      if (row >= rows) break;
+    for (int row = first_row_; row < first_row_ + kWarpRows; ++row) {
       asm volatile(
           "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, "
           "[%3];" ::"r"(buffer.Gates() + row * kGateRowBytes),
-          "l"(first + row * stride), "r"(bytes), "r"(barrier)
+          "l"(first + IntMin(row, last) * stride), "r"(bytes), "r"(barrier)
           : "memory");
     }
   }
 
   const GradientArguments& arguments_;
   const Tile& tile_;
-  const int first_row_ = __shfl_sync(~0u, threadIdx.x / 32 % 4 * 8, 0);  // the warp's, in a slab
-  const float* values_;
+  const int first_row_ = __shfl_sync(~0u, threadIdx.x / 32 % 4 * kWarpRows, 0);  // in a slab
+  const Element* values_;
   unsigned stride_;
 };
 
-// For each of two `Sums`, a lane has two neighbouring gates as its upper and lower row.
+// Each warp has 32 gates, in two `Sums`.
 class Multiplier {
  public:
   Multiplier(const GradientArguments& arguments, const Tile& tile)
@@ -163,7 +174,7 @@ class Multiplier {
       if (tries < Barrier::kMaxTries) tries = 0;
 #pragma unroll 1
       while (!buffer.IsFull() && tries < Barrier::kMaxTries) ++tries;
-      Multiply(buffer, tile_.rows - slab * kSlabRows);
+      Multiply(buffer);
     }
     sums_[0].Wait(), sums_[1].Wait();
     Store();
@@ -172,32 +183,39 @@ class Multiplier {
   }
 
  private:
-  static unsigned FirstGate(int n) {
-    return threadIdx.x % kMultiplyingThreads / 32 * 32 + 16 * n + Lane() / 4 * 2;
+  static unsigned FirstGate(int n) { return threadIdx.x % kMultiplyingThreads / 32 * 32 + 16 * n; }
+
+  // The gate that is the lane's upper or lower row. In float32 one load serves both.
+  static unsigned Gate(int n, int half) {
+    return FirstGate(n) + (kWordRows == 1 ? Lane() / 4 * 2 + half : Lane() / 4 + 8 * half);
   }
 
-  void Multiply(const Buffer& buffer, int rows) {
-    const uint32_t own = buffer.Gates() + Lane() % 4 * kGateRowBytes + 4 * FirstGate(0);
-    Pack<float, 2> pairs[2][8];
+  static void LoadRun(uint32_t gates, int n, uint4 (&run)[2]) {
+    if constexpr (kWordRows == 1) {
+      const uint32_t own = gates + Lane() % 4 * kGateRowBytes + 4 * Gate(n, 0);
+      Pack<Element, 2> pairs[4];
 #pragma unroll
-    for (int i = 0; i < 16; ++i)
-      pairs[i / 8][i % 8] =
-          Pack<float, 2>::LoadShared(own + i % 8 * 4 * kGateRowBytes + i / 8 * 64);
-    if (rows < kSlabRows) {
+      for (int i = 0; i < 4; ++i) pairs[i] = pairs[i].LoadShared(own + 4 * i * kGateRowBytes);
 #pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        if (i % 8 * 4 + Lane() % 4 >= rows) pairs[i / 8][i % 8] = {};
+      for (int half = 0; half < 2; ++half) {
+        const auto word = [&](int i) { return WordOf(pairs + i, half); };
+        run[half] = {word(0), word(1), word(2), word(3)};
+      }
+    } else {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(run[half].x), "=r"(run[half].y), "=r"(run[half].z), "=r"(run[half].w)
+                     : "r"(gates + Lane() * kGateRowBytes + 2 * (FirstGate(n) + 8 * half)));
       }
     }
+  }
+
+  void Multiply(const Buffer& buffer) {
     warpgroup::Left left[2];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int n = i / 4, run = i / 2 % 2, half = i % 2;
-      const auto rounded = [&](int piece) {
-        return Tf32::Of(pairs[n][4 * run + piece][half]).bits;
-      };
-      left[n][run][half] = {rounded(0), rounded(1), rounded(2), rounded(3)};
-    }
+    for (int i = 0; i < 4; ++i)
+      LoadRun(buffer.Gates() + i % 2 * kSlabRows / 2 * kGateRowBytes, i / 2, left[i / 2][i % 2]);
     warpgroup::Settle(left[0]), warpgroup::Settle(left[1]);
     sums_[0].Add(left[0], buffer.Columns()), sums_[1].Add(left[1], buffer.Columns());
   }
@@ -208,7 +226,7 @@ class Multiplier {
       const Column column(arguments_, tile_.first_column + 4 * (4 * i + Lane() % 4));
 #pragma unroll
       for (int n = 0; n < 4; ++n) {
-        const int gate = tile_.first_gate + FirstGate(n / 2) + n % 2;
+        const int gate = tile_.first_gate + Gate(n / 2, n % 2);
         const int64_t row = int64_t{tile_.share} * arguments_.gates + gate;
         const auto quad = Pack<float, 4>::Of([&](int j) {
           return sums_[n / 2].values[4 * (j * kQuads / 8 + i / 2) + n % 2 * 2 + i % 2];
