@@ -15,10 +15,10 @@ from benchmarks.timing import BYTES_PER_SECOND
 
 # The data sheets of the H100 and H200 SXM, by the bytes of a value.
 FLOPS = {4: 495e12, 2: 989e12}
-# Per unit and step, an LSTM writes and reads its input's product (8), writes y and what it keeps
-# (7), reads 5 of that and dy (6), writes the gates' gradients (4), and reads them for three
-# products, one with the previous h (13).
-VALUES_MOVED = 38
+# Per unit and step, an LSTM writes y and what it keeps (7), reads 5 of that and dy (6), writes the
+# gates' gradients (4), and reads them for three products, one with the previous h (13). A feed
+# spares it the input's product, so that isn't counted.
+VALUES_MOVED = 30
 
 
 def floors(shape: Shape, dtype: str, results: dict[str, Any]) -> dict[str, float]:
